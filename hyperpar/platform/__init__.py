@@ -1,0 +1,25 @@
+"""The platform layer: everything a plugin needs to add a framework."""
+
+from hyperpar.platform.hooks import Backend, hookimpl
+from hyperpar.platform.launchers import Launch
+from hyperpar.platform.padding import gather_padded
+from hyperpar.platform.protocol import Group, Platform, ProcessGroups
+from hyperpar.platform.registry import get_platform, init
+from hyperpar.platform.sharded import Sharded
+from hyperpar.platform.views import Branch, Fill, TensorView
+
+__all__ = [
+    "Backend",
+    "Branch",
+    "Fill",
+    "Group",
+    "Launch",
+    "Platform",
+    "ProcessGroups",
+    "Sharded",
+    "TensorView",
+    "gather_padded",
+    "get_platform",
+    "hookimpl",
+    "init",
+]

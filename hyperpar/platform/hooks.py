@@ -1,0 +1,28 @@
+"""What a plugin implements. Its entry module, in the `hyperpar` entry-point group, must not import its framework."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pluggy
+
+from hyperpar.platform.protocol import Platform
+
+PROJECT = "hyperpar"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A platform that has not been imported yet."""
+
+    name: str
+    modules: tuple[str, ...]
+    """Top-level modules whose classes belong to this backend. The first is the framework itself."""
+    create: Callable[[], Platform]
+    """Imports the framework and returns its platform. Called at most once."""
+
+
+@hookspec
+def hyperpar_backend() -> Backend | None:
+    """Declares the plugin's backend."""

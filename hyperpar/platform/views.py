@@ -1,0 +1,67 @@
+"""How a backend shows the core what is in a native object: tensors as boxes, containers as named children."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+from hyperpar.dtypes import Array
+from hyperpar.layout import Box, MeshLayout, Shape
+
+Fill = Callable[[Box, Array], None]
+"""`fill(box, out)` writes that box of the stored tensor into `out`, and has finished when it returns.
+
+`out` has the box's size, any strides, and any dtype as wide as the tensor's.
+"""
+
+
+class TensorView(ABC):
+    """One tensor as this process sees it. Making a view moves no data, and is done for every tensor on every save."""
+
+    shape: Shape
+    """The global shape."""
+
+    dtype: str
+    """A canonical name from `hyperpar.dtypes`."""
+
+    boxes: tuple[Box, ...]
+    """The parts this process holds: disjoint, each listed once. Empty boxes may be left out."""
+
+    identity: Hashable | None = None
+    """Equal for tensors that are one and the same (tied weights), on every rank; None if unknown."""
+
+    on_host: bool = True
+    """Whether `read` is a view of host memory. If not, the core reads a bounded slab at a time."""
+
+    immutable: bool = False
+    """Whether what `read` returns can never change, and `load` builds a new tensor rather than filling this one."""
+
+    def check_readable(self) -> None:  # noqa: B027
+        """Raises if the tensor has no data to save, as with a meta tensor."""
+
+    def check_loadable(self) -> None:  # noqa: B027
+        """Raises if `load` could not restore the tensor exactly. Called before anything is changed."""
+
+    def prepare_read(self) -> None:  # noqa: B027
+        """Called before `read`, in the same order on all ranks that hold the tensor, so it may communicate."""
+
+    @abstractmethod
+    def read(self, box: Box) -> Array:
+        """The data of `box`, which lies within one of `boxes`: any strides, and any dtype of the right width."""
+
+    @abstractmethod
+    def load(self, fill: Fill) -> Any:
+        """Gets the data of all of `boxes` from `fill`, whole or in parts, and returns the native tensor."""
+
+    def mesh_layout(self) -> MeshLayout | None:
+        """The sharding in mesh notation; None if there is no mesh, or the notation would not give `boxes`."""
+        return None
+
+
+class Branch(NamedTuple):
+    """A model, a pytree node or another container."""
+
+    children: Mapping[Any, Any]
+    """Each key becomes a part of the leaves' names. A child is anything a state may hold, or a `TensorView`."""
+
+    rebuild: Callable[[dict[Any, Any]], Any]
+    """Takes the loaded children under the same keys, and returns the container: itself, updated, or a new one."""
