@@ -1,2 +1,6 @@
-class ProcessGroupNode: ...
-class ProcessGroupConfig: ...
+"""Rank arithmetic: which processes form which groups."""
+
+from hyperpar.groups.config import ProcessGroupConfig
+from hyperpar.groups.node import ProcessGroupNode
+
+__all__ = ["ProcessGroupConfig", "ProcessGroupNode"]
