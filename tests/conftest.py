@@ -1,0 +1,51 @@
+"""Gives every test the same clean environment, and decides what a missing framework means."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from hyperpar.platform import registry
+
+TESTS = Path(__file__).parent
+FRAMEWORKS = ("torch", "jax", "mindspore")
+NEEDS = {TESTS / "plugins" / name: (name,) for name in FRAMEWORKS} | {TESTS / "interop": FRAMEWORKS}
+REQUIRED_VARIABLE = "HYPERPAR_TEST_REQUIRE"
+LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT"}
+LAUNCHER_PREFIXES = ("TORCHELASTIC_", "SLURM_", "OMPI_COMM_WORLD_", "MS_ROLE", "MS_WORKER_", "MS_SCHED_", "MS_NODE_")
+
+for variable in list(os.environ):
+    if variable in {*LAUNCHER_NAMES, registry.ENVIRONMENT_VARIABLE} or variable.startswith(LAUNCHER_PREFIXES):
+        del os.environ[variable]
+os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", AWS_EC2_METADATA_DISABLED="true")
+
+
+def missing(modules):
+    return [module for module in modules if getattr(find_spec(module), "origin", None) is None]
+
+
+def pytest_configure():
+    if absent := missing(os.environ.get(REQUIRED_VARIABLE, "").replace(",", " ").split()):
+        raise pytest.UsageError(f"{REQUIRED_VARIABLE} requires {', '.join(absent)}, which this environment lacks")
+
+
+class ModuleWithoutFramework(pytest.Module):
+    """Skips without importing, since a backend's tests import its framework at the top."""
+
+    def collect(self):
+        pytest.skip(f"needs {', '.join(missing(needs(self.path)))}, not installed here")
+
+
+def needs(path):
+    return next((modules for folder, modules in NEEDS.items() if folder in path.parents), ())
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleWithoutFramework.from_parent(parent, path=module_path) if missing(needs(module_path)) else None
+
+
+@pytest.fixture(autouse=True)
+def _forget_started_platform(monkeypatch):
+    """What one test's `init` started must not steer the next test's `get_platform`."""
+    monkeypatch.setattr(registry, "_started", registry._started)
