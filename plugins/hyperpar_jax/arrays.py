@@ -1,0 +1,138 @@
+"""Views of `jax.Array`, and of `ShapeDtypeStruct` as a place to load into."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from hyperpar import dtypes
+from hyperpar.dtypes import Array
+from hyperpar.errors import InvalidValueError
+from hyperpar.layout import Box, MeshLayout
+from hyperpar.platform import Fill, TensorView
+from hyperpar_jax import internals
+from hyperpar_jax.shardings import concrete_sharding, default_sharding, mesh_layout_of, placement_of
+
+_ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it
+_NEED_X64 = frozenset({"int64", "uint64", "float64", "complex128"})
+
+
+def view_array(value: Any, identity: Hashable | None = None) -> "ArrayView | None":
+    """One array object in two places is no tie: JAX updates each place on its own. So the caller gives `identity`."""
+    if not is_array(value):
+        return None
+    if isinstance(value, jax.core.Tracer):
+        raise InvalidValueError(
+            "found a JAX tracer, which has no data; save and load outside jax.jit, jax.grad and other transformations"
+        )
+    return None if is_key(value) else ArrayView(value, identity)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
+
+
+def is_key(array: Any) -> bool:
+    return not isinstance(array.dtype, np.dtype) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+class ArrayView(TensorView):
+    immutable = True
+
+    def __init__(self, array: Any, identity: Hashable | None = None) -> None:
+        self._array, self.identity = array, identity
+        self._abstract = isinstance(array, jax.ShapeDtypeStruct)
+        self._given_sharding = concrete_sharding(array) if self._abstract else array.sharding
+        self._sharding = self._given_sharding or default_sharding()
+        self.shape, self.dtype = array.shape, dtypes.canonical(array.dtype)
+        self._placement = placement_of(self._sharding, self.shape)
+        self.boxes, self.on_host = self._placement.boxes, self._placement.on_host
+
+    def check_readable(self) -> None:
+        if self._abstract:
+            raise InvalidValueError("a ShapeDtypeStruct has no data to save; it can only be loaded into")
+        if self._array.is_deleted():
+            raise InvalidValueError(
+                "the array has been deleted, probably donated to a jitted function; save what that function returned"
+            )
+        self._check_reduced()
+
+    def check_loadable(self) -> None:
+        if self.dtype in _NEED_X64 and not jax.config.jax_enable_x64:
+            raise InvalidValueError(
+                f"JAX would narrow {self.dtype} values, because 64-bit types are off; "
+                "set JAX_ENABLE_X64=1, or load into a NumPy array"
+            )
+        self._check_reduced()
+
+    def read(self, box: Box) -> Array:
+        held = box if box in self._placement.holders else self._box_around(box)
+        shard = self._shard(held)
+        if self._placement.on_cpu and self.on_host:
+            whole = np.asarray(shard)
+        elif box == held or self.on_host:
+            # JAX caches the host copy on the array object, so fetch through a short-lived alias.
+            whole = jax.device_get(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
+        else:
+            return _fetch_part(shard, box, held)
+        return whole if box == held else whole[box.index(held)]
+
+    def load(self, fill: Fill) -> jax.Array:
+        self.check_loadable()
+        target, placement = self._array, self._placement
+        filled = {box: _aligned_empty(box, target.dtype) for box in self.boxes}
+        for box, buffer in filled.items():
+            fill(box, buffer)
+        loaded = internals.assemble(
+            self.shape,
+            target.dtype,
+            self._sharding,
+            [filled[box] for box in placement.device_boxes],
+            placement.devices,
+            weak_type=target.weak_type,
+            committed=self._given_sharding is not None if self._abstract else target.committed,
+        )
+        if placement.on_cpu and not self._abstract:
+            return loaded
+        if self._given_sharding is not None and target.format.layout not in (None, loaded.format.layout):
+            loaded = jax.device_put(loaded, target.format)
+        return loaded if placement.on_cpu else loaded.block_until_ready()  # so that host buffers do not pile up
+
+    def mesh_layout(self) -> MeshLayout | None:
+        return mesh_layout_of(self._sharding, len(self.shape))
+
+    def _check_reduced(self) -> None:
+        if self._placement.unreduced:
+            raise InvalidValueError(
+                f"the array holds partial sums ({self._sharding}); reduce it first with jax.sharding.reshard"
+            )
+
+    def _box_around(self, box: Box) -> Box:
+        for held in self.boxes:
+            if held.contains(box):
+                return held
+        raise InvalidValueError(f"this process does not hold {box}; it holds {', '.join(map(str, self.boxes))}")
+
+    def _shard(self, box: Box) -> Any:
+        """The single-device array that holds `box`."""
+        if isinstance(self._sharding, jax.sharding.SingleDeviceSharding):
+            return self._array
+        position = self._placement.holders[box]
+        device = self._placement.devices[position]
+        shard = self._array.addressable_data(position)
+        if device in shard.sharding.device_set:  # JAX keeps shards in this order, but does not promise to
+            return shard
+        return next(shard.data for shard in self._array.addressable_shards if shard.device == device)
+
+
+def _fetch_part(shard: jax.Array, box: Box, held: Box) -> Array:
+    """Slices on the device. The offsets are operands, so that slabs of one size share a program."""
+    start = [at - base for at, base in zip(box.offset, held.offset, strict=True)]
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
+        return np.asarray(jax.lax.dynamic_slice(shard, start, box.size))
+
+
+def _aligned_empty(box: Box, dtype: np.dtype[Any]) -> Array:
+    memory = np.empty(box.volume * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(box.size, dtype, memory, -memory.ctypes.data % _ALIGNMENT)

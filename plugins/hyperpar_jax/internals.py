@@ -1,0 +1,81 @@
+"""Every private JAX API that the backend uses. Each is here because nothing public does the job."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import cloud_tpu_init, core, distributed, xla_bridge
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax
+
+from hyperpar.dtypes import Array
+from hyperpar.layout import Shape
+
+
+def backend_is_started() -> bool:
+    return bool(xla_bridge.backends_are_initialized())
+
+
+def will_use_tpu() -> bool:
+    """JAX looks at the PCI bus when it is imported, so this starts nothing and asks no server."""
+    return cloud_tpu_init.running_in_cloud_tpu_vm and "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+
+
+def coordinated_place() -> tuple[int, int]:
+    """The process id and count that `jax.distributed.initialize` was given."""
+    return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def forget_coordinated_place() -> None:
+    """`shutdown` keeps them, and the next backend would look for peers that are gone."""
+    distributed.global_state.process_id, distributed.global_state.num_processes = 0, 1
+
+
+def wait_at_coordinator(name: str, process_ids: Sequence[int], timeout: float) -> None:
+    client: Any = distributed.global_state.client
+    client.wait_at_barrier(name, int(timeout * 1000), list(process_ids))
+
+
+def bind_cpu_collectives(host: str) -> Callable[[], None]:
+    """Makes gloo listen on `host` rather than on the machine's own name. Returns a function that undoes it."""
+    original = xla_bridge._backend_factories["cpu"]
+
+    def make_client() -> Any:
+        client = distributed.global_state.client
+        if client is None or jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+            return original.factory()
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=host))
+
+    def undo() -> None:
+        xla_bridge._backend_factories["cpu"] = original
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=original.priority, fail_quietly=False)
+    return undo
+
+
+def assemble(
+    shape: Shape,
+    dtype: np.dtype[Any],
+    sharding: jax.sharding.Sharding,
+    buffers: Sequence[Array],
+    devices: Sequence[Any],
+    *,
+    weak_type: bool,
+    committed: bool,
+) -> jax.Array:
+    """An array from one host buffer per device. The public constructors lose weak types and always commit."""
+    abstract = _abstract_value(shape, dtype, sharding, weak_type)
+    array: jax.Array = pxla.batched_device_put(abstract, sharding, buffers, devices, committed)
+    return array
+
+
+@lru_cache(maxsize=4096)
+def _abstract_value(shape: Shape, dtype: np.dtype[Any], sharding: jax.sharding.Sharding, weak_type: bool) -> Any:
+    private: Any = core
+    return private.update_aval_with_sharding(private.ShapedArray(shape, dtype, weak_type=weak_type), sharding)
+
+
+def forget_shardings() -> None:
+    _abstract_value.cache_clear()

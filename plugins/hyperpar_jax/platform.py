@@ -1,0 +1,102 @@
+"""The JAX platform. A rank is a process, as `jax.process_index()` counts them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+
+from hyperpar import dtypes
+from hyperpar.errors import MismatchError
+from hyperpar.groups import ProcessGroupConfig
+from hyperpar.layout import Shape
+from hyperpar.platform import Branch, Group, Launch, Platform, ProcessGroups, TensorView
+from hyperpar_jax import internals, meshes, pytrees, runtime
+from hyperpar_jax.arrays import view_array
+from hyperpar_jax.gather import Gatherer
+from hyperpar_jax.shardings import placement_of
+
+_ADOPTED_TIMEOUT = 1800.0
+
+
+class JaxPlatform(Platform):
+    name = "jax"
+
+    def __init__(self) -> None:
+        self._started: ExitStack | None = None
+        self._timeout = _ADOPTED_TIMEOUT
+        self._gatherers: dict[tuple[Any, tuple[int, ...]], Gatherer] = {}
+
+    def start(self, launch: Launch, timeout: float) -> None:
+        self._started = runtime.join(launch, timeout) if launch.world_size > 1 else ExitStack()
+        self._timeout = timeout
+        if internals.will_use_tpu():
+            jax.devices()  # libtpu joins a slice's hosts and numbers them, with or without a launcher
+
+    def stop(self) -> None:
+        started, self._started = self._started, None
+        if started is not None:
+            self._gatherers.clear()
+            placement_of.cache_clear()
+            internals.forget_shardings()
+            started.close()
+
+    def membership(self) -> tuple[int, int] | None:
+        coordinated = jax.distributed.is_initialized()
+        if internals.backend_is_started() and (coordinated or jax.process_count() > 1):
+            return jax.process_index(), jax.process_count()
+        if coordinated:
+            return internals.coordinated_place()
+        return None if self._started is None else (0, 1)
+
+    def get_rank(self, group: Group | None = None) -> int:
+        _ask_tpu_for_numbering()
+        return super().get_rank(group)
+
+    def get_world_size(self, group: Group | None = None) -> int:
+        _ask_tpu_for_numbering()
+        return super().get_world_size(group)
+
+    def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
+        ranks = tuple(range(jax.process_count())) if group is None else group.ranks
+        if len(ranks) == 1:
+            return [data]
+        key = (jax.local_devices()[0].client, ranks)  # the user may have restarted a runtime of their own
+        if key not in self._gatherers:
+            self._gatherers[key] = Gatherer(ranks, self._timeout)
+        return self._gatherers[key](data)
+
+    def build_groups(self, config: ProcessGroupConfig) -> ProcessGroups:
+        try:
+            groups = meshes.build_groups(config)
+        except Exception:
+            self.all_gather_object("an unusable tree")  # the other ranks may be waiting
+            raise
+        natives = {name: group.native for name, group in groups.groups.items()}
+        trees = self.all_gather_object(f"axes {dict(groups.mesh.shape)} and groups {natives}")
+        for rank, tree in enumerate(trees):
+            if tree != trees[0]:
+                raise MismatchError(f"every rank must build the same tree; rank 0 has {trees[0]}, rank {rank} {tree}")
+        return groups
+
+    def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
+        return pytrees.named_parameters(model)
+
+    def view_tensor(self, value: Any) -> TensorView | None:
+        return view_array(value)
+
+    def expand(self, value: Any) -> Branch | None:
+        return pytrees.expand(value)
+
+    def new_tensor(self, shape: Shape, dtype: str) -> Any:
+        """A load builds a new array, so the target needs no memory of its own."""
+        return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype))
+
+    def devices(self) -> list[str]:
+        return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.local_devices()]
+
+
+def _ask_tpu_for_numbering() -> None:
+    """A TPU host's index comes from the slice's wiring, not from the launcher, and only the backend knows it."""
+    if internals.will_use_tpu() and jax.distributed.is_initialized():
+        jax.devices()
