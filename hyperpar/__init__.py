@@ -2,6 +2,20 @@
 
 from hyperpar.errors import HyperparError
 from hyperpar.groups import ProcessGroupConfig, ProcessGroupNode
+from hyperpar.layout.files import combine_layout, load_layout, save_layout
 from hyperpar.platform import Sharded, get_platform, init
+from hyperpar.platform.layouts import get_current_layout, get_global_layout
 
-__all__ = ["HyperparError", "ProcessGroupConfig", "ProcessGroupNode", "Sharded", "get_platform", "init"]
+__all__ = [
+    "HyperparError",
+    "ProcessGroupConfig",
+    "ProcessGroupNode",
+    "Sharded",
+    "combine_layout",
+    "get_current_layout",
+    "get_global_layout",
+    "get_platform",
+    "init",
+    "load_layout",
+    "save_layout",
+]
