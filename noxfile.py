@@ -1,0 +1,51 @@
+"""Every check other than the tests, which tox runs. `./dev NAME` runs the session of that name."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parent
+PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+nox.options.sessions = ["lint", "types", "install"]
+
+
+def python_with_frameworks(session: nox.Session) -> str:
+    """tox's interop environment, borrowed because the frameworks take gigabytes and minutes to install."""
+    session.log("Preparing an environment with PyTorch, JAX and MindSpore; the first time takes a few minutes")
+    session.run(sys.executable, "-m", "tox", "run", "-q", "-e", "interop", "--notest", silent=True)
+    return str(ROOT / ".tox" / "interop" / "bin" / "python")
+
+
+@nox.session(reuse_venv=True)
+def lint(session: nox.Session) -> None:
+    """ruff on everything, and the import contracts."""
+    session.install(*nox.project.dependency_groups(PYPROJECT, "lint"))
+    session.run("ruff", "check", ".", "dev")
+    session.run("ruff", "format", "--check", ".", "dev")
+    session.run("lint-imports", env={"PYTHONPATH": "plugins"}, silent=True)
+
+
+@nox.session(python=False)
+def types(session: nox.Session) -> None:
+    """Strict mypy on the source, against the frameworks' own annotations."""
+    session.run(python_with_frameworks(session), "-m", "mypy", *session.posargs)
+
+
+@nox.session(python=False)
+def demo(session: nox.Session) -> None:
+    """Carry a real model from PyTorch to JAX to MindSpore and back."""
+    session.run(python_with_frameworks(session), "examples/relay/run.py", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def install(session: nox.Session) -> None:
+    """Install from a wheel, then from a git URL (the last commit), and use each away from the checkout."""
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        session.run("python", "-m", "pip", "wheel", "--no-deps", str(ROOT), silent=True)
+        (wheel,) = Path(scratch).glob("*.whl")
+        for source in (str(wheel), f"git+{ROOT.as_uri()}"):
+            session.install("--no-compile", source)
+            session.run("python", "-I", str(ROOT / "tests" / "install" / "check.py"))
+            session.run("python", "-m", "pip", "uninstall", "--yes", "hyperpar", silent=True)
