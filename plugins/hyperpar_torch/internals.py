@@ -83,8 +83,8 @@ def is_fsdp1(module: nn.Module) -> bool:
     return inside or _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def is_flat_parameter(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "_is_flat_param")
+def is_fsdp1_parameter(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_is_flat_param") or getattr(tensor, "_fsdp_flattened", False)
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

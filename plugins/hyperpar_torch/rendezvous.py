@@ -1,5 +1,8 @@
 """Finds the key-value store through which the ranks connect, and a part of it that no earlier attempt has used."""
 
+# PyTorch documents its stores, but does not export them to type checkers.
+# mypy: disable-error-code="attr-defined, name-defined"
+
 import ipaddress
 import os
 import socket
@@ -91,6 +94,6 @@ def _announce_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> 
 def _learn_attempt(store: dist.Store, launch: Launch) -> str:
     request = uuid.uuid4().hex
     store.set(f"request/{launch.rank}", request)
-    attempt = store.get(f"answer/{request}").decode()
+    attempt: str = store.get(f"answer/{request}").decode()
     store.set(f"{attempt}/joined/{launch.rank}", "")
     return attempt

@@ -12,11 +12,11 @@ Run = tuple[int, int]
 
 
 class Split(NamedTuple):
-    """One mesh axis's cut of a dim: into `factor` pieces, then each into `parts`, of which we keep number `index`."""
+    """One mesh axis's cut of a dim: into `factor` pieces, then each into `parts`, of which we keep number `kept`."""
 
     axis: int
     parts: int
-    index: int
+    kept: int
     factor: int
 
 
@@ -30,7 +30,7 @@ def decode_order(splits: Sequence[Split]) -> list[Split]:
         factors = list(accumulate((other.parts for other in ordered), mul, initial=1))
         if split.factor not in factors:
             return list(splits)
-        ordered.insert(factors.index(split.factor), split._replace(factor=1))
+        ordered.insert(factors.index(split.factor), Split(split.axis, split.parts, split.kept, factor=1))
     return ordered
 
 
@@ -40,7 +40,7 @@ def held_runs(length: int, splits: Sequence[Split]) -> list[Run]:
     for split in splits:
         whole = (0, sum(size for _, size in runs))
         pieces = [_chunk(whole, split.factor, piece) for piece in range(split.factor)]
-        runs = _select(runs, [_chunk(piece, split.parts, split.index) for piece in pieces])
+        runs = _select(runs, [_chunk(piece, split.parts, split.kept) for piece in pieces])
     return runs
 
 

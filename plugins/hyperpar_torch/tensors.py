@@ -90,12 +90,12 @@ def view(tensor: torch.Tensor) -> LocalView:
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as an ordinary one over the same memory. Refuses it if that memory does not tell the whole story."""
+    if internals.is_fsdp1_parameter(tensor):
+        raise InvalidValueError("a parameter that FSDP1 flattened is not supported; shard the model with fully_shard")
     if type(tensor) not in _ORDINARY:
         tensor = internals.awaited(tensor)
         if nn.parameter.is_lazy(tensor):
             raise InvalidValueError("a lazy parameter has no shape yet; run the model once first")
-        if internals.is_flat_parameter(tensor):
-            raise InvalidValueError("a flat parameter of FSDP1 is not supported; shard the model with fully_shard")
         if internals.is_wrapper_subclass(tensor):
             raise InvalidValueError(
                 f"expected a plain tensor or a DTensor, found a {type(tensor).__name__}, whose values hyperpar cannot "

@@ -1,0 +1,24 @@
+import sys
+from pathlib import Path
+
+from hyperpar.testing import run_ranks
+
+JOB = Path(__file__).with_name("job_layouts.py")
+ON_FOUR = [
+    "conformance",
+    "groups",
+    "random_placements",
+    "known_boxes",
+    "partial",
+    "ties_with_empty_shards",
+    "ranks_outside_the_mesh",
+    "strategies",
+    "save_awkward_shapes",
+]
+ON_THREE = ["load_awkward_shapes", "load_fsdp_over_tp"]
+
+
+def test_four_ranks_then_three(tmp_path):
+    for world_size, checks in (4, ON_FOUR), (3, ON_THREE):
+        outputs = run_ranks([sys.executable, JOB, tmp_path, *checks], world_size, timeout=240)
+        assert [output.split() for output in outputs] == [checks] * world_size
