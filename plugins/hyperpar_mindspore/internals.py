@@ -1,0 +1,50 @@
+"""Every use of MindSpore's private or undocumented attributes. test_internals.py guards each one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mindspore.common import api
+from mindspore.communication import GlobalComm
+
+
+def communication_was_initialised() -> bool:
+    """Stays true after the communication has been destroyed."""
+    return bool(GlobalComm.INITED)
+
+
+def has_compiled_graphs() -> bool:
+    return bool(api.ms_compile_cache) or any(api.cells_compile_cache.values())
+
+
+def own_parameters(cell: Any) -> Mapping[str, Any]:
+    """The public iterators drop tied aliases, and `state_dict` runs hooks that may return copies."""
+    return {name: item for name, item in cell._params.items() if item is not None}
+
+
+def own_persistent_buffers(cell: Any) -> Mapping[str, Any]:
+    buffers = (cell._buffers or {}).items()
+    return {name: item for name, item in buffers if item is not None and name not in cell._non_persistent_buffers_set}
+
+
+def own_cells(cell: Any) -> Mapping[str, Any]:
+    return {name: item for name, item in cell._cells.items() if item is not None}
+
+
+def declared_shape(parameter: Any) -> tuple[int, ...]:
+    """The shape that the parameter was created with, before auto-parallel sliced it."""
+    return tuple(parameter.param_info.parameter_shape)
+
+
+def is_copy_from_another_stage(parameter: Any) -> bool:
+    return bool(parameter.param_info.is_pipeline_shared_param)
+
+
+def storage_format(parameter: Any) -> str:
+    return str(parameter.param_info.storage_format)
+
+
+def drop_initializer(tensor: Any) -> None:
+    """Keeps a lazy initializer from overwriting loaded values later."""
+    tensor.init = None
+    if hasattr(tensor, "init_mode"):
+        tensor.init_mode = None
