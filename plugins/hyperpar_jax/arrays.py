@@ -34,7 +34,7 @@ def is_array(value: Any) -> bool:
 
 
 def is_key(array: Any) -> bool:
-    return not isinstance(array.dtype, np.dtype) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return not isinstance(array.dtype, np.dtype) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 class ArrayView(TensorView):
@@ -56,35 +56,33 @@ class ArrayView(TensorView):
             raise InvalidValueError(
                 "the array has been deleted, probably donated to a jitted function; save what that function returned"
             )
-        self._check_reduced()
 
     def check_loadable(self) -> None:
-        if self.dtype in _NEED_X64 and not jax.config.jax_enable_x64:
+        if self.dtype in _NEED_X64 and jax.dtypes.canonicalize_dtype(self._array.dtype) != self._array.dtype:
             raise InvalidValueError(
                 f"JAX would narrow {self.dtype} values, because 64-bit types are off; "
                 "set JAX_ENABLE_X64=1, or load into a NumPy array"
             )
-        self._check_reduced()
 
     def read(self, box: Box) -> Array:
         held = box if box in self._placement.holders else self._box_around(box)
-        shard = self._shard(held)
         if self._placement.on_cpu and self.on_host:
-            whole = np.asarray(shard)
+            whole = np.asarray(self._array if held.size == self.shape else self._shard(held))
         elif box == held or self.on_host:
+            shard = self._shard(held)
             # JAX caches the host copy on the array object, so fetch through a short-lived alias.
             whole = jax.device_get(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
         else:
-            return _fetch_part(shard, box, held)
+            return _fetch_part(self._shard(held), box, held)
         return whole if box == held else whole[box.index(held)]
 
-    def load(self, fill: Fill) -> jax.Array:
+    def load(self, fill: Fill) -> Any:
         self.check_loadable()
         target, placement = self._array, self._placement
         filled = {box: _aligned_empty(box, target.dtype) for box in self.boxes}
         for box, buffer in filled.items():
             fill(box, buffer)
-        loaded = internals.assemble(
+        loaded: Any = internals.assemble(
             self.shape,
             target.dtype,
             self._sharding,
@@ -101,12 +99,6 @@ class ArrayView(TensorView):
 
     def mesh_layout(self) -> MeshLayout | None:
         return mesh_layout_of(self._sharding, len(self.shape))
-
-    def _check_reduced(self) -> None:
-        if self._placement.unreduced:
-            raise InvalidValueError(
-                f"the array holds partial sums ({self._sharding}); reduce it first with jax.sharding.reshard"
-            )
 
     def _box_around(self, box: Box) -> Box:
         for held in self.boxes:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax._src import cloud_tpu_init, core, distributed, xla_bridge
 from jax._src.interpreters import pxla
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 from hyperpar.dtypes import Array
 from hyperpar.layout import Shape

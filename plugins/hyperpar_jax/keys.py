@@ -16,7 +16,7 @@ from hyperpar_jax.shardings import concrete_sharding
 def expand_key(key: Any, identity: Hashable | None = None) -> Branch:
     generator, trailing = _describe(key.dtype)
     if isinstance(key, jax.ShapeDtypeStruct):
-        data: Any = jax.ShapeDtypeStruct((*key.shape, *trailing), "uint32", sharding=concrete_sharding(key))
+        data: Any = jax.ShapeDtypeStruct((*key.shape, *trailing), "uint32", sharding=concrete_sharding(key))  # type: ignore[no-untyped-call]
     else:
         data = jax.random.key_data(key)
 
@@ -41,5 +41,5 @@ def _describe(dtype: Any) -> tuple[Any, Shape]:
         generators.append(jax.random.key_impl(key))
         return jax.random.key_data(key)
 
-    shape = jax.eval_shape(unwrap, jax.ShapeDtypeStruct((), dtype)).shape
+    shape = jax.eval_shape(unwrap, jax.ShapeDtypeStruct((), dtype)).shape  # type: ignore[no-untyped-call]
     return generators[0], shape

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ def build_groups(config: ProcessGroupConfig) -> ProcessGroups:
     resolved = _resolve(config, devices)
     axes = dict(resolved.mesh_axes())
     order = list(axes)
-    devices_per_position = len(devices) // resolved.world_size
+    devices_per_position = len(devices) // prod(axes.values())
     if devices_per_position > 1:
         if LOCAL_AXIS in resolved.group_names():
             raise InvalidValueError(

@@ -90,7 +90,7 @@ class JaxPlatform(Platform):
 
     def new_tensor(self, shape: Shape, dtype: str) -> Any:
         """A load builds a new array, so the target needs no memory of its own."""
-        return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype))
+        return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype))  # type: ignore[no-untyped-call]
 
     def devices(self) -> list[str]:
         return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.local_devices()]

@@ -74,7 +74,7 @@ def _expand_node(node: Any) -> Branch | None:
     if len(set(keys)) != len(keys):
         raise InvalidValueError(f"a {type(node).__name__} flattens to keys that repeat, {keys}; give each its own")
     children = {key: child for key, (_, child) in zip(keys, entries, strict=True)}
-    return Branch(children, lambda loaded: structure.unflatten([loaded[key] for key in keys]))
+    return Branch(children, lambda loaded: jax.tree_util.tree_unflatten(structure, [loaded[key] for key in keys]))
 
 
 def _readable(entry: Any) -> Any:

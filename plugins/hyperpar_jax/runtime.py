@@ -81,7 +81,7 @@ def _count_visible_gpus() -> int:
 
 
 def _leave() -> None:
-    jax.distributed.shutdown()
+    jax.distributed.shutdown()  # type: ignore[no-untyped-call]
     internals.forget_coordinated_place()
     jax.extend.backend.clear_backends()  # type: ignore[no-untyped-call]
 

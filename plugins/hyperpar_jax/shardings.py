@@ -23,24 +23,25 @@ class Placement(NamedTuple):
     """For each box, the position in `devices` of one that holds it."""
     on_cpu: bool
     on_host: bool
-    unreduced: bool
 
 
 @lru_cache(maxsize=4096)
 def placement_of(sharding: Sharding, shape: Shape) -> Placement:
+    if isinstance(sharding, NamedSharding) and sharding.spec.unreduced:
+        raise InvalidValueError(f"the array holds partial sums ({sharding.spec}); add them up first with jax.reshard")
     try:
         sharding.shard_shape(shape)
         indices = sharding.addressable_devices_indices_map(shape)
     except (ValueError, IndexError) as error:
         raise InvalidValueError(f"JAX cannot lay out shape {list(shape)} as {sharding}: {error}") from error
     device_boxes = tuple(_box(index or (), shape) for index in indices.values())
+    devices: tuple[Any, ...] = tuple(indices)
     holders: dict[Box, int] = {}
     for position, box in enumerate(device_boxes):
         holders.setdefault(box, position)
-    on_cpu = all(device.platform == "cpu" for device in indices)
+    on_cpu = all(device.platform == "cpu" for device in devices)
     on_host = on_cpu or sharding.memory_kind in ("pinned_host", "unpinned_host")
-    unreduced = isinstance(sharding, NamedSharding) and bool(sharding.spec.unreduced)
-    return Placement(tuple(holders), tuple(indices), device_boxes, holders, on_cpu, on_host, unreduced)
+    return Placement(tuple(holders), devices, device_boxes, holders, on_cpu, on_host)
 
 
 def concrete_sharding(target: jax.ShapeDtypeStruct) -> Sharding | None:
@@ -61,13 +62,13 @@ def concrete_sharding(target: jax.ShapeDtypeStruct) -> Sharding | None:
 
 def default_sharding() -> Sharding:
     """Where JAX puts an array that names no device."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     device = jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
     return jax.sharding.SingleDeviceSharding(device)
 
 
 def mesh_layout_of(sharding: Sharding, ndim: int) -> MeshLayout | None:
-    if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names or sharding.spec.unreduced:
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names:
         return None
     mesh: Any = sharding.mesh
     from_right = {name: position for position, name in enumerate(reversed(mesh.axis_names))}

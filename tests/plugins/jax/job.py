@@ -1,0 +1,127 @@
+"""What each rank runs in the multi-process tests: `python -m tests.plugins.jax.job SCENARIO [ARGUMENT]`."""
+
+import ipaddress
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+import hyperpar as hp
+from hyperpar.platform.launchers import detect_launch
+from hyperpar.testing import check_platform
+from hyperpar_jax import internals
+from hyperpar_jax.gather import Gatherer
+from tests.plugins.jax.shardings import assert_holds, check_groups, check_views, random_case
+
+SEEDS = range(60)
+
+
+def everything(directory):
+    """Three processes with two devices each."""
+    platform, rank = hp.init("jax", timeout=60), int(os.environ["RANK"])
+    assert platform.membership() == (rank, 3)
+    assert not internals.backend_is_started()
+    check_platform(platform, Path(directory, "conformance"))
+    listening = [link.laddr.ip for link in psutil.Process().net_connections() if link.status == "LISTEN"]
+    assert listening
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening), listening
+    groups(platform, rank)
+    for seed in SEEDS:
+        check_views(platform, seed)
+    cases = [random_case(seed) for seed in SEEDS]
+    hp.save(Path(directory, "random"), [source for _, source, _ in cases])
+    loaded = hp.load(Path(directory, "random"), [target for _, _, target in cases])
+    for array, (values, _, target) in zip(loaded, cases, strict=True):
+        assert_holds(array, values, target.sharding)
+
+
+def groups(platform, rank):
+    by_device = platform.build_groups(hp.ProcessGroupConfig.flat(dp=-1, tp=2))
+    assert (by_device["dp"].ranks, by_device["tp"].ranks) == ((0, 1, 2), (rank,))
+    check_groups(by_device)
+    straddling = platform.build_groups(hp.ProcessGroupConfig.flat(dp=2, tp=3))
+    assert straddling["tp"].ranks == (0, 1, 2)  # rank 1 has a device in each of the two groups
+    check_groups(straddling)
+    by_process = platform.build_groups(hp.ProcessGroupConfig.flat(dp=3))
+    assert dict(by_process.mesh.shape) == {"dp": 3, "local": 2}
+    check_groups(by_process)
+    for odd_size in (3, 5):  # a different tree, then an impossible one
+        with pytest.raises(hp.HyperparError, match=r"same tree|counts the job's devices"):
+            platform.build_groups(hp.ProcessGroupConfig.flat(dp=-1, tp=odd_size if rank == 1 else 2))
+    if rank != 1:
+        assert platform.all_gather_object(rank, hp.platform.Group("ends", (0, 2))) == [0, 2]
+    compilations = []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compilations.append(event))
+    with jax.set_mesh(by_device.mesh), jax.transfer_guard("disallow"):
+        assert platform.all_gather_object(rank) == [0, 1, 2]
+    assert not compilations
+
+
+def launchers(directory, slurm_port, openmpi_port, msrun_port):
+    """One pair of processes joins, and leaves, a job under each launcher's variables."""
+    rank = os.environ["RANK"]
+    adopted(int(rank), os.environ["MASTER_PORT"], directory)
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    slurm = {"PROCID": rank, "LOCALID": rank, "NTASKS": "2", "STEP_ID": "0", "STEP_NODELIST": "localhost"}
+    openmpi = {"RANK": rank, "LOCAL_RANK": rank, "SIZE": "2", "LOCAL_SIZE": "2"}
+    msrun = {"ROLE": "MS_WORKER", "NODE_ID": rank, "WORKER_NUM": "2", "SCHED_HOST": "127.0.0.1", "SCHED_PORT": "8118"}
+    for launcher, prefix, variables, port in [
+        ("slurm", "SLURM_", slurm, {"MASTER_PORT": slurm_port}),
+        ("openmpi", "OMPI_COMM_WORLD_", openmpi, {"MASTER_PORT": openmpi_port}),
+        ("msrun", "MS_", msrun, {"HYPERPAR_PORT": msrun_port}),
+    ]:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in ({prefix + name: value for name, value in variables.items()} | port).items():
+                patch.setenv(name, value)
+            assert detect_launch().launcher == launcher
+            platform = hp.init("jax", timeout=60)
+            assert platform.all_gather_object(rank) == ["0", "1"]
+            assert jax.process_index() == int(rank)
+            platform.stop()
+            assert platform.membership() is None
+    assert (jax.process_count(), jax.numpy.add(np.float32(1), 1).item()) == (1, 2)
+
+
+def late_peer(rank, directory):
+    """Rank 1 turns up only after rank 0 has given up waiting."""
+    gather, signal = Gatherer((0, 1), timeout=60), Path(directory, "gave-up")
+    gather(b"")
+    if rank == 0:
+        gather._timeout = 0.2
+        with pytest.raises(hp.HyperparError, match=r"did not finish in 0\.2 s"):
+            gather(b"early")
+        signal.touch()
+        for thread in threading.enumerate():
+            if thread.name == "hyperpar-gather":
+                thread.join()
+    else:
+        while not signal.exists():
+            time.sleep(0.01)
+        assert gather(b"late") == [b"early", b"late"]
+
+
+def adopted(rank, port, directory):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    undo = internals.bind_cpu_collectives("127.0.0.1")
+    platform = hp.init("jax")
+    platform.stop()
+    late_peer(rank, directory)
+    assert platform.all_gather_object(rank) == [0, 1]
+    undo()
+    jax.distributed.shutdown()
+    jax.extend.backend.clear_backends()
+
+
+if __name__ == "__main__":
+    {"everything": everything, "launchers": launchers}[sys.argv[1]](*sys.argv[2:])
+    print("passed")
