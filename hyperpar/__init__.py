@@ -1,5 +1,6 @@
 """Stop a training job anywhere, resume it anywhere."""
 
+from hyperpar.checkpoint.api import load, read, save
 from hyperpar.errors import HyperparError
 from hyperpar.groups import ProcessGroupConfig, ProcessGroupNode
 from hyperpar.layout.files import combine_layout, load_layout, save_layout
@@ -16,6 +17,9 @@ __all__ = [
     "get_global_layout",
     "get_platform",
     "init",
+    "load",
     "load_layout",
+    "read",
+    "save",
     "save_layout",
 ]

@@ -51,6 +51,10 @@ class Box(NamedTuple):
         origin = within.offset if within else (0,) * len(self.offset)
         return (*[slice(at - base, at - base + n) for at, n, base in zip(*self, origin, strict=True)], ...)
 
+    def relative_to(self, outer: "Box") -> "Box":
+        """This box in the coordinates of an array that holds `outer`."""
+        return Box(tuple([at - base for at, base in zip(self.offset, outer.offset, strict=True)]), self.size)
+
     def along(self, dim: int, offset: int, size: int) -> "Box":
         """This box with another range in one dim."""
         return Box(

@@ -59,20 +59,21 @@ class Collectives:
             raise _merge_failures(replies)
         return kept, [reply[1:] for reply in replies]
 
-    def share(self, data: bytes, digests: list[bytes]) -> dict[bytes, bytes]:
-        """Each distinct `data` in the job, by digest, given every rank's `digest(data)`.
+    def share(self, data: bytes, digests: list[bytes]) -> list[bytes]:
+        """Every rank's `data`, given every rank's `digest(data)`.
 
         Ranks with equal data each send a different slice of it, so the traffic does not grow with their number.
         """
         if len(set(digests)) == 1:
-            return {digests[0]: data}
+            return [data] * self.size
         twins = [rank for rank, other in enumerate(digests) if other == digests[self.rank]]
         step = -(-len(data) // len(twins))
         start = twins.index(self.rank) * step
         slices: dict[bytes, list[bytes]] = {}
         for key, part in zip(digests, self.gather(data[start : start + step]), strict=True):
             slices.setdefault(key, []).append(part)
-        return {key: b"".join(parts) for key, parts in slices.items()}
+        whole = {key: b"".join(parts) for key, parts in slices.items()}
+        return [whole[key] for key in digests]
 
 
 def digest(data: bytes) -> bytes:

@@ -34,5 +34,8 @@ class Dispatcher:
         """The platform of a tensor that `view_tensor` has seen."""
         return self._owners.get(type(tensor))
 
+    def owner_names(self) -> list[str]:
+        return sorted({platform.name for platform in self._owners.values()})
+
     def expand(self, value: Any) -> Branch | None:
         return next((branch for platform in self.platforms if (branch := platform.expand(value)) is not None), None)

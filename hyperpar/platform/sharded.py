@@ -71,13 +71,15 @@ class ShardedView(TensorView):
 
     def read(self, box: Box) -> Array:
         held, part = next(pair for pair in zip(self.boxes, self._parts, strict=True) if pair[0].contains(box))
-        return part.read(Box(tuple(map(operator.sub, box.offset, held.offset)), box.size))
+        return part.read(box.relative_to(held))
 
     def load(self, fill: Fill) -> Sharded:
         def shifted(held: Box) -> Fill:
             return lambda box, out: fill(Box(tuple(map(operator.add, box.offset, held.offset)), box.size), out)
 
         loaded = [part.load(shifted(held)) for held, part in zip(self.boxes, self._parts, strict=True)]
+        if all(map(operator.is_, loaded, self._sharded.local if self._several else [self._sharded.local])):
+            return self._sharded
         return replace(self._sharded, local=type(self._sharded.local)(loaded) if self._several else loaded[0])
 
 

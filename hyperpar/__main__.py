@@ -1,0 +1,3 @@
+from hyperpar.cli import main
+
+main(prog_name="hyperpar")

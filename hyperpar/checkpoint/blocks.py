@@ -1,0 +1,79 @@
+"""Reads part of a row-major array out of a file, block by block, checking each block while it is in cache."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from hyperpar.checkpoint.storage import RangeReader
+from hyperpar.checkpoint.workers import spread
+from hyperpar.dtypes import Array
+from hyperpar.errors import DamagedError
+from hyperpar.layout import Box, Shape
+from hyperpar.layout.cover import flat_range_boxes, flat_span
+
+_scratch = threading.local()
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The bytes of a C-contiguous array of a raw dtype, without copying."""
+    return memoryview(array.reshape(-1).view(np.uint8).data)
+
+
+class StoredArray(NamedTuple):
+    file: RangeReader
+    offset: int
+    shape: Shape
+    nbytes: int
+    block_bytes: int
+    checksums: Sequence[int] | None
+
+    def read_into(self, region: Box, out: Array) -> None:
+        """`out` has a raw dtype. Whole blocks go straight into it when their bytes are contiguous there."""
+        whole = out.nbytes == self.nbytes
+        first, end = (0, out.size) if whole else flat_span(self.shape, region)
+        start, stop = first * out.itemsize, end * out.itemsize
+        blocks = range(start // self.block_bytes, -(-stop // self.block_bytes))
+        if end - first != out.size or not out.flags.c_contiguous:
+            spread(blocks, lambda share: self._read_strided(share, region, out))
+        elif whole and len(blocks) == 1:
+            self.read_block(0, bytes_of(out))
+        else:
+            spread(blocks, lambda share: self._read_contiguous(share, start, bytes_of(out)))
+
+    def read_block(self, block: int, buffer: memoryview | None = None) -> memoryview:
+        """Reads into `buffer`, or into scratch space that this thread's next read will reuse."""
+        start = block * self.block_bytes
+        if buffer is None:
+            if len(getattr(_scratch, "buffer", b"")) < self.block_bytes:
+                _scratch.buffer = memoryview(bytearray(self.block_bytes))
+            buffer = _scratch.buffer[: min(self.block_bytes, self.nbytes - start)]
+        self.file.read_into(self.offset + start, buffer)
+        if self.checksums is not None and xxh3_64_intdigest(buffer) != self.checksums[block]:
+            first = self.offset + start
+            raise DamagedError(f"bytes {first} to {first + len(buffer)} of {self.file.path} fail their checksum")
+        return buffer
+
+    def _read_contiguous(self, blocks: Iterable[int], start: int, out: memoryview) -> None:
+        for block in blocks:
+            low = block * self.block_bytes - start
+            high = min(low + self.block_bytes, self.nbytes - start)
+            if low >= 0 and high <= len(out):
+                self.read_block(block, out[low:high])
+            else:
+                begin, end = max(low, 0), min(high, len(out))
+                out[begin:end] = self.read_block(block)[begin - low : end - low]
+
+    def _read_strided(self, blocks: Iterable[int], region: Box, out: Array) -> None:
+        per_block, volume = self.block_bytes // out.itemsize, self.nbytes // out.itemsize
+        for block in blocks:
+            data, position = None, 0
+            for part in flat_range_boxes(self.shape, block * per_block, min((block + 1) * per_block, volume)):
+                wanted = part.intersect(region)
+                if wanted is not None:
+                    data = self.read_block(block) if data is None else data
+                    elements = np.ndarray(part.size, out.dtype, data, position * out.itemsize)
+                    out[wanted.index(region)] = elements[wanted.index(part)]
+                position += part.volume

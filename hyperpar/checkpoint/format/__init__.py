@@ -1,0 +1,1 @@
+"""hyperpar's own checkpoint format, as specified in docs/format.md."""

@@ -1,0 +1,140 @@
+"""The steps of one load, which every rank takes together."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hyperpar import dtypes
+from hyperpar.checkpoint.loading.binding import Binding
+from hyperpar.checkpoint.loading.matching import Matching
+from hyperpar.checkpoint.loading.report import LoadReport
+from hyperpar.checkpoint.names import NameFilter, suggestion
+from hyperpar.checkpoint.source import Source
+from hyperpar.checkpoint.state.template import Template
+from hyperpar.dtypes import Array
+from hyperpar.errors import MismatchError, PlatformError, bullet_list
+from hyperpar.layout import Box
+from hyperpar.platform.collectives import Collectives, digest
+
+_SUGGESTED_NAMES = 10
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    strict: bool = True
+    ignore: NameFilter = field(default_factory=NameFilter)
+
+
+class _Findings(msgspec.Struct, array_like=True):
+    used: bytes
+    """A bit for each stored name."""
+    missing: list[str]
+    problems: list[str]
+
+
+class Load:
+    """Creating one is collective. It checks everything that can be checked without changing the state."""
+
+    def __init__(self, ranks: Collectives, open_source: Callable[[], Source], state: Any, options: LoadOptions) -> None:
+        self._ranks, self._options = ranks, options
+        findings, messages = ranks.exchange(lambda: self._match(open_source(), state))
+        digests, fingerprints = zip(*map(msgspec.msgpack.decode, messages), strict=True)
+        if len(set(fingerprints)) > 1:
+            raise MismatchError(
+                f"the ranks opened different checkpoints (this one: {self._source.location}); "
+                "give them all the same path, on storage that they share"
+            )
+        distinct = dict.fromkeys(ranks.share(findings, list(digests)))
+        self._judge([msgspec.msgpack.decode(message, type=_Findings) for message in distinct])
+
+    def run(self) -> tuple[Any, LoadReport]:
+        # Objects take in what was read only when every rank's data has passed its checksums.
+        leaves = self._ranks.together(self._read)
+        return self._ranks.together(lambda: self._template.rebuild(leaves)), self._report()
+
+    def _match(self, source: Source, state: Any) -> tuple[bytes, bytes]:
+        source.check_files(self._ranks.rank, self._ranks.size)
+        self._source, self._stored_names = source, [*source.tensors, *source.values]
+        self._template = Template(source)
+        self._template.flatten(state)
+        self._matching = matching = Matching(self._template, source, self._options.ignore)
+        used = np.packbits(np.array([name in matching.used for name in self._stored_names], bool))
+        findings = msgspec.msgpack.encode(_Findings(used.tobytes(), matching.missing, matching.problems))
+        return findings, msgspec.msgpack.encode((digest(findings), source.fingerprint))
+
+    def _judge(self, findings: list[_Findings]) -> None:
+        source, ignore = self._source, self._options.ignore
+        bits = np.unpackbits(np.bitwise_or.reduce([np.frombuffer(found.used, np.uint8) for found in findings]))
+        used = {
+            source.ties.get(name, name) for name, bit in zip(self._stored_names, bits.tolist(), strict=False) if bit
+        }
+        self._unused = [
+            name for name in self._stored_names if source.ties.get(name, name) not in used and not ignore(name)
+        ]
+        missing = list(dict.fromkeys(name for found in findings for name in found.missing))
+        problems = list(dict.fromkeys(problem for found in findings for problem in found.problems))
+        nothing_matches = bool(missing or self._unused) and not used
+        if not (problems or nothing_matches or (self._options.strict and (missing or self._unused))):
+            return
+        heading = "no name in the state matches" if nothing_matches else "the state does not fit"
+        message = f"{heading} the checkpoint {source.location}, so nothing was loaded:{bullet_list(problems)}"
+        if (missing or self._unused) and (self._options.strict or nothing_matches):
+            candidates = self._unused or self._stored_names
+            hints = {name: suggestion(name, candidates) for name in missing[:_SUGGESTED_NAMES]}
+            message += bullet_list([f"{name}: missing from the checkpoint{hints.get(name, '')}" for name in missing])
+            message += bullet_list([f"{name}: stored, but unused by the state" for name in self._unused])
+            message += "\nRename with rules=, leave names out with ignore=, or load what matches with strict=False"
+        raise MismatchError(message)
+
+    def _read(self) -> dict[str, Any]:
+        matching, tensors = self._matching, self._template.tensors
+        bindings = {name: binding for name, binding in matching.bindings.items() if name not in matching.aliases}
+        self._source.prepare(
+            read
+            for name, binding in bindings.items()
+            for box in tensors[name].boxes
+            if box.volume
+            for read in binding.reads(box)
+        )
+        leaves = {
+            name: tensors[name].load(partial(_fill, binding, dtypes.itemsize(tensors[name].dtype)))
+            for name, binding in bindings.items()
+        }
+        # An alias may be another object over the same memory; it stays, unless that memory could not be written.
+        for alias, name in matching.aliases.items():
+            if leaves[name] is not self._template.originals[name]:
+                leaves[alias] = leaves[name]
+        return leaves | matching.values
+
+    def _report(self) -> LoadReport:
+        matching, tensors = self._matching, self._template.tensors
+        sources = {name: binding.stored for name, binding in matching.bindings.items()} | matching.value_sources
+        sources |= {alias: sources[name] for alias, name in matching.aliases.items() if alias not in sources}
+        rearranged = {name for name, binding in matching.bindings.items() if not binding.exact}
+        renamed = {name: stored for name, stored in sources.items() if stored != (name,) or name in rearranged}
+        cast = {
+            name: (binding.cast_from, tensors[name].dtype)
+            for name, binding in matching.bindings.items()
+            if binding.cast_from
+        }
+        return LoadReport(
+            exact=tuple(name for name in sources if name not in renamed and name not in cast),
+            renamed=renamed,
+            cast=cast,
+            missing=tuple(matching.missing),
+            unused=tuple(self._unused),
+            ignored=tuple(name for name in matching.ignored if name not in matching.aliases),
+        )
+
+
+def _fill(binding: Binding, itemsize: int, box: Box, out: Array) -> None:
+    if out.shape != box.size or out.itemsize != itemsize:
+        raise PlatformError(
+            f"the backend gave {out.dtype}{list(out.shape)} to hold {box}; this is a fault in its plugin"
+        )
+    if out.size:
+        binding.fill(box, dtypes.as_raw(out))

@@ -1,0 +1,160 @@
+"""The steps of one save, which every rank takes together."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from hyperpar.checkpoint.format.data_file import BLOCK_BYTES, Piece
+from hyperpar.checkpoint.format.manifest import FileEntry, Manifest
+from hyperpar.checkpoint.names import NameFilter
+from hyperpar.checkpoint.saving import agreement, directory
+from hyperpar.checkpoint.saving.census import Census
+from hyperpar.checkpoint.saving.holdings import describe_holdings
+from hyperpar.checkpoint.saving.plan import SavePlan
+from hyperpar.checkpoint.saving.writer import Checksums, Chunks, hash_blocks, view_chunks, write_file
+from hyperpar.checkpoint.state.flatten import FlatState, check_each
+from hyperpar.checkpoint.storage import Location, open_storage
+from hyperpar.errors import InvalidValueError
+from hyperpar.platform import TensorView
+from hyperpar.platform.collectives import Collectives, digest
+
+_CACHED_PLANS = 4
+_plans: dict[tuple[Any, ...], SavePlan] = {}
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    overwrite: bool = False
+    first_replica: NameFilter = field(default_factory=NameFilter)
+
+
+class _Offer(msgspec.Struct, array_like=True):
+    structure_digest: bytes
+    values_digest: bytes
+    boxes: bytes
+    options_digest: bytes
+    save_id: str
+
+
+class Report(msgspec.Struct, array_like=True):
+    """What a rank has to say once its file is durable."""
+
+    file: FileEntry | None
+    replica_digests: dict[int, int]
+
+
+class Save:
+    """Creating one is collective: it describes the state, agrees on a plan and makes the directory."""
+
+    def __init__(self, ranks: Collectives, location: Location, state: Any, options: SaveOptions) -> None:
+        self.ranks, self.options = ranks, options
+        self.checksums: Checksums = {}
+        (structure, values), messages = ranks.exchange(lambda: self._offer(location, state))
+        offers = [msgspec.msgpack.decode(message, type=_Offer) for message in messages]
+        if len({offer.options_digest for offer in offers}) > 1:
+            raise InvalidValueError("the ranks passed different overwrite or first_replica arguments; pass the same")
+        self.id = offers[0].save_id
+        structures = ranks.share(structure, [offer.structure_digest for offer in offers])
+        all_values = ranks.share(values, [offer.values_digest for offer in offers])
+
+        def decide() -> None:
+            self.plan = self._plan(offers, structures)
+            self._values = agreement.merge_values(
+                all_values, [*self.plan.tensors, *self.plan.ties], options.first_replica
+            )
+            if ranks.rank == 0:
+                directory.make_room(self.storage, options.overwrite)
+
+        ranks.together(decide)
+
+    def run(self) -> None:
+        def write() -> bytes:
+            self.hash_replicas()
+            return self.write(self.chunks)
+
+        with self.abandoning_on_failure():
+            reports = self.gather_reports(write)
+        self.ranks.together(lambda: self.commit(reports) if self.ranks.rank == 0 else None)
+
+    def chunks(self, piece: Piece) -> Iterable[memoryview]:
+        return view_chunks(self.views[piece.name], piece)
+
+    def hash_replicas(self) -> None:
+        """Hashes this rank's copies of the pieces that others write. It is the first step to read the tensors."""
+        for name in self.plan.tensors:
+            if name in self.views:
+                self.views[name].prepare_read()
+        written = self.plan.file.keys
+        for pieces in self.plan.replicated.values():
+            for piece in pieces:
+                if piece.key not in written:
+                    self.checksums[piece.key] = hash_blocks(self.chunks(piece))
+
+    def write(self, chunks: Chunks) -> bytes:
+        """Returns the encoded report. Uses no collective."""
+        name = directory.data_file_name(self.id, self.ranks.rank)
+        entry, checksums = write_file(self.storage, name, self.plan.file, chunks)
+        self.checksums |= checksums
+        return msgspec.msgpack.encode(Report(entry, agreement.replica_digests(self.plan.replicated, self.checksums)))
+
+    def gather_reports(self, report: Callable[[], bytes]) -> list[Report]:
+        reports = decode_reports(self.ranks.gather_from(report))
+        if disputed := agreement.disputed_sets(report.replica_digests for report in reports):
+            raise agreement.name_disputed(self.ranks, disputed, self.plan.replicated, self.checksums)
+        return reports
+
+    def commit(self, reports: Sequence[Report]) -> None:
+        """On rank 0 alone. Uses no collective."""
+        manifest = Manifest(
+            platform=self._platform_name,
+            world_size=self.ranks.size,
+            block_bytes=BLOCK_BYTES,
+            files=[report.file for report in reports],
+            tilings=self.plan.tilings,
+            tensors=self.plan.tensors,
+            ties=self.plan.ties,
+            values=self._values.values,
+            origins=self._values.origins,
+        )
+        directory.commit(self.storage, manifest, self.options.overwrite)
+
+    @contextmanager
+    def abandoning_on_failure(self) -> Iterator[None]:
+        """Only rank 0 can know that no commit has been tried, so only it removes files."""
+        try:
+            yield
+        except BaseException:
+            if self.ranks.rank == 0:
+                directory.abandon(self.storage, self.id)
+            raise
+
+    def _offer(self, location: Location, state: Any) -> tuple[tuple[bytes, bytes], bytes]:
+        self.storage = open_storage(location)
+        flat = FlatState()
+        flat.flatten(state)
+        self.views: dict[str, TensorView] = flat.tensors
+        self._platform_name = flat.platform_name() or self.ranks.platform.name
+        check_each(self.views, lambda view: view.check_readable(), "these tensors cannot be saved")
+        structure, boxes = describe_holdings(self.views)
+        values = agreement.encode_values(flat.values, flat.origins)
+        options = digest(repr((self.options.overwrite, self.options.first_replica.patterns)).encode())
+        offer = _Offer(digest(structure), digest(values), boxes, options, directory.new_save_id())
+        return (structure, values), msgspec.msgpack.encode(offer)
+
+    def _plan(self, offers: list[_Offer], structures: list[bytes]) -> SavePlan:
+        """Training saves the same structure again and again, so recent plans are kept."""
+        boxes, excused = [offer.boxes for offer in offers], self.options.first_replica
+        holdings = digest(msgspec.msgpack.encode([[offer.structure_digest for offer in offers], boxes]))
+        key = (holdings, self.ranks.rank, excused.patterns)
+        plan = _plans.pop(key, None) or SavePlan(Census(structures, boxes, excused), self.ranks.rank, self.ranks.size)
+        _plans[key] = plan
+        if len(_plans) > _CACHED_PLANS:
+            del _plans[next(iter(_plans))]
+        return plan
+
+
+def decode_reports(messages: Iterable[bytes | bytearray]) -> list[Report]:
+    return [msgspec.msgpack.decode(message, type=Report) for message in messages]

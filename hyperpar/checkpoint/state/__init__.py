@@ -1,0 +1,1 @@
+"""A training state as named leaves, and back."""

@@ -1,0 +1,201 @@
+"""Walks a state, naming its leaves and remembering how to put loaded ones back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hyperpar.checkpoint.format.manifest import Origin, Step
+from hyperpar.checkpoint.state.containers import (
+    expand_builtin,
+    is_one_value,
+    is_plain,
+    is_stateful,
+    is_vacant,
+    key_text,
+    update_in_place,
+)
+from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
+from hyperpar.platform import Branch, TensorView, codec
+from hyperpar.platform.dispatch import Dispatcher
+
+Path = tuple[tuple[str, Any], ...]
+STORED_VALUE = object()
+"""Stands in a template for a plain value that only the checkpoint has."""
+
+
+@dataclass
+class Loaded:
+    leaves: Mapping[str, Any]
+    replaced: int = 0
+    """Counts immutable tensors, so that a container can tell whether it holds any."""
+
+
+Build = Callable[[Loaded], Any]
+
+
+class FlatState:
+    """A state's tensors and plain values by name."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, TensorView] = {}
+        self.originals: dict[str, Any] = {}
+        """The native tensors."""
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, Origin] = {}
+        self._dispatcher = Dispatcher()
+        self._problems: list[str] = []
+        self._containers: dict[int, Any] = {}
+        self._object_depth = 0
+
+    def flatten(self, state: Any) -> None:
+        try:
+            self._build = self._walk(state, "", ())
+        except _TooDeep as error:
+            raise InvalidValueError(str(error)) from None
+        if self._problems:
+            raise InvalidValueError(f"hyperpar cannot handle this state:{bullet_list(self._problems)}")
+
+    def rebuild(self, leaves: Mapping[str, Any]) -> Any:
+        """The state with the given leaves in place of its own."""
+        return self._build(Loaded(leaves))
+
+    def platform_name(self) -> str | None:
+        """The frameworks that own the tensors."""
+        return "+".join(self._dispatcher.owner_names()) or None
+
+    def _complete(self, template: Any, name: str) -> Any:
+        """A load fills a vacant place, or an object's `state_dict`, with places for what is stored there."""
+        return template
+
+    def _walk(self, value: Any, name: str, path: Path) -> Build:
+        try:
+            return self._visit(value, name, path)
+        except HyperparError as error:
+            self._problems.append(f"{name or 'the state'}: {error}")
+            return lambda loaded: value
+
+    def _visit(self, value: Any, name: str, path: Path) -> Build:
+        if len(path) > codec.MAX_DEPTH:
+            raise _TooDeep(f"the state nests more than {codec.MAX_DEPTH} levels deep, or contains itself: {name:.60}")
+        if value is STORED_VALUE:
+            return self._value(None, name, path)
+        kind = type(value)
+        if kind not in codec.SCALARS and kind not in codec.CONTAINERS:
+            if (view := self._dispatcher.view_tensor(value)) is not None:
+                return self._tensor(value, view, name, path)
+            if (build := self._object(value, name, path)) is not None:
+                return build
+        if is_vacant(value) and not self._object_depth:
+            value = self._complete(value, name)
+        if is_one_value(value):
+            return self._value(value, name, path)
+        if (branch := expand_builtin(value)) is not None:
+            return self._builtin(value, branch, name, path)
+        raise InvalidValueError(
+            f"found a {kind.__module__}.{kind.__qualname__}; expected a tensor, a model, a plain value, a container of "
+            "those, or an object with state_dict and load_state_dict. Convert it, since nothing is pickled"
+        )
+
+    def _object(self, value: Any, name: str, path: Path) -> Build | None:
+        if (branch := self._dispatcher.expand(value)) is not None:
+            return self._native(value, branch, name, path)
+        if not is_stateful(value):
+            return None
+        self._object_depth += 1
+        try:
+            inner = self._walk(self._complete(value.state_dict(), name), name, path)
+        finally:
+            self._object_depth -= 1
+
+        def restore(state: Any) -> Any:
+            value.load_state_dict(state)
+            return value
+
+        return _absorbing(value, lambda loaded: restore(inner(loaded)))
+
+    def _tensor(self, tensor: Any, view: TensorView, name: str, path: Path) -> Build:
+        self._claim(name)
+        self.tensors[name], self.originals[name] = view, tensor
+        if self._object_depth:
+            owner = self._dispatcher.owner(tensor)
+            self.origins[name] = Origin(_steps(path), owner.name if owner else None)
+
+        def build(loaded: Loaded) -> Any:
+            loaded.replaced += view.immutable
+            return loaded.leaves.get(name, tensor)
+
+        return build
+
+    def _value(self, value: Any, name: str, path: Path) -> Build:
+        self._claim(name)
+        self.values[name] = value
+        if any(kind != "dict" or type(key) is not str or "." in key for kind, key in path):
+            self.origins[name] = Origin(_steps(path))
+        return lambda loaded: loaded.leaves.get(name, value)
+
+    def _native(self, container: Any, branch: Branch, name: str, path: Path) -> Build:
+        builds = {
+            key: self._walk(child, name, path) if key == "" else self._child(child, "dict", key, name, path)
+            for key, child in branch.children.items()
+        }
+        return _absorbing(
+            container, lambda loaded: branch.rebuild({key: build(loaded) for key, build in builds.items()})
+        )
+
+    def _builtin(self, container: Any, branch: Branch, name: str, path: Path) -> Build:
+        # One dict may serve as the template in two places, and a state_dict is not ours to change.
+        may_change = not self._object_depth and id(container) not in self._containers
+        self._containers[id(container)] = container
+        kind = "list" if isinstance(container, list) else "tuple" if type(container) is tuple else "dict"
+        builds = {key: self._child(child, kind, key, name, path) for key, child in branch.children.items()}
+
+        def build(loaded: Loaded) -> Any:
+            replaced = loaded.replaced
+            children = {key: build_child(loaded) for key, build_child in builds.items()}
+            # Code that works with immutable arrays expects its pytrees to stay as they are too.
+            if may_change and loaded.replaced == replaced and update_in_place(container, children):
+                return container
+            return branch.rebuild(children)
+
+        return build
+
+    def _child(self, child: Any, kind: str, key: Any, name: str, path: Path) -> Build:
+        text = key if type(key) is str and key.isascii() else key_text(key)
+        return self._walk(child, f"{name}.{text}" if path else text, (*path, (kind, key)))
+
+    def _claim(self, name: str) -> None:
+        if name in self.tensors or name in self.values:
+            raise InvalidValueError("two leaves have this name, since names join keys with dots; rename one")
+
+
+def check_each(tensors: Mapping[str, TensorView], check: Callable[[TensorView], None], heading: str) -> None:
+    problems = []
+    for name, view in tensors.items():
+        try:
+            check(view)
+        except HyperparError as error:
+            problems.append(f"{name}: {error}")
+    if problems:
+        raise InvalidValueError(f"{heading}:{bullet_list(problems)}")
+
+
+class _TooDeep(Exception):
+    """Ends the whole walk, which a state that contains itself twice would otherwise never finish."""
+
+
+def _absorbing(container: Any, build: Build) -> Build:
+    """An object that takes new tensors into itself hides their replacement from the containers around it."""
+
+    def absorb(loaded: Loaded) -> Any:
+        replaced = loaded.replaced
+        result = build(loaded)
+        if result is container:
+            loaded.replaced = replaced
+        return result
+
+    return absorb
+
+
+def _steps(path: Path) -> list[Step]:
+    steps: list[Any] = [(kind, codec.encode(key) if is_plain(key) else key_text(key)) for kind, key in path]
+    return steps

@@ -1,0 +1,117 @@
+"""The state being loaded into. Where it has no fixed structure, it takes the checkpoint's."""
+
+import copy
+from bisect import bisect_left
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from hyperpar.checkpoint.source import Source
+from hyperpar.checkpoint.state.containers import is_plain, key_text
+from hyperpar.checkpoint.state.flatten import STORED_VALUE, FlatState
+from hyperpar.errors import DamagedError
+from hyperpar.platform import codec, get_platform
+
+
+@dataclass
+class Stored:
+    """The structure of stored leaves: a leaf has a name, a container has children."""
+
+    name: str | None = None
+    kind: str = "dict"
+    children: dict[Any, "Stored"] = field(default_factory=dict)
+
+
+_ABSENT = object()
+
+
+class Template(FlatState):
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._source = source
+
+    def _complete(self, template: Any, name: str) -> Any:
+        if name in self._source.values and is_plain(template):
+            return STORED_VALUE if self._object_depth else template
+        stored = self._structure(name, with_tensors=self._object_depth > 0)
+        return self._merge(template, stored, top=True) if stored.children else template
+
+    def has_leaves_under(self, name: str) -> bool:
+        return next(self._names_under(name), None) is not None
+
+    def _merge(self, template: Any, stored: Stored, top: bool = False) -> Any:
+        """A fresh object's `state_dict` may lack what a running one has, and the other way round."""
+        if stored.name is not None:
+            return self._leaf(template, stored.name)
+        own: dict[Any, Any] = {}
+        if type(template) in (list, tuple) and stored.kind != "dict":
+            own = dict(enumerate(template))
+        elif type(template) in (dict, OrderedDict, defaultdict) and stored.kind == "dict":
+            own = template
+        elif template is not _ABSENT and not is_plain(template):
+            return template
+        merged = {key: self._merge(own.get(key, _ABSENT), child) for key, child in stored.children.items()}
+        # What only the template has stays, to be reported as missing, unless it is just part of a nested value.
+        merged |= {key: item for key, item in own.items() if key not in merged and (top or not is_plain(item))}
+        merged = {key: item for key, item in merged.items() if item is not _ABSENT}
+        if stored.kind == "dict":
+            rebuilt = copy.copy(own)  # keeps the subclass and its attributes
+            rebuilt.clear()
+            rebuilt.update(merged)
+            return rebuilt
+        if merged.keys() != set(range(len(merged))):
+            return template
+        return (list if stored.kind == "list" else tuple)(merged[index] for index in range(len(merged)))
+
+    def _leaf(self, template: Any, name: str) -> Any:
+        if template is not _ABSENT and not is_plain(template):
+            return template
+        if name in self._source.values:
+            return STORED_VALUE
+        origin, tensor = self._source.origins.get(name), self._source.tensors[name]
+        # Only a template can say how a sharded tensor is to be cut.
+        if origin is None or not self._source.held_whole_by_all(name):
+            return template
+        imported = {platform.name: platform for platform in self._dispatcher.platforms}
+        return (imported.get(origin.platform or "") or get_platform("numpy")).new_tensor(*tensor)
+
+    def _structure(self, prefix: str, with_tensors: bool) -> Stored:
+        root = Stored()
+        for name in self._names_under(prefix):
+            if with_tensors or name in self._source.values:
+                node = root
+                for kind, key in self._steps_below(prefix, name):
+                    node.kind = kind
+                    node = node.children.setdefault(key, Stored())
+                node.name = name
+        return root
+
+    def _steps_below(self, prefix: str, name: str) -> list[tuple[str, Any]]:
+        rest = name[len(prefix) + 1 :] if prefix else name
+        origin = self._source.origins.get(name)
+        if origin is None:
+            steps: list[tuple[str, Any]] = [("dict", key) for key in rest.split(".")]
+        else:
+            steps = [(kind, codec.decode(key)) for kind, key in origin.path]
+        if len(steps) > codec.MAX_DEPTH or not all(isinstance(key, Hashable) for _, key in steps):
+            raise DamagedError(f"the checkpoint {self._source.location} has an invalid path for {name!r:.80}")
+        for start in reversed(range(len(steps))):
+            if ".".join(key_text(key) for _, key in steps[start:]) == rest:
+                return steps[start:]
+        return [("dict", rest)]
+
+    def _names_under(self, prefix: str) -> Iterator[str]:
+        start = f"{prefix}." if prefix else ""
+        names = self._sorted_names
+        found = names[bisect_left(names, start) : bisect_left(names, f"{prefix}/") if prefix else len(names)]
+        return iter(sorted((name for name in found if name), key=self._positions.__getitem__))
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate([*self._source.values, *self._source.tensors])}
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self._positions)

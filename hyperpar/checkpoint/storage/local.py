@@ -1,0 +1,112 @@
+"""Local and shared POSIX file systems."""
+
+import errno
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hyperpar.checkpoint.storage.base import RangeReader, Storage, Write, storage_error, storage_errors
+from hyperpar.errors import DamagedError, StorageError
+from hyperpar.files import sync_directory
+
+_WRITE_BUFFER_BYTES = 256 << 10  # gathers small tensors; larger writes go straight from their views
+
+
+class LocalFile(RangeReader):
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with storage_errors("open", path):
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
+            weakref.finalize(self, os.close, self._descriptor)
+            status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise DamagedError(f"expected {path} to be a regular file")
+        self.size = status.st_size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            while (count := os.preadv(self._descriptor, (buffer,), offset)) < len(buffer):
+                if count == 0:
+                    raise DamagedError(f"{self.path} is truncated: it ends at byte {offset}, before its data does")
+                offset, buffer = offset + count, buffer[count:]
+        except OSError as error:
+            raise storage_error("read", self.path, error) from error
+
+
+class LocalStorage(Storage):
+    def __init__(self, location: str) -> None:
+        # Absolute, so that a background save is not affected by a change of working directory.
+        self.location = str(Path(location).expanduser().absolute())
+
+    def child(self, name: str) -> Storage:
+        return LocalStorage(self.path(name))
+
+    def kind(self) -> str | None:
+        with storage_errors("look at", self.location), suppress(FileNotFoundError, NotADirectoryError):
+            return "directory" if stat.S_ISDIR(os.stat(self.location).st_mode) else "file"
+        return None
+
+    def names(self) -> list[str]:
+        with storage_errors("list", self.location), suppress(FileNotFoundError):
+            return sorted(os.listdir(self.location))
+        return []
+
+    def size(self, name: str) -> int | None:
+        with storage_errors("look at", self.path(name)), suppress(FileNotFoundError, NotADirectoryError):
+            return os.stat(self.path(name)).st_size
+        return None
+
+    def open(self, name: str) -> RangeReader:
+        return LocalFile(self.path(name))
+
+    def make(self) -> None:
+        if self.kind() == "file":
+            raise StorageError(f"{self.location} is a file, but a checkpoint is a directory; choose another path")
+        directory = Path(self.location)
+        with storage_errors("create", self.location):
+            missing = [path for path in (directory, *directory.parents) if not path.exists()]
+            directory.mkdir(parents=True, exist_ok=True)
+            for created in missing:
+                sync_directory(created.parent)
+
+    @contextmanager
+    def create(self, name: str, size: int) -> Iterator[Write]:
+        with storage_errors("write", self.path(name)), open(self.path(name), "xb", _WRITE_BUFFER_BYTES) as file:
+            yield file.write
+            file.flush()
+            os.fsync(file.fileno())
+
+    def publish(self, name: str, data: bytes, *, replace: bool = True) -> None:
+        draft = f"{name}.{os.urandom(8).hex()}.tmp"
+        try:
+            with self.create(draft, len(data)) as write:
+                write(data)
+            with storage_errors("write", self.path(name)):
+                sync_directory(self.location)
+                (os.replace if replace else _rename_exclusively)(self.path(draft), self.path(name))
+                sync_directory(self.location)
+        finally:
+            with suppress(OSError):
+                os.unlink(self.path(draft))
+
+    def delete(self, names: list[str]) -> None:
+        for name in names:
+            with storage_errors("remove", self.path(name)), suppress(FileNotFoundError):
+                os.unlink(self.path(name))
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.location)
+
+
+def _rename_exclusively(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        # Without hard links, the best on offer is to look first.
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS) or os.path.lexists(target):
+            raise
+        os.replace(source, target)

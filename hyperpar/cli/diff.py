@@ -1,0 +1,28 @@
+"""`hyperpar diff`."""
+
+import click
+
+from hyperpar.checkpoint.compare import compare
+from hyperpar.checkpoint.locate import open_source
+from hyperpar.cli.output import ANSWER_IS_NO, counted, json_option, print_json, print_line, print_table
+
+_KINDS = {"only_in_a": "only in A", "only_in_b": "only in B", "type": "shape or dtype", "value": "values"}
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@json_option
+def diff(a: str, b: str, as_json: bool) -> None:
+    """Compare two checkpoints bit for bit, whatever their layouts."""
+    first = open_source(a)
+    differences = list(compare(first, open_source(b)))
+    if as_json:
+        print_json({"identical": not differences, "differences": [found._asdict() for found in differences]})
+    elif differences:
+        print_table(["name", "difference", ""], ([name, _KINDS[kind], detail] for name, kind, detail in differences))
+        print_line(counted(len(differences), "difference"))
+    else:
+        print_line(f"identical: {counted(len(first.tensors), 'tensor')} and {counted(len(first.values), 'value')}")
+    if differences:
+        raise SystemExit(ANSWER_IS_NO)

@@ -1,0 +1,30 @@
+"""`hyperpar verify`."""
+
+import click
+
+from hyperpar.checkpoint.locate import open_source
+from hyperpar.cli.output import ANSWER_IS_NO, counted, json_option, print_json, print_line
+from hyperpar.errors import DamagedError
+
+
+@click.command()
+@click.argument("path")
+@json_option
+def verify(path: str, as_json: bool) -> None:
+    """Read a whole checkpoint, checking its checksums and that it has no holes or overlaps."""
+    try:
+        source = open_source(path)
+    except DamagedError as error:
+        problems, tensors = [str(error)], 0
+    else:
+        path, problems, tensors = source.location, list(source.find_damage()), len(source.tensors)
+    if as_json:
+        print_json({"path": path, "ok": not problems, "problems": problems})
+    elif problems:
+        print_line(f"{path}: damaged, {counted(len(problems), 'problem')}")
+        for problem in problems:
+            print_line(f"  - {problem}")
+    else:
+        print_line(f"{path}: ok, {counted(tensors, 'tensor')} whole and matching their checksums")
+    if problems:
+        raise SystemExit(ANSWER_IS_NO)
