@@ -12,6 +12,11 @@ def communication_was_initialised() -> bool:
     return bool(GlobalComm.INITED)
 
 
+def wait_for_queued_operations() -> None:
+    """The public `runtime.synchronize` does not support CPU."""
+    api._pynative_executor.sync()
+
+
 def has_compiled_graphs() -> bool:
     return bool(api.ms_compile_cache) or any(api.cells_compile_cache.values())
 

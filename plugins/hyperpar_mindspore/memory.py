@@ -47,7 +47,7 @@ def host_array(tensor: Any, dtype: str) -> Array:
     """A writable view of a host tensor. `asnumpy` would silently copy one that is strided or offset."""
     if 0 in tensor.shape:
         return np.empty(tensor.shape, _carrier(dtype))
-    ms.runtime.synchronize()  # queued operations may still be reading or writing it
+    internals.wait_for_queued_operations()  # they may still be reading or writing it
     return np.asarray(_HostMemory(tensor, _carrier(dtype)))
 
 
@@ -57,7 +57,7 @@ def copy_from_device(tensor: Any, dtype: str, box: Box) -> Array:
 
 def copy_to_device(tensor: Any, dtype: str, box: Box, values: Array) -> None:
     _part(tensor, dtype, box).copy_(ms.Tensor.from_numpy(values.view(_carrier(dtype))))
-    ms.runtime.synchronize()  # bounds the host memory that queued copies hold
+    internals.wait_for_queued_operations()  # bounds the host memory that queued copies hold
 
 
 def forget_compiled_graphs() -> None:
@@ -90,7 +90,7 @@ class Aliases:
 
 
 def _live_tensors() -> dict[tuple[int, Shape], set[int]]:
-    ms.runtime.synchronize()
+    internals.wait_for_queued_operations()
     kinds, pending = set(), [ms.Tensor]
     while pending:
         kinds.add(kind := pending.pop())

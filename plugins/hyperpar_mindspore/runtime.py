@@ -81,6 +81,9 @@ class Runtime:
         }
         # The launcher watches the ranks. With heartbeats, rank 0's exit would abort those that finish later.
         os.environ.setdefault("MS_DISABLE_HEARTBEAT", "1")
+        if job["MS_SCHED_HOST"] == _LOOPBACK:  # the default pause of 3 to 5 s between polls suits large clusters
+            os.environ.setdefault("MS_RETRY_INTERVAL_LOWER", "0")
+            os.environ.setdefault("MS_RETRY_INTERVAL_UPPER", "1")
         if launch.rank == 0:
             _check_can_listen(job["MS_SCHED_HOST"], port)
             self._scheduler = subprocess.Popen(

@@ -1,0 +1,80 @@
+"""One rank of the jobs in test_jobs.py: job.py SCENARIO DIRECTORY."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+import psutil
+import pytest
+from mindspore import communication, nn
+from mindspore.mint import distributed
+
+import hyperpar as hp
+from hyperpar.testing import check_platform
+
+FULL = np.arange(32, dtype="f4").reshape(8, 4)
+
+
+def check_groups(platform):
+    rank = platform.get_rank()
+    groups = platform.build_groups(hp.ProcessGroupConfig.flat(dp=-1, tp=2))
+    expected = {"tp": [rank - rank % 2, rank - rank % 2 + 1], "dp": list(range(rank % 2, platform.get_world_size(), 2))}
+    for name, members in expected.items():
+        total = ms.Tensor(np.array([2**rank], "f4"))
+        distributed.all_reduce(total, group=groups[name].native)
+        assert total.asnumpy().tolist() == [sum(2**member for member in members)]
+        sent = [bytes([member]) * 70_000 * member for member in members]
+        assert platform.all_gather_bytes(sent[members.index(rank)], groups[name]) == sent
+    return groups
+
+
+def check_sharded_checkpoint(platform, groups, directory):
+    """Saved by `layout` attribute, and loaded into an optimizer-sharded `parameter_layout_dict`."""
+    rank = platform.get_rank()
+    tp, dp = rank % 2, rank // 2
+    source = nn.Cell()
+    source.weight = ms.Parameter(ms.Tensor(FULL[4 * dp : 4 * dp + 4, 2 * tp : 2 * tp + 2].copy()))
+    source.weight.layout = groups.mesh("dp", "tp")
+    assert hp.get_current_layout(source)[str(rank)]["weight"]["full_shape"] == [8, 4]
+    hp.save(directory / "sharded", {"model": source})
+    np.testing.assert_array_equal(hp.read(directory / "sharded")["model.weight"], FULL)
+
+    target = nn.Dense(4, 8, has_bias=False)
+    target.weight.set_data(ms.Tensor(np.zeros((2, 4), "f4")), slice_shape=True)
+    target.parameter_layout_dict = {target.weight.name: ([2, 2], [0, -1], [2, 4], 0, True, groups["dp"].native, [], [])}
+    hp.load(directory / "sharded", {"model": target})
+    np.testing.assert_array_equal(target.weight.asnumpy(), FULL[4 * tp + 2 * dp :][:2])
+
+
+def main(scenario, directory):
+    if scenario == "adopt":
+        communication.init()
+    platform = hp.init("mindspore", timeout=200)
+    with open(directory / "ranks", "a") as ranks:
+        print(platform.get_rank(), file=ranks)
+    assert platform.get_rank() == communication.get_rank() == int(os.environ.get("RANK") or os.environ["MS_NODE_ID"])
+    groups = check_groups(platform)
+    if scenario == "adopt":
+        platform.stop()
+        assert platform.all_gather_object(platform.get_rank()) == [0, 1]
+    else:
+        assert os.environ["MS_CPU_COMM_OP_TIMEOUT"] == "200"
+    if scenario == "full":
+        children = psutil.Process().children(recursive=True)
+        sockets = [item for process in [psutil.Process(), *children] for item in process.net_connections()]
+        assert {item.laddr.ip for item in sockets if item.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        check_platform(platform, directory / "conformance")
+        check_sharded_checkpoint(platform, groups, directory)
+        platform.barrier()
+        platform.stop()
+        with pytest.raises(hp.HyperparError, match="only once"):
+            hp.init("mindspore")
+        print(json.dumps([child.pid for child in children]))
+    (directory / f"passed-{os.environ['MS_NODE_ID']}").touch()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

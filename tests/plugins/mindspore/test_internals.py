@@ -1,0 +1,56 @@
+"""Fails if a MindSpore release changes one of the private attributes that the backend uses."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+from mindspore.common.initializer import initializer
+
+from hyperpar_mindspore import internals
+
+
+def test_cell_members():
+    cell = nn.Cell()
+    cell.child, cell.weight = nn.ReLU(), ms.Parameter(ms.Tensor([1.0]))
+    cell.register_buffer("kept", ms.Tensor([1.0]))
+    cell.register_buffer("dropped", ms.Tensor([1.0]), persistent=False)
+    members = internals.own_cells(cell), internals.own_parameters(cell), internals.own_persistent_buffers(cell)
+    assert [list(names) for names in members] == [["child"], ["weight"], ["kept"]]
+
+
+def test_parameter_details():
+    with nn.no_init_parameters():
+        parameter = ms.Parameter(initializer("ones", (2, 3)), storage_format="FRACTAL_NZ")
+    assert internals.declared_shape(parameter) == (2, 3)
+    assert internals.storage_format(parameter) == "FRACTAL_NZ"
+    assert not internals.is_copy_from_another_stage(parameter)
+    assert parameter.has_init
+    internals.drop_initializer(parameter)
+    assert not parameter.has_init
+
+
+def double(x):
+    return x + x
+
+
+def test_process_state():
+    assert not internals.communication_was_initialised()
+    ms.jit(double)(ms.Tensor(np.ones(1, "f4")))
+    assert internals.has_compiled_graphs()
+    ms.ms_memory_recycle()
+    assert not internals.has_compiled_graphs()
+
+
+def test_no_other_module_reaches_into_mindspore():
+    private = re.compile(r"(?<!self)\._[a-z]|param_info|mindspore\S* import _")
+    sources = Path(internals.__file__).parent.glob("*.py")
+    assert [path.name for path in sources if private.search(path.read_text())] == ["internals.py"]
+
+
+def test_the_entry_module_does_not_import_mindspore():
+    code = "import sys, hyperpar_mindspore as m; m.hyperpar_backend(); sys.exit('mindspore' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
