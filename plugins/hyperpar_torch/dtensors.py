@@ -43,13 +43,13 @@ class _Key:
     """Hashes a long value once. Equal meshes are often separate objects, so `is` would miss ties."""
 
     def __init__(self, value: object) -> None:
-        self._value, self._hash = value, hash(value)
+        self.value, self._hash = value, hash(value)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self._value == other._value
+        return isinstance(other, _Key) and self.value == other.value
 
 
 class DTensorView(LocalView):

@@ -79,11 +79,11 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 def is_fsdp1(module: nn.Module) -> bool:
     """The wrapper, or a module taken out of it."""
-    inside = "_flat_param" in vars(module) or "_flat_param" in module._parameters
+    inside = any(map(is_fsdp1_parameter, module._parameters.values()))
     return inside or _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def is_fsdp1_parameter(tensor: torch.Tensor) -> bool:
+def is_fsdp1_parameter(tensor: torch.Tensor | None) -> bool:
     return hasattr(tensor, "_is_flat_param") or getattr(tensor, "_fsdp_flattened", False)
 
 
