@@ -121,7 +121,8 @@ class ArrayView(TensorView):
 def _fetch_part(shard: jax.Array, box: Box, held: Box) -> Array:
     """Slices on the device. The offsets are operands, so that slabs of one size share a program."""
     start = [at - base for at, base in zip(box.offset, held.offset, strict=True)]
-    with jax.set_mesh(None), jax.transfer_guard("allow"):
+    own_mesh = jax.sharding.Mesh(np.array([shard.device]), ("device",))  # the caller's mesh would refuse one shard
+    with jax.set_mesh(own_mesh), jax.transfer_guard("allow"):
         return np.asarray(jax.lax.dynamic_slice(shard, start, box.size))
 
 

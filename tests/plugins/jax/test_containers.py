@@ -107,12 +107,13 @@ def test_an_abstract_sharded_module(path):
     assert bits(loaded) == bits(model)
 
 
+@pytest.mark.filterwarnings("ignore:Variable hooks are deprecated")
 def test_refs_hooks_and_modules_that_are_no_pytrees(path):
     class Loose(nnx.Module, pytree=False):
         def __init__(self, value):
             self.width = 3
             self.items = [nnx.Param(jnp.full(2, value), on_get_value=lambda _, raw: raw * 10)]
-            self.cell = nnx.Param(jax.new_ref(jnp.full(2, value)))
+            self.cell = nnx.Param(jnp.full(2, value), ref=True)
             self.table = jnp.full(2, value)
 
     hp.save(path, Loose(1.0))
