@@ -13,7 +13,7 @@ from mindspore.parallel.auto_parallel import AutoParallel
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import Branch
-from hyperpar_mindspore import internals, memory, sharding
+from hyperpar_mindspore import internals, sharding
 from hyperpar_mindspore.tensors import MindSporeView
 
 _EXTRA_STATE = "_extra_state"
@@ -56,7 +56,7 @@ def expand(root: Any, rank: int, world_size: int) -> Branch:
         for name in with_extras.keys() & loaded.keys():
             with_extras[name].set_extra_state(loaded[name])
         if has_buffers:
-            memory.forget_compiled_graphs()
+            internals.forget_compiled_graphs()
         return root
 
     return Branch(children, rebuild)

@@ -17,8 +17,14 @@ def wait_for_queued_operations() -> None:
     api._pynative_executor.sync()
 
 
-def has_compiled_graphs() -> bool:
-    return bool(api.ms_compile_cache) or any(api.cells_compile_cache.values())
+def forget_compiled_graphs() -> None:
+    """A compiled graph keeps a parameter's old memory and a buffer's old values. This makes it compile again.
+
+    The public `ms_memory_recycle` also tears down the runtime's resources, and can crash doing so.
+    """
+    wait_for_queued_operations()
+    for phases in (api.ms_compile_cache, *api.cells_compile_cache.values()):
+        phases.clear()
 
 
 def own_parameters(cell: Any) -> Mapping[str, Any]:

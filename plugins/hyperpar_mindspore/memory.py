@@ -24,8 +24,9 @@ def native_dtype(name: str) -> Any:
 def allocate(shape: Shape, dtype: str) -> Any:
     """A host tensor with memory of its own."""
     native = native_dtype(dtype)
-    tensor = ms.Tensor.from_numpy(np.zeros(shape, _carrier(dtype)))
-    return tensor if dtypes.DTYPES[dtype].in_numpy else tensor.view(native)
+    if dtypes.DTYPES[dtype].in_numpy:
+        return ms.Tensor.from_numpy(np.zeros(shape, dtype))
+    return ms.Tensor(shape=tuple(shape), dtype=native)  # runs no operation, since the first one fails on NumPy 2
 
 
 class _HostMemory:
@@ -58,12 +59,6 @@ def copy_from_device(tensor: Any, dtype: str, box: Box) -> Array:
 def copy_to_device(tensor: Any, dtype: str, box: Box, values: Array) -> None:
     _part(tensor, dtype, box).copy_(ms.Tensor.from_numpy(values.view(_carrier(dtype))))
     internals.wait_for_queued_operations()  # bounds the host memory that queued copies hold
-
-
-def forget_compiled_graphs() -> None:
-    """A compiled graph keeps a parameter's old memory and a buffer's old values. This makes it compile again."""
-    if internals.has_compiled_graphs():
-        ms.ms_memory_recycle()
 
 
 class Aliases:
@@ -111,6 +106,13 @@ def _carrier(dtype: str) -> np.dtype[Any]:
 
 
 def _part(tensor: Any, dtype: str, box: Box) -> Any:
+    try:
+        return _narrowed(tensor, dtype, box)
+    except SystemError:  # on NumPy 2, once in a process
+        return _narrowed(tensor, dtype, box)
+
+
+def _narrowed(tensor: Any, dtype: str, box: Box) -> Any:
     if not dtypes.DTYPES[dtype].in_numpy:
         tensor = tensor.view(native_dtype(_carrier(dtype).name))
     for dim, (start, length) in enumerate(zip(*box, strict=True)):

@@ -80,7 +80,7 @@ class MindSporeView(TensorView):
             pass
         elif _repeats_elements(tensor) or _aliases.leave(tensor):
             self._load_into_new_memory(fill)
-            memory.forget_compiled_graphs()
+            internals.forget_compiled_graphs()
         elif self.on_host:  # in place, because that is the only write that compiled graphs see
             self._fill_host(tensor, fill)
         else:

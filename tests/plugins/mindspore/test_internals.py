@@ -33,16 +33,29 @@ def test_parameter_details():
     assert not parameter.has_init
 
 
-def double(x):
-    return x + x
+class Shift(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.amount = ms.Tensor(np.ones(1, "f4"))
+
+    def construct(self, x):
+        return x + self.amount
 
 
-def test_process_state():
-    assert not internals.communication_was_initialised()
-    ms.jit(double)(ms.Tensor(np.ones(1, "f4")))
-    assert internals.has_compiled_graphs()
-    ms.ms_memory_recycle()
-    assert not internals.has_compiled_graphs()
+def test_cells_compiled_in_graph_mode_compile_again():
+    cell, zero = Shift(), ms.Tensor(np.zeros(1, "f4"))
+    ms.set_context(mode=ms.GRAPH_MODE)
+    try:
+        assert cell(zero).asnumpy() == 1
+        cell.amount.asnumpy()[0] = 2
+        internals.forget_compiled_graphs()
+        assert cell(zero).asnumpy() == 2
+    finally:
+        ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
+def test_communication_state():
+    assert internals.communication_was_initialised() is False
 
 
 def test_no_other_module_reaches_into_mindspore():
