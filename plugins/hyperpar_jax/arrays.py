@@ -18,15 +18,14 @@ _ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead 
 _NEED_X64 = frozenset({"int64", "uint64", "float64", "complex128"})
 
 
-def view_array(value: Any, identity: Hashable | None = None) -> "ArrayView | None":
-    """One array object in two places is no tie: JAX updates each place on its own. So the caller gives `identity`."""
+def view_array(value: Any, cell: Hashable | None = None) -> "ArrayView | None":
     if not is_array(value):
         return None
     if isinstance(value, jax.core.Tracer):
         raise InvalidValueError(
             "found a JAX tracer, which has no data; save and load outside jax.jit, jax.grad and other transformations"
         )
-    return None if is_key(value) else ArrayView(value, identity)
+    return None if is_key(value) else ArrayView(value, cell)
 
 
 def is_array(value: Any) -> bool:
@@ -38,10 +37,14 @@ def is_key(array: Any) -> bool:
 
 
 class ArrayView(TensorView):
-    immutable = True
+    """`cell` identifies the NNX variable or `jax.Ref` that holds the array, which a load changes in place.
 
-    def __init__(self, array: Any, identity: Hashable | None = None) -> None:
-        self._array, self.identity = array, identity
+    A bare array in two places is stored once, but each place is loaded on its own. A shared cell takes one value.
+    """
+
+    def __init__(self, array: Any, cell: Hashable | None = None) -> None:
+        self._array = array
+        self.identity, self.immutable = id(array) if cell is None else cell, cell is None
         self._abstract = isinstance(array, jax.ShapeDtypeStruct)
         self._given_sharding = concrete_sharding(array) if self._abstract else array.sharding
         self._sharding = self._given_sharding or default_sharding()

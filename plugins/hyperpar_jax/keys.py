@@ -13,7 +13,7 @@ from hyperpar_jax.arrays import ArrayView
 from hyperpar_jax.shardings import concrete_sharding
 
 
-def expand_key(key: Any, identity: Hashable | None = None) -> Branch:
+def expand_key(key: Any, cell: Hashable | None = None) -> Branch:
     generator, trailing = _describe(key.dtype)
     if isinstance(key, jax.ShapeDtypeStruct):
         data: Any = jax.ShapeDtypeStruct((*key.shape, *trailing), "uint32", sharding=concrete_sharding(key))  # type: ignore[no-untyped-call]
@@ -29,7 +29,7 @@ def expand_key(key: Any, identity: Hashable | None = None) -> Branch:
         except (TypeError, ValueError) as error:
             raise InvalidValueError(f"cannot make a PRNG key for the stored generator {stored!r}: {error}") from error
 
-    return Branch({"key_data": ArrayView(data, identity), "key_impl": str(generator)}, rebuild)
+    return Branch({"key_data": ArrayView(data, cell), "key_impl": str(generator)}, rebuild)
 
 
 @lru_cache(maxsize=16)

@@ -56,11 +56,11 @@ def _expand_variable(variable: Any) -> Branch:
     return Branch(content.children, rebuild)
 
 
-def _content(value: Any, identity: Hashable) -> Branch:
+def _content(value: Any, cell: Hashable) -> Branch:
     """What a mutable cell holds, tied wherever the cell appears. The key "" adds nothing to names."""
-    view = view_array(value, identity)
+    view = view_array(value, cell)
     if view is None and is_array(value) and is_key(value):
-        return expand_key(value, identity)
+        return expand_key(value, cell)
     # A partial load hands back the view of what it left out.
     return Branch({"": view or value}, lambda loaded: value if isinstance(loaded[""], TensorView) else loaded[""])
 

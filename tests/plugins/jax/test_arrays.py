@@ -147,7 +147,10 @@ def test_a_donated_array_still_describes_a_target(platform, mesh):
     assert_holds(platform.view_tensor(target).load(filler(values)), values, sharding)
 
 
-def test_one_array_in_two_places_is_no_tie(tmp_path):
+def test_one_array_in_two_places_is_stored_once_but_loaded_twice(tmp_path):
+    large = jnp.ones(1 << 16)
+    hp.save(tmp_path / "tied", {"embedding": large, "head": large})
+    assert sum(file.stat().st_size for file in (tmp_path / "tied").rglob("*")) < 1.5 * large.nbytes
     zeros = jnp.zeros(2)
     hp.save(tmp_path / "c", {"weights": zeros + 1, "average": zeros + 2})
     loaded = hp.load(tmp_path / "c", {"weights": zeros, "average": zeros})
