@@ -73,7 +73,8 @@ class MindSpore:
         if not name.startswith(("bfloat", "float8")):
             return self.ms.Tensor(values.copy())
         bits = values.copy().view(np.int16 if name == "bfloat16" else np.uint8)
-        return self.ms.Tensor.from_numpy(bits).view(getattr(self.ms, name))
+        # On NumPy 2, the first call that passes the dtype by position raises SystemError.
+        return self.ms.Tensor.from_numpy(bits).view(dtype=getattr(self.ms, name))
 
     def split(self, values, dim, rank, size):
         parameter = self.ms.Parameter(self.plain(own_part(values, dim, rank, size)[1]))
@@ -85,7 +86,7 @@ class MindSpore:
         name = str(tensor.dtype).lower().replace("float8e", "float8_e")
         if 0 in tensor.shape:
             return [(name, offset, list(tensor.shape), b"")]
-        bits = tensor.view(self.ms.uint8) if name.startswith("float8") else tensor
+        bits = tensor.view(dtype=self.ms.uint8) if name.startswith("float8") else tensor
         return [(name, offset, list(tensor.shape), bits.get_bytes())]
 
 
