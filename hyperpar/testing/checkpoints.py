@@ -34,7 +34,7 @@ def check_resharding(platform: Platform, path: Path, supported_dtypes: list[str]
     loaded, stored = hp.load(path, target), hp.read(path)
     for name, values in wholes.items():
         expect_bits(f"the stored {name} tensor", stored[f"split.{name}"], values)
-        columns = values[_own_box(platform, values, dim=1).index()]
+        columns = values[_own_box(platform, values, dim=1).slices()]
         expect_values(platform, f"the loaded {name} columns", loaded["split"][name].local, columns)
     for name, values in replicated.items():
         expect_values(platform, f"the loaded {name} tensor", loaded["replicated"][name], values)
@@ -89,4 +89,4 @@ def _own_box(platform: Platform, values: Array, dim: int) -> Box:
 
 def _shard(platform: Platform, values: Array, dim: int) -> Sharded:
     box = _own_box(platform, values, dim)
-    return Sharded(tensor_of(platform, values[box.index()]), values.shape, box.offset)
+    return Sharded(tensor_of(platform, values[box.slices()]), values.shape, box.offset)

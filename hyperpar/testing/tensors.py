@@ -33,7 +33,7 @@ def check_tensors(platform: Platform) -> list[str]:
         raise AssertionError("two unrelated tensors have the same identity, so they would be stored as tied")
     part = Box((1, 2), (2, 2))
     views[0].prepare_read()
-    expect_bits(f"read() of the box {part}", views[0].read(part), values[part.index()])
+    expect_bits(f"read() of the box {part}", views[0].read(part), values[part.slices()])
     return supported
 
 
@@ -65,7 +65,7 @@ def tensor_of(platform: Platform, values: Array) -> Any:
 
     def fill(box: Box, out: Array) -> None:
         expect_equal("the shape and width given to fill()", (out.shape, out.itemsize), (box.size, values.itemsize))
-        dtypes.as_raw(out)[...] = dtypes.as_raw(values)[box.index()]
+        dtypes.as_raw(out)[...] = dtypes.as_raw(values)[box.slices()]
 
     return view.load(fill)
 
@@ -85,7 +85,7 @@ def expect_values(platform: Platform, what: str, tensor: Any, values: Array) -> 
     view.prepare_read()
     for box in view.boxes:
         if box.volume:
-            expect_bits(what, view.read(box), values[box.index()])
+            expect_bits(what, view.read(box), values[box.slices()])
 
 
 def expect_bits(what: str, found: Array, expected: Array) -> None:

@@ -73,7 +73,7 @@ def test_rows_saved_by_one_load_as_columns_in_another(results, source, target):
     for name, values in tensors(source).items():
         holders = np.zeros(values.shape, int)
         for dtype, offset, shape, data in (part for held, _ in ranks for part in held[name]):
-            index = Box(offset, shape).index()
+            index = Box(offset, shape).slices()
             assert (dtype, data) == (values.dtype.name, values[index].tobytes()), name
             holders[index] += 1
         assert (holders == (size if name.startswith("whole") else 1)).all(), name

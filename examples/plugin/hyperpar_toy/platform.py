@@ -23,7 +23,7 @@ class ToyView(TensorView):
         self.identity = id(tensor)
 
     def read(self, box: Box) -> dtypes.Array:
-        return np.asarray(self._tensor.data[box.index()])
+        return np.asarray(self._tensor.data[box.slices()])
 
     def load(self, fill: Fill) -> toyframe.Tensor:
         fill(self.boxes[0], self._tensor.data)
