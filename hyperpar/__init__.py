@@ -1,6 +1,7 @@
 """Stop a training job anywhere, resume it anywhere."""
 
 from hyperpar.checkpoint.api import load, read, save
+from hyperpar.checkpoint.state.per_rank import PerRank
 from hyperpar.errors import HyperparError
 from hyperpar.groups import ProcessGroupConfig, ProcessGroupNode
 from hyperpar.layout.files import combine_layout, load_layout, save_layout
@@ -9,6 +10,7 @@ from hyperpar.platform.layouts import get_current_layout, get_global_layout
 
 __all__ = [
     "HyperparError",
+    "PerRank",
     "ProcessGroupConfig",
     "ProcessGroupNode",
     "Sharded",

@@ -75,5 +75,5 @@ class StoredArray(NamedTuple):
                 if wanted is not None:
                     data = self.read_block(block) if data is None else data
                     elements = np.ndarray(part.size, out.dtype, data, position * out.itemsize)
-                    out[wanted.index(region)] = elements[wanted.index(part)]
+                    out[wanted.slices(region)] = elements[wanted.slices(part)]
                 position += part.volume

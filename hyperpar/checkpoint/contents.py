@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hyperpar.checkpoint.loading.records import saved_values
 from hyperpar.checkpoint.names import suggestion
 from hyperpar.checkpoint.source import Source
 
@@ -16,6 +17,8 @@ class Contents(Mapping[str, Any]):
         self._names = dict.fromkeys([*source.tensors, *source.values])
 
     def __getitem__(self, name: str) -> Any:
+        if name in self._source.per_rank:
+            return saved_values(self._source, name)
         if name in self._source.tensors:
             return self._source.read_tensor(name)
         if name in self._source.values:

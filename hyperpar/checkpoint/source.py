@@ -1,7 +1,7 @@
 """A source of boxes: a checkpoint in any format, as the code that loads, compares and converts sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -43,6 +43,8 @@ class Source(ABC):
     """Alias -> the name under which the data is stored."""
     values: Mapping[str, Any] = MappingProxyType({})
     origins: Mapping[str, Origin] = MappingProxyType({})
+    per_rank: Mapping[str, Sequence[int]] = MappingProxyType({})
+    """Tensors of bytes that hold one record for each rank: name -> the records' lengths."""
     details: Mapping[str, str | int] = MappingProxyType({})
     """Facts about the checkpoint, for people."""
     fingerprint: str = ""

@@ -43,7 +43,7 @@ class Box(NamedTuple):
             for start, length, other_start, other_length in zip(*self, *other, strict=True)
         )
 
-    def index(self, within: "Box | None" = None) -> tuple[slice | EllipsisType, ...]:
+    def slices(self, within: "Box | None" = None) -> tuple[slice | EllipsisType, ...]:
         """Selects this box from an array that holds `within` (by default, the whole tensor).
 
         The trailing Ellipsis makes the result a view even for a 0-d array.

@@ -18,7 +18,7 @@ _EXACT_IN_JSON = 2**53
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
-CONTAINERS = frozenset(_COLLECTIONS | _MAPPINGS)
+CONTAINERS = frozenset({list, *_COLLECTIONS, *_MAPPINGS})
 
 
 def encode(value: Any, depth: int = 0) -> Any:

@@ -26,7 +26,7 @@ class ArrayView(TensorView):
         self.identity = (array.__array_interface__["data"][0], array.strides, array.dtype) if array.size else None
 
     def read(self, box: Box) -> Array:
-        part = self._array if box.size == self.shape else self._array[box.index()]
+        part = self._array if box.size == self.shape else self._array[box.slices()]
         return part if part.dtype.isnative else part.astype(part.dtype.newbyteorder("="))
 
     def load(self, fill: Fill) -> Array:

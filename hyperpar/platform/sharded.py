@@ -69,6 +69,10 @@ class ShardedView(TensorView):
         for part in self._parts:
             part.check_loadable()
 
+    def prepare_read(self) -> None:
+        for part in self._parts:
+            part.prepare_read()
+
     def read(self, box: Box) -> Array:
         held, part = next(pair for pair in zip(self.boxes, self._parts, strict=True) if pair[0].contains(box))
         return part.read(box.relative_to(held))

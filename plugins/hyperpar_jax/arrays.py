@@ -77,7 +77,7 @@ class ArrayView(TensorView):
             whole = jax.device_get(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
         else:
             return _fetch_part(self._shard(held), box, held)
-        return whole if box == held else whole[box.index(held)]
+        return whole if box == held else whole[box.slices(held)]
 
     def load(self, fill: Fill) -> Any:
         self.check_loadable()

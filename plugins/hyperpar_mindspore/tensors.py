@@ -68,7 +68,7 @@ class MindSporeView(TensorView):
         if not self.on_host:
             return memory.copy_from_device(tensor, self.dtype, local)
         array = memory.host_array(tensor, self.dtype)
-        return array if local.size == array.shape else array[local.index()]
+        return array if local.size == array.shape else array[local.slices()]
 
     def load(self, fill: Fill) -> Any:
         tensor = self._tensor
@@ -96,7 +96,7 @@ class MindSporeView(TensorView):
     def _fill_host(self, tensor: Any, fill: Fill) -> None:
         array = memory.host_array(tensor, self.dtype)
         for box, local in zip(self.boxes, self._placement.local_boxes, strict=True):
-            fill(box, array if local.size == array.shape else array[local.index()])
+            fill(box, array if local.size == array.shape else array[local.slices()])
 
     def _fill_device(self, fill: Fill) -> None:
         for box in self.boxes:

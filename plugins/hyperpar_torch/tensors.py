@@ -68,9 +68,9 @@ class LocalView(TensorView):
 
     def read(self, box: Box) -> Array:
         if self._copier is not None:
-            return self._copier.download(self._local.detach()[self._holding.locate(box).index()])
+            return self._copier.download(self._local.detach()[self._holding.locate(box).slices()])
         array = as_array(self._local)
-        return array if box == self._holding.only_box else array[self._holding.locate(box).index()]
+        return array if box == self._holding.only_box else array[self._holding.locate(box).slices()]
 
     def load(self, fill: Fill) -> Any:
         # Autograd must notice that values it saved for a backward pass have changed, even if `fill` fails halfway.

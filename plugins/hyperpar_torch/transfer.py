@@ -67,7 +67,7 @@ class DeviceCopier:
                         copies.pop(turn).synchronize()
                     staged = buffers[turn][: slab.volume].view(slab.size)
                     fill(slab, as_array(staged))
-                    target[locate(slab).index()].copy_(staged, non_blocking=self._pinned)
+                    target[locate(slab).slices()].copy_(staged, non_blocking=self._pinned)
                     if self._module:
                         copies[turn] = self._module.Event()
                         copies[turn].record(self._stream)

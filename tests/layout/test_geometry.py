@@ -20,16 +20,16 @@ def test_boxes_select_intersect_and_split_like_numpy():
         shape = [rng.randint(0, 9) for _ in range(rng.randint(0, 3))]
         array = np.arange(prod(shape)).reshape(shape)
         first, second = random_box(rng, shape), random_box(rng, shape)
-        held, other = array[first.index()], array[second.index()]
+        held, other = array[first.slices()], array[second.slices()]
         assert (held.shape, held.size) == (first.size, first.volume)
         common, overlap = np.intersect1d(held, other).tolist(), first.intersect(second)
         assert (overlap is None) == (not common)
         if overlap is not None:
             overlaps += 1
-            assert held[overlap.index(within=first)].ravel().tolist() == common
+            assert held[overlap.slices(within=first)].ravel().tolist() == common
             assert first.contains(second) == (len(common) == other.size)
         limit = rng.randint(1, 12)
-        slabs = [array[slab.index()].ravel() for slab in first.slabs(limit)]
+        slabs = [array[slab.slices()].ravel() for slab in first.slabs(limit)]
         assert max(map(len, slabs)) <= limit
         assert np.concatenate(slabs).tolist() == held.ravel().tolist()
     assert overlaps > 500
@@ -52,7 +52,7 @@ def test_mesh_layouts_split_like_numpy():
                 for axis in axes:
                     expected = np.split(expected, matrix[-1 - axis], dim)[position[-1 - axis]]
             (box,) = layout.boxes(shape, rank)
-            assert array[box.index()].tolist() == expected.tolist()
+            assert array[box.slices()].tolist() == expected.tolist()
         assert layout.boxes(shape, 40) == ()
 
 

@@ -60,6 +60,7 @@ class Manifest(_Record):
     ties: dict[str, str] = {}
     values: dict[str, Any] = {}
     origins: dict[str, Origin] = {}
+    per_rank: dict[str, list[Count]] = {}
 
 
 class _Version(msgspec.Struct):
@@ -152,6 +153,10 @@ def _fault(manifest: Manifest) -> str | None:
     for alias, name in manifest.ties.items():
         if name not in manifest.tensors or alias in manifest.tensors:
             return f"{alias!r} is tied to {name!r}, but exactly the second should be a stored tensor"
+    for name, lengths in manifest.per_rank.items():
+        entry = manifest.tensors.get(name)
+        if entry is None or (entry.dtype, manifest.tilings[entry.tiling].shape) != ("uint8", (sum(lengths),)):
+            return f"the ranks' records of {name!r} do not add up to a stored tensor of bytes"
     if both := manifest.values.keys() & (manifest.tensors.keys() | manifest.ties.keys()):
         return f"{min(both)!r} is both a value and a tensor"
     return None

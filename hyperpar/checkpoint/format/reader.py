@@ -26,7 +26,7 @@ class NativeSource(Source):
     def __init__(self, storage: Storage) -> None:
         self.location = storage.location
         self.manifest, self.fingerprint = manifest, _ = read_manifest(storage)
-        self.ties, self.origins = manifest.ties, manifest.origins
+        self.ties, self.origins, self.per_rank = manifest.ties, manifest.origins, manifest.per_rank
         self.details = {"version": FORMAT_VERSION, "platform": manifest.platform, "world_size": manifest.world_size}
         try:
             self.values = {name: codec.decode(value) for name, value in manifest.values.items()}
@@ -44,7 +44,7 @@ class NativeSource(Source):
     def read_into(self, name: str, box: Box, out: Array) -> None:
         try:
             for tile, overlap in self._tiles(name, box):
-                part = out if overlap.size == box.size else out[overlap.index(box)]
+                part = out if overlap.size == box.size else out[overlap.slices(box)]
                 self._stored(name, tile).read_into(overlap.relative_to(tile.box), part)
         except DamagedError as error:
             raise DamagedError(f"tensor {name!r} is damaged: {error}. {_REMEDY}") from None

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from hyperpar import dtypes
-from hyperpar.checkpoint.loading.binding import Binding
 from hyperpar.checkpoint.loading.matching import Matching
+from hyperpar.checkpoint.loading.reading import read_leaves
+from hyperpar.checkpoint.loading.records import RecordLoads
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.names import NameFilter, suggestion
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.template import Template
-from hyperpar.dtypes import Array
-from hyperpar.errors import MismatchError, PlatformError, bullet_list
-from hyperpar.layout import Box
+from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.platform.collectives import Collectives, digest
 
 _SUGGESTED_NAMES = 10
@@ -62,6 +59,7 @@ class Load:
         self._template = Template(source)
         self._template.flatten(state)
         self._matching = matching = Matching(self._template, source, self._options.ignore)
+        self._records = RecordLoads(self._template, source, matching, self._ranks.rank, self._ranks.size)
         used = np.packbits(np.array([name in matching.used for name in self._stored_names], bool))
         findings = msgspec.msgpack.encode(_Findings(used.tobytes(), matching.missing, matching.problems))
         return findings, msgspec.msgpack.encode((digest(findings), source.fingerprint))
@@ -91,24 +89,7 @@ class Load:
         raise MismatchError(message)
 
     def _read(self) -> dict[str, Any]:
-        matching, tensors = self._matching, self._template.tensors
-        bindings = {name: binding for name, binding in matching.bindings.items() if name not in matching.aliases}
-        self._source.prepare(
-            read
-            for name, binding in bindings.items()
-            for box in tensors[name].boxes
-            if box.volume
-            for read in binding.reads(box)
-        )
-        leaves = {
-            name: tensors[name].load(partial(_fill, binding, dtypes.itemsize(tensors[name].dtype)))
-            for name, binding in bindings.items()
-        }
-        # An alias may be another object over the same memory; it stays, unless that memory could not be written.
-        for alias, name in matching.aliases.items():
-            if leaves[name] is not self._template.originals[name]:
-                leaves[alias] = leaves[name]
-        return leaves | matching.values
+        return read_leaves(self._template, self._matching, self._source) | self._records.read()
 
     def _report(self) -> LoadReport:
         matching, tensors = self._matching, self._template.tensors
@@ -128,13 +109,5 @@ class Load:
             missing=tuple(matching.missing),
             unused=tuple(self._unused),
             ignored=tuple(name for name in matching.ignored if name not in matching.aliases),
+            notes=tuple(matching.notes),
         )
-
-
-def _fill(binding: Binding, itemsize: int, box: Box, out: Array) -> None:
-    if out.shape != box.size or out.itemsize != itemsize:
-        raise PlatformError(
-            f"the backend gave {out.dtype}{list(out.shape)} to hold {box}; this is a fault in its plugin"
-        )
-    if out.size:
-        binding.fill(box, dtypes.as_raw(out))

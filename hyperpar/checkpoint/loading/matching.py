@@ -26,9 +26,10 @@ class Matching:
         self.used: set[str] = set()
         self.missing: list[str] = []
         self.problems: list[str] = []
+        self.notes: list[str] = []
         self._template, self._source = template, source
         names = [*template.tensors, *template.values]
-        self.ignored = [name for name in names if ignore(name)]
+        self.ignored = [name for name in (*names, *template.per_rank) if ignore(name)]
         absent = [name for name in names if not ignore(name) and not self._match(name, name)]
         if absent:
             spare = [name for name in (*source.tensors, *source.values) if name not in self.used and not ignore(name)]
@@ -45,6 +46,10 @@ class Matching:
         source = self._source
         if stored not in source.tensors and stored not in source.values:
             return False
+        if stored in source.per_rank:
+            self.used.add(stored)
+            self.problems.append(f"{name}: it was saved for each rank; wrap it in hyperpar.PerRank")
+            return True
         view = self._template.tensors.get(name)
         if view is None and stored in source.tensors and self._template.values[name] is None:
             return True  # another rank's tensor
@@ -92,6 +97,6 @@ class Matching:
                 arrays = [np.empty(slab.size, dtypes.raw_dtype(view.dtype)) for _ in pair]
                 for binding, array in zip(pair, arrays, strict=True):
                     binding.fill(slab, array)
-                if not np.array_equal(*arrays):
+                if not np.array_equal(arrays[0], arrays[1]):
                     return False
         return True

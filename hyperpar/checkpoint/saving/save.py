@@ -16,6 +16,7 @@ from hyperpar.checkpoint.saving.holdings import describe_holdings
 from hyperpar.checkpoint.saving.plan import SavePlan
 from hyperpar.checkpoint.saving.writer import Checksums, Chunks, hash_blocks, view_chunks, write_file
 from hyperpar.checkpoint.state.flatten import FlatState, check_each
+from hyperpar.checkpoint.state.records import pack_record, record_lengths, record_view
 from hyperpar.checkpoint.storage import Location, open_storage
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import TensorView
@@ -52,7 +53,9 @@ class Save:
     def __init__(self, ranks: Collectives, location: Location, state: Any, options: SaveOptions) -> None:
         self.ranks, self.options = ranks, options
         self.checksums: Checksums = {}
-        (structure, values), messages = ranks.exchange(lambda: self._offer(location, state))
+        (flat, records), messages = ranks.exchange(lambda: self._flatten(location, state))
+        self._record_lengths = record_lengths(messages)
+        (structure, values), messages = ranks.exchange(lambda: self._offer(flat, records))
         offers = [msgspec.msgpack.decode(message, type=_Offer) for message in messages]
         if len({offer.options_digest for offer in offers}) > 1:
             raise InvalidValueError("the ranks passed different overwrite or first_replica arguments; pass the same")
@@ -118,6 +121,7 @@ class Save:
             ties=self.plan.ties,
             values=self._values.values,
             origins=self._values.origins,
+            per_rank=self._record_lengths,
         )
         directory.commit(self.storage, manifest, self.options.overwrite)
 
@@ -131,13 +135,19 @@ class Save:
                 directory.abandon(self.storage, self.id)
             raise
 
-    def _offer(self, location: Location, state: Any) -> tuple[tuple[bytes, bytes], bytes]:
+    def _flatten(self, location: Location, state: Any) -> tuple[tuple[FlatState, dict[str, bytes]], bytes]:
         self.storage = open_storage(location)
         flat = FlatState()
         flat.flatten(state)
-        self.views: dict[str, TensorView] = flat.tensors
         self._platform_name = flat.platform_name() or self.ranks.platform.name
-        check_each(self.views, lambda view: view.check_readable(), "these tensors cannot be saved")
+        check_each(flat.tensors, lambda view: view.check_readable(), "these tensors cannot be saved")
+        records = {name: pack_record(name, per_rank.value) for name, per_rank in flat.per_rank.items()}
+        return (flat, records), msgspec.msgpack.encode({name: len(record) for name, record in records.items()})
+
+    def _offer(self, flat: FlatState, records: dict[str, bytes]) -> tuple[tuple[bytes, bytes], bytes]:
+        self.views: dict[str, TensorView] = flat.tensors | {
+            name: record_view(record, self._record_lengths[name], self.ranks.rank) for name, record in records.items()
+        }
         structure, boxes = describe_holdings(self.views)
         values = agreement.encode_values(flat.values, flat.origins)
         options = digest(repr((self.options.overwrite, self.options.first_replica.patterns)).encode())

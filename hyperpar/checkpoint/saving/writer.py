@@ -63,7 +63,7 @@ def view_chunks(view: TensorView, piece: Piece) -> Iterator[memoryview]:
             yield bytes_of(array)
         else:
             for slab in Box.whole(array.shape).slabs(BLOCK_BYTES // array.itemsize):
-                yield bytes_of(np.ascontiguousarray(array[slab.index()]))
+                yield bytes_of(np.ascontiguousarray(array[slab.slices()]))
 
 
 def view_slabs(view: TensorView, piece: Piece) -> Iterator[Array]:

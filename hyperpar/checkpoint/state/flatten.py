@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperpar.checkpoint.format.manifest import Origin, Step
+from hyperpar.checkpoint.state.companions import Companion
 from hyperpar.checkpoint.state.containers import (
     expand_builtin,
     is_one_value,
@@ -14,6 +15,7 @@ from hyperpar.checkpoint.state.containers import (
     key_text,
     update_in_place,
 )
+from hyperpar.checkpoint.state.per_rank import PerRank
 from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
 from hyperpar.platform import Branch, TensorView, codec
 from hyperpar.platform.dispatch import Dispatcher
@@ -41,6 +43,9 @@ class FlatState:
         self.originals: dict[str, Any] = {}
         """The native tensors."""
         self.values: dict[str, Any] = {}
+        self.per_rank: dict[str, PerRank] = {}
+        self.companions: dict[str, Companion] = {}
+        """The leaves that are an optimizer's state for one parameter."""
         self.origins: dict[str, Origin] = {}
         self._dispatcher = Dispatcher()
         self._problems: list[str] = []
@@ -97,6 +102,10 @@ class FlatState:
         )
 
     def _object(self, value: Any, name: str, path: Path) -> Build | None:
+        if isinstance(value, PerRank):
+            self._claim(name)
+            self.per_rank[name] = value
+            return lambda loaded: loaded.leaves[name]() if name in loaded.leaves else value
         if (branch := self._dispatcher.expand(value)) is not None:
             return self._native(value, branch, name, path)
         if not is_stateful(value):
@@ -164,7 +173,7 @@ class FlatState:
         return self._walk(child, f"{name}.{text}" if path else text, (*path, (kind, key)))
 
     def _claim(self, name: str) -> None:
-        if name in self.tensors or name in self.values:
+        if name in self.tensors or name in self.values or name in self.per_rank:
             raise InvalidValueError("two leaves have this name, since names join keys with dots; rename one")
 
 

@@ -28,9 +28,9 @@ _ABSENT = object()
 
 
 class Template(FlatState):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, adopt_shapes: bool = False) -> None:
         super().__init__()
-        self._source = source
+        self._source, self._adopt_shapes = source, adopt_shapes
 
     def _complete(self, template: Any, name: str) -> Any:
         if name in self._source.values and is_plain(template):
@@ -66,7 +66,7 @@ class Template(FlatState):
         return (list if stored.kind == "list" else tuple)(merged[index] for index in range(len(merged)))
 
     def _leaf(self, template: Any, name: str) -> Any:
-        if template is not _ABSENT and not is_plain(template):
+        if template is not _ABSENT and not is_plain(template) and not self._has_grown(template, name):
             return template
         if name in self._source.values:
             return STORED_VALUE
@@ -76,6 +76,11 @@ class Template(FlatState):
             return template
         imported = {platform.name: platform for platform in self._dispatcher.platforms}
         return (imported.get(origin.platform or "") or get_platform("numpy")).new_tensor(*tensor)
+
+    def _has_grown(self, template: Any, name: str) -> bool:
+        """A fresh object may hold an empty tensor where a running one has collected something."""
+        view, stored = self._dispatcher.view_tensor(template), self._source.tensors.get(name)
+        return bool(view and stored and view.shape != stored.shape and (self._adopt_shapes or 0 in view.shape))
 
     def _structure(self, prefix: str, with_tensors: bool) -> Stored:
         root = Stored()

@@ -50,7 +50,7 @@ def filler(values, calls=None):
     def fill(box, out):
         if calls is not None:
             calls.append((box, out))
-        dtypes.as_raw(out)[...] = dtypes.as_raw(values)[box.index()]
+        dtypes.as_raw(out)[...] = dtypes.as_raw(values)[box.slices()]
 
     return fill
 
@@ -69,9 +69,9 @@ def check_views(platform, seed):
     for shard in source.addressable_shards:
         expected[shard.index] = 1
     for box in view.boxes:
-        covered[box.index()] += 1
+        covered[box.slices()] += 1
         for part in [box, *box.slabs(max(1, box.volume // 3))]:
-            assert view.read(part).tobytes() == values[part.index()].tobytes()
+            assert view.read(part).tobytes() == values[part.slices()].tobytes()
     np.testing.assert_array_equal(covered, expected)
     assert set(view.mesh_layout().boxes(values.shape, jax.process_index())) == set(view.boxes)
     for destination in (source, target):

@@ -53,7 +53,7 @@ def test_donation_changes_neither_replicas_nor_what_was_read(platform, mesh, dty
     parts = {box: view.read(box) for box in view.boxes}
     double(array).block_until_ready()
     for box, part in parts.items():
-        np.testing.assert_array_equal(part, values[box.index()] * 2)
+        np.testing.assert_array_equal(part, values[box.slices()] * 2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn"])
@@ -64,7 +64,7 @@ def test_the_accelerator_read_path_on_cpu_devices(platform, mesh, dtype):
     with jax.set_mesh(mesh), jax.transfer_guard("disallow"):
         for box in view.boxes[-2:]:
             for part in [box, *box.slabs(64)]:
-                assert view.read(part).tobytes() == values[part.index()].tobytes()
+                assert view.read(part).tobytes() == values[part.slices()].tobytes()
 
 
 def test_a_box_held_elsewhere_is_refused(platform, mesh):
@@ -92,7 +92,7 @@ def test_loading_keeps_every_property_of_the_target(platform, mesh):
         assert_holds(loaded, values + 1, target.sharding)
         assert (jax.typeof(loaded), loaded.committed) == (jax.typeof(target), target.committed)
         view = platform.view_tensor(loaded)
-        np.testing.assert_array_equal(view.read(view.boxes[-1]), (values + 1)[view.boxes[-1].index()])
+        np.testing.assert_array_equal(view.read(view.boxes[-1]), (values + 1)[view.boxes[-1].slices()])
 
 
 def test_a_target_without_sharding_goes_uncommitted_to_the_default_device(platform):

@@ -38,7 +38,7 @@ def test_boxes_match_mindspore_slices(names, rank):
     ):
         assert placement.shape == FULL.shape
         assert placement.mesh.boxes(FULL.shape, holder) == placement.boxes
-        np.testing.assert_array_equal(FULL[placement.boxes[0].index()], expected)
+        np.testing.assert_array_equal(FULL[placement.boxes[0].slices()], expected)
 
 
 def test_two_axes_on_one_dim_and_a_rank_list():
@@ -59,7 +59,7 @@ def test_an_interleaved_shard_holds_several_boxes():
     shard = ms.Parameter(ms.Tensor(np.zeros((4, 4), "f4")))
     shard.layout = layout(("interleaved_parallel", "tp"), "None")
     view = view_of(shard, lambda: 1)
-    view.load(lambda box, out: np.copyto(out, FULL[box.index()]))
+    view.load(lambda box, out: np.copyto(out, FULL[box.slices()]))
     np.testing.assert_array_equal(shard.asnumpy(), FULL[[2, 3, 6, 7]])
     np.testing.assert_array_equal(view.read(Box((7, 1), (1, 2))), FULL[7:, 1:3])
     assert view.mesh_layout().boxes(view.shape, 1) == view.boxes

@@ -16,7 +16,7 @@ ROWS = np.arange(12, dtype="f4").reshape(3, 4)
 
 def filler(values):
     def fill(box, out):
-        dtypes.as_raw(out)[...] = dtypes.as_raw(values)[box.index()]
+        dtypes.as_raw(out)[...] = dtypes.as_raw(values)[box.slices()]
 
     return fill
 

@@ -46,7 +46,7 @@ def upload(tensor, source):
         tensor,
         [Box.whole(tensor.shape)],
         lambda box: box,
-        lambda box, out: np.copyto(dtypes.as_raw(out), raw[box.index()]),
+        lambda box, out: np.copyto(dtypes.as_raw(out), raw[box.slices()]),
     )
 
 
@@ -85,7 +85,7 @@ def test_upload_alternates_between_two_bounded_buffers(monkeypatch):
 
     def fill(box, out):
         staged.append((out.ctypes.data, out.nbytes))
-        out[...] = whole.numpy()[box.index()]
+        out[...] = whole.numpy()[box.slices()]
 
     transfer.DeviceCopier(local.device).upload(local, holding.boxes, holding.locate, fill)
     assert torch.equal(local, whole[[1, 2, 6, 7, 8]])

@@ -24,11 +24,11 @@ def assert_reads(value, whole):
     assert view.shape == expected.shape
     for held in view.boxes:
         for box in (held, *held.slabs(3)):
-            np.testing.assert_array_equal(dtypes.as_raw(view.read(box)), expected[box.index()], strict=True)
+            np.testing.assert_array_equal(dtypes.as_raw(view.read(box)), expected[box.slices()], strict=True)
     return view
 
 
 def load_from(value, whole):
     view, source = view_of(value), bits(whole)
     view.check_loadable()
-    assert view.load(lambda box, out: np.copyto(dtypes.as_raw(out), source[box.index()])) is value
+    assert view.load(lambda box, out: np.copyto(dtypes.as_raw(out), source[box.slices()])) is value
