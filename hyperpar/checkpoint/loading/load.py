@@ -12,6 +12,7 @@ from hyperpar.checkpoint.loading.reading import read_leaves
 from hyperpar.checkpoint.loading.records import RecordLoads
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.names import NameFilter, suggestion
+from hyperpar.checkpoint.rules import Rules
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.template import Template
 from hyperpar.errors import MismatchError, bullet_list
@@ -24,6 +25,7 @@ _SUGGESTED_NAMES = 10
 class LoadOptions:
     strict: bool = True
     ignore: NameFilter = field(default_factory=NameFilter)
+    rules: Rules = ()
 
 
 class _Findings(msgspec.Struct, array_like=True):
