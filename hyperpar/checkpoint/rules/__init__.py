@@ -1,31 +1,20 @@
-"""Rules say how a program's tensors relate to the stored ones. The same rules serve saving and loading."""
+"""Rules say how a program's tensors relate to the stored ones. The same rules serve saving and loading.
 
-import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+The rule classes are public; the other names are for hyperpar itself.
+"""
 
-from hyperpar.checkpoint.format.manifest import Origin
-from hyperpar.checkpoint.state.flatten import FlatState
-from hyperpar.checkpoint.state.per_rank import PerRank
-from hyperpar.errors import InvalidValueError
-from hyperpar.platform import TensorView
+from hyperpar.checkpoint.rules.arranging import Cast, Pad, Transpose
+from hyperpar.checkpoint.rules.base import Rule
+from hyperpar.checkpoint.rules.joining import Fuse, Stack
+from hyperpar.checkpoint.rules.mapping import idle_rule_notes as idle_rule_notes
+from hyperpar.checkpoint.rules.naming import Offset, Rename
+from hyperpar.checkpoint.rules.reading import Rules as Rules
+from hyperpar.checkpoint.rules.reading import RulesLike as RulesLike
+from hyperpar.checkpoint.rules.reading import as_rules as as_rules
+from hyperpar.checkpoint.rules.splitting import Flat, Interleave, Split, Unstack
+from hyperpar.checkpoint.rules.stored import StoredState as StoredState
+from hyperpar.checkpoint.rules.stored import stored_state as stored_state
 
-Rules = tuple[Any, ...]
-RulesLike = Sequence[Any] | str | os.PathLike[str] | None
-
-
-class StoredState(NamedTuple):
-    tensors: dict[str, TensorView]
-    values: dict[str, Any]
-    origins: dict[str, Origin]
-    per_rank: dict[str, PerRank]
-
-
-def as_rules(rules: RulesLike) -> Rules:
-    if rules:
-        raise InvalidValueError(f"expected rules, found {rules!r:.80}")
-    return ()
-
-
-def stored_state(flat: FlatState, rules: Rules) -> StoredState:
-    return StoredState(flat.tensors, flat.values, flat.origins, flat.per_rank)
+__all__ = [
+    "Cast", "Flat", "Fuse", "Interleave", "Offset", "Pad", "Rename", "Rule", "Split", "Stack", "Transpose", "Unstack",
+]

@@ -1,0 +1,84 @@
+"""Takes rules from a caller or from a TOML file, and checks them."""
+
+import operator
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from hyperpar.checkpoint.rules.arranging import Cast, Pad, Transpose
+from hyperpar.checkpoint.rules.base import Rule
+from hyperpar.checkpoint.rules.joining import Fuse, Stack
+from hyperpar.checkpoint.rules.naming import Offset, Rename
+from hyperpar.checkpoint.rules.splitting import Flat, Interleave, Split, Unstack
+from hyperpar.errors import InvalidValueError, NotFoundError, StorageError
+
+MAX_FILE_BYTES = 4 << 20
+
+Rules = tuple[Rule, ...]
+RulesLike = Sequence[Rule] | Rule | str | os.PathLike[str] | None
+_AnyRule = Rename | Offset | Transpose | Split | Fuse | Interleave | Stack | Unstack | Pad | Flat | Cast
+_KINDS = ", ".join(kind.__name__.lower() for kind in _AnyRule.__args__)
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    rule: list[dict[str, Any]] = []
+
+
+def as_rules(rules: RulesLike) -> Rules:
+    """Checked and immutable rules, from rules or from the path of a TOML file."""
+    if isinstance(rules, str | os.PathLike):
+        return _read_file(os.fspath(rules))
+    listed = () if rules is None else [rules] if isinstance(rules, Rule) else rules
+    if not isinstance(listed, Sequence) or not all(isinstance(rule, _AnyRule) for rule in listed):
+        raise InvalidValueError(
+            f"expected a list of rules from hyperpar.checkpoint.rules, or a TOML file's path; found {rules!r:.120}"
+        )
+    return _checked(listed, "")
+
+
+def _checked(rules: Iterable[object], where: str) -> Rules:
+    checked = []
+    for number, given in enumerate(rules, 1):
+        try:
+            rule: Rule = msgspec.convert(msgspec.to_builtins(given, enc_hook=_as_builtin), _AnyRule)
+            rule._check()
+        except (msgspec.ValidationError, InvalidValueError) as error:
+            kinds = f"; the kinds are {_KINDS}" if "kind`" in str(error) else ""
+            shown = f" ({given!r:.200})" if isinstance(given, Rule) else ""
+            raise InvalidValueError(f"rule {number}{shown}{where} is invalid: {error}{kinds}") from None
+        checked.append(rule)
+    return tuple(checked)
+
+
+def _as_builtin(value: Any) -> Any:
+    """Sizes are often NumPy integers."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidValueError(f"expected text, an integer or a list, found {value!r:.60}") from None
+
+
+def _read_file(path: str) -> Rules:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise NotFoundError(f"there is no rules file at {path}") from None
+    except OSError as error:
+        raise StorageError(f"cannot read the rules file {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InvalidValueError(f"the rules file {path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        tables = msgspec.convert(tomllib.loads(text), _File).rule
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise InvalidValueError(f"{path} is not a UTF-8 TOML file of [[rule]] tables: {error}") from None
+    return _checked(tables, f" in {path}")
