@@ -1,7 +1,8 @@
 """Reads part of a row-major array out of a file, block by block, checking each block while it is in cache."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -34,14 +35,25 @@ class StoredArray(NamedTuple):
         """`out` has a raw dtype. Whole blocks go straight into it when their bytes are contiguous there."""
         whole = out.nbytes == self.nbytes
         first, end = (0, out.size) if whole else flat_span(self.shape, region)
-        start, stop = first * out.itemsize, end * out.itemsize
-        blocks = range(start // self.block_bytes, -(-stop // self.block_bytes))
+        start = first * out.itemsize
+        blocks = self._blocks(start, end * out.itemsize)
+        run = _in_order if self.file.remote else spread
         if end - first != out.size or not out.flags.c_contiguous:
-            spread(blocks, lambda share: self._read_strided(share, region, out))
+            run(blocks, lambda share: self._read_strided(share, region, out))
         elif whole and len(blocks) == 1:
             self.read_block(0, bytes_of(out))
         else:
-            spread(blocks, lambda share: self._read_contiguous(share, start, bytes_of(out)))
+            run(blocks, lambda share: self._read_contiguous(share, start, bytes_of(out)))
+
+    def spans(self, region: Box) -> Iterator[tuple[int, int]]:
+        """The file offset and length of each block that `read_into` reads for a region, in order."""
+        volume = prod(self.shape)
+        itemsize = self.nbytes // volume
+        first, end = flat_span(self.shape, region)
+        for block in self._blocks(first * itemsize, end * itemsize):
+            if end - first == region.volume or any(part.intersect(region) for part in self._boxes(block, itemsize)):
+                start = block * self.block_bytes
+                yield self.offset + start, min(self.block_bytes, self.nbytes - start)
 
     def read_block(self, block: int, buffer: memoryview | None = None) -> memoryview:
         """Reads into `buffer`, or into scratch space that this thread's next read will reuse."""
@@ -56,6 +68,13 @@ class StoredArray(NamedTuple):
             raise DamagedError(f"bytes {first} to {first + len(buffer)} of {self.file.path} fail their checksum")
         return buffer
 
+    def _blocks(self, start: int, stop: int) -> range:
+        return range(start // self.block_bytes, -(-stop // self.block_bytes))
+
+    def _boxes(self, block: int, itemsize: int) -> list[Box]:
+        start = block * self.block_bytes
+        return flat_range_boxes(self.shape, start // itemsize, min(start + self.block_bytes, self.nbytes) // itemsize)
+
     def _read_contiguous(self, blocks: Iterable[int], start: int, out: memoryview) -> None:
         for block in blocks:
             low = block * self.block_bytes - start
@@ -67,13 +86,17 @@ class StoredArray(NamedTuple):
                 out[begin:end] = self.read_block(block)[begin - low : end - low]
 
     def _read_strided(self, blocks: Iterable[int], region: Box, out: Array) -> None:
-        per_block, volume = self.block_bytes // out.itemsize, self.nbytes // out.itemsize
         for block in blocks:
             data, position = None, 0
-            for part in flat_range_boxes(self.shape, block * per_block, min((block + 1) * per_block, volume)):
+            for part in self._boxes(block, out.itemsize):
                 wanted = part.intersect(region)
                 if wanted is not None:
                     data = self.read_block(block) if data is None else data
                     elements = np.ndarray(part.size, out.dtype, data, position * out.itemsize)
                     out[wanted.slices(region)] = elements[wanted.slices(part)]
                 position += part.volume
+
+
+def _in_order(blocks: range, work: Callable[[range], None]) -> None:
+    """A remote file's blocks are fetched ahead of the reader, which must therefore not jump about."""
+    work(blocks)

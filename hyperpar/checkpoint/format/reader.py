@@ -1,22 +1,22 @@
 """A hyperpar checkpoint as a source of boxes."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from contextlib import suppress
 
 from hyperpar import dtypes
 from hyperpar.checkpoint.blocks import StoredArray
-from hyperpar.checkpoint.format.data_file import FileIndex, tile_key
-from hyperpar.checkpoint.format.manifest import FORMAT_NAME, FORMAT_VERSION, FileEntry, checksum, read_manifest
+from hyperpar.checkpoint.format.data_file import tile_key
+from hyperpar.checkpoint.format.manifest import FORMAT_NAME, FORMAT_VERSION, checksum, read_manifest
+from hyperpar.checkpoint.format.open_files import DataFiles
 from hyperpar.checkpoint.format.tiling import Tile
+from hyperpar.checkpoint.read_ahead import Read, ReadAhead
 from hyperpar.checkpoint.source import Part, Source, StoredTensor
-from hyperpar.checkpoint.storage import RangeReader, Storage
+from hyperpar.checkpoint.storage import Storage
 from hyperpar.dtypes import Array
-from hyperpar.errors import DamagedError, InvalidValueError, NotFoundError, bullet_list
+from hyperpar.errors import DamagedError, InvalidValueError, bullet_list
 from hyperpar.layout import Box
 from hyperpar.platform import codec
 
-_MAX_OPEN_FILES = 128
-_MAX_CACHED_INDEXES = 2048
 _REMEDY = "Restore the file from a copy, or use another checkpoint"
 
 
@@ -38,14 +38,23 @@ class NativeSource(Source):
             name: StoredTensor(manifest.tilings[entry.tiling].shape, entry.dtype)
             for name, (_, entry) in self._entries.items()
         }
-        self._files = _DataFiles(storage, manifest.files, manifest.block_bytes)
+        self._files = DataFiles(storage, manifest.files, manifest.block_bytes)
         self._overlaps: dict[tuple[int, Box], list[tuple[Tile, Box]]] = {}
+        self._ahead = ReadAhead() if storage.remote else None
+
+    def prepare(self, wanted: Iterable[tuple[str, Box]]) -> None:
+        if self._ahead is not None:
+            tiles = [(name, tile, overlap) for name, box in wanted for tile, overlap in self._tiles(name, box)]
+            self._announce(self._ahead, tiles)
 
     def read_into(self, name: str, box: Box, out: Array) -> None:
         try:
-            for tile, overlap in self._tiles(name, box):
+            tiles = self._tiles(name, box)
+            served = None if self._ahead is None else iter(self._serve(self._ahead, name, tiles))
+            for tile, overlap in tiles:
                 part = out if overlap.size == box.size else out[overlap.slices(box)]
-                self._stored(name, tile).read_into(overlap.relative_to(tile.box), part)
+                stored = self._stored(name, tile) if served is None else next(served)
+                stored.read_into(overlap.relative_to(tile.box), part)
         except DamagedError as error:
             raise DamagedError(f"tensor {name!r} is damaged: {error}. {_REMEDY}") from None
 
@@ -64,15 +73,22 @@ class NativeSource(Source):
     def find_damage(self) -> Iterator[str]:
         unusable = self._files.size_faults(range(self.manifest.world_size))
         yield from unusable.values()
-        for rank, entry in enumerate(self.manifest.files):
-            if entry is not None and rank not in unusable:
-                try:
-                    if checksum(self._files.open(rank).read(0, entry.header_bytes)) != entry.header_checksum:
-                        yield f"the safetensors header of {entry.name} fails its checksum"
-                    self._files.index(rank)
-                except DamagedError as error:
-                    unusable[rank] = str(error)
-                    yield str(error)
+
+        def check_ends(rank: int) -> list[str]:
+            entry, faults = self._files.entry(rank), []
+            try:
+                if checksum(self._files.open(rank).read(0, entry.header_bytes)) != entry.header_checksum:
+                    faults.append(f"the safetensors header of {entry.name} fails its checksum")
+                self._files.index(rank)
+            except DamagedError as error:
+                unusable[rank] = str(error)
+                faults.append(str(error))
+            return faults
+
+        ranks = [rank for rank, entry in enumerate(self.manifest.files) if entry is not None and rank not in unusable]
+        for faults in self._files.each(check_ends, ranks):
+            yield from faults
+        self.prepare((name, Box.whole(self.tensors[name].shape)) for name in self.manifest.tensors)
         for name in self.manifest.tensors:
             for tile, _ in self._tiles(name, Box.whole(self.tensors[name].shape)):
                 if tile.file not in unusable:
@@ -80,11 +96,26 @@ class NativeSource(Source):
 
     def _tile_damage(self, name: str, tile: Tile) -> Iterator[str]:
         try:
-            stored = self._stored(name, tile)
+            ahead = self._ahead
+            stored = self._stored(name, tile) if ahead is None else self._serve(ahead, name, [(tile, tile.box)])[0]
             for block in range(len(stored.checksums or ())):
                 stored.read_block(block)
         except DamagedError as error:
             yield f"tensor {name!r} at {tile.box}: {error}"
+
+    def _announce(self, ahead: ReadAhead, tiles: list[tuple[str, Tile, Box]]) -> None:
+        """Damage is left for the read that meets it to report."""
+        unusable = self._files.load_indexes(tile.file for _, tile, _ in tiles)
+        reads: list[Read] = []
+        for name, tile, overlap in tiles:
+            if tile.file not in unusable:
+                with suppress(DamagedError):
+                    reads.append((self._stored(name, tile), overlap.relative_to(tile.box)))
+        ahead.announce(reads)
+
+    def _serve(self, ahead: ReadAhead, name: str, tiles: list[tuple[Tile, Box]]) -> list[StoredArray]:
+        self._files.load_indexes(tile.file for tile, _ in tiles)
+        return ahead.serve([(self._stored(name, tile), overlap.relative_to(tile.box)) for tile, overlap in tiles])
 
     def _tiles(self, name: str, box: Box) -> list[tuple[Tile, Box]]:
         """Each tile under a box, and their overlap. Cached, since many tensors are cut and asked for alike."""
@@ -100,43 +131,3 @@ class NativeSource(Source):
         offset, checksums = self._files.index(tile.file).locate(tile_key(number, tile.number), nbytes)
         file = self._files.open(tile.file)
         return StoredArray(file, offset, tile.box.size, nbytes, self.manifest.block_bytes, checksums)
-
-
-class _DataFiles:
-    """Opens data files and their indexes on first use, and keeps a bounded number of each."""
-
-    def __init__(self, storage: Storage, entries: list[FileEntry | None], block_bytes: int) -> None:
-        self._storage, self._entries = storage, entries
-
-        def entry(rank: int) -> FileEntry:
-            if (found := entries[rank]) is None:
-                raise DamagedError(f"the manifest in {storage.location} places a tile in a file that it does not list")
-            return found
-
-        @lru_cache(_MAX_OPEN_FILES)
-        def open_file(rank: int) -> RangeReader:
-            try:
-                file = storage.open(entry(rank).name)
-            except NotFoundError:
-                raise DamagedError(_size_fault(storage, entry(rank), None)) from None
-            if file.size != entry(rank).size:
-                raise DamagedError(_size_fault(storage, entry(rank), file.size))
-            return file
-
-        # Closures rather than methods: with no reference cycle, files close as soon as the source is dropped.
-        self.entry, self.open = entry, open_file
-        self.index = lru_cache(_MAX_CACHED_INDEXES)(lambda rank: FileIndex(open_file(rank), entry(rank), block_bytes))
-
-    def size_faults(self, ranks: Iterable[int]) -> dict[int, str]:
-        return {
-            rank: _size_fault(self._storage, entry, size)
-            for rank in ranks
-            if (entry := self._entries[rank]) is not None and (size := self._storage.size(entry.name)) != entry.size
-        }
-
-
-def _size_fault(storage: Storage, entry: FileEntry, size: int | None) -> str:
-    if size is None:
-        return f"{storage.path(entry.name)} is missing"
-    fault = "truncated" if size < entry.size else "too long"
-    return f"{storage.path(entry.name)} is {fault}: expected {entry.size} bytes, found {size}"

@@ -4,7 +4,9 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 
+from hyperpar.checkpoint.storage.traffic import Traffic
 from hyperpar.errors import AlreadyExistsError, HyperparError, NotFoundError, StorageError
 
 Write = Callable[[memoryview | bytes], object]
@@ -15,6 +17,8 @@ class RangeReader(ABC):
 
     path: str
     size: int
+    remote = False
+    """Whether each read is a round trip, so that reads are worth merging and running ahead."""
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -30,6 +34,13 @@ class Storage(ABC):
     """One directory, which need not exist yet. Failures are raised as hyperpar's errors."""
 
     location: str
+    """For people: a URL's secrets are hidden, so use `child` rather than opening this again."""
+    remote = False
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """Shared with the storage's children."""
+        return Traffic()
 
     def path(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}"

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hyperpar.checkpoint.storage.base import RangeReader, Storage, Write, storage_error, storage_errors
+from hyperpar.checkpoint.storage.traffic import Traffic
 from hyperpar.errors import DamagedError, StorageError
 from hyperpar.files import sync_directory
 
@@ -16,8 +17,8 @@ _WRITE_BUFFER_BYTES = 256 << 10  # gathers small tensors; larger writes go strai
 
 
 class LocalFile(RangeReader):
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, traffic: Traffic) -> None:
+        self.path, self._traffic = path, traffic
         with storage_errors("open", path):
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
             weakref.finalize(self, os.close, self._descriptor)
@@ -27,6 +28,7 @@ class LocalFile(RangeReader):
         self.size = status.st_size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._traffic.add(1, len(buffer))
         try:
             while (count := os.preadv(self._descriptor, (buffer,), offset)) < len(buffer):
                 if count == 0:
@@ -42,7 +44,9 @@ class LocalStorage(Storage):
         self.location = str(Path(location).expanduser().absolute())
 
     def child(self, name: str) -> Storage:
-        return LocalStorage(self.path(name))
+        child = LocalStorage(self.path(name))
+        child.traffic = self.traffic
+        return child
 
     def kind(self) -> str | None:
         with storage_errors("look at", self.location), suppress(FileNotFoundError, NotADirectoryError):
@@ -60,7 +64,7 @@ class LocalStorage(Storage):
         return None
 
     def open(self, name: str) -> RangeReader:
-        return LocalFile(self.path(name))
+        return LocalFile(self.path(name), self.traffic)
 
     def make(self) -> None:
         if self.kind() == "file":
@@ -78,6 +82,7 @@ class LocalStorage(Storage):
             yield file.write
             file.flush()
             os.fsync(file.fileno())
+        self.traffic.add(1, bytes_written=size)
 
     def publish(self, name: str, data: bytes, *, replace: bool = True) -> None:
         draft = f"{name}.{os.urandom(8).hex()}.tmp"
