@@ -1,6 +1,8 @@
 """Stop a training job anywhere, resume it anywhere."""
 
-from hyperpar.checkpoint.api import load, read, save
+from hyperpar.checkpoint.api import load, read, save, save_async
+from hyperpar.checkpoint.run.checkpointer import Checkpointer
+from hyperpar.checkpoint.run.resuming import StartingPoint
 from hyperpar.checkpoint.state.per_rank import PerRank
 from hyperpar.errors import HyperparError
 from hyperpar.groups import ProcessGroupConfig, ProcessGroupNode
@@ -9,11 +11,13 @@ from hyperpar.platform import Sharded, get_platform, init
 from hyperpar.platform.layouts import get_current_layout, get_global_layout
 
 __all__ = [
+    "Checkpointer",
     "HyperparError",
     "PerRank",
     "ProcessGroupConfig",
     "ProcessGroupNode",
     "Sharded",
+    "StartingPoint",
     "combine_layout",
     "get_current_layout",
     "get_global_layout",
@@ -23,5 +27,6 @@ __all__ = [
     "load_layout",
     "read",
     "save",
+    "save_async",
     "save_layout",
 ]

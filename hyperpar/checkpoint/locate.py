@@ -2,6 +2,7 @@
 
 from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
 from hyperpar.checkpoint.format.reader import NativeSource
+from hyperpar.checkpoint.run.steps import Steps
 from hyperpar.checkpoint.saving.directory import is_committed, is_own_file
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.storage import Location, open_storage
@@ -11,6 +12,7 @@ _SHOWN_NAMES = 5
 
 
 def open_source(location: Location) -> Source:
+    """A run's directory stands for its latest step."""
     storage = open_storage(location)
     if is_committed(storage):
         return NativeSource(storage)
@@ -19,6 +21,9 @@ def open_source(location: Location) -> Source:
         raise NotFoundError(f"there is no checkpoint at {storage.location}: the path does not exist")
     if kind == "file":
         raise UnsupportedFormatError(f"{storage.location} is a file; give the checkpoint's directory")
+    steps = Steps(storage)
+    if saved := steps.saved():
+        return steps.open(saved[0])
     names = storage.names()
     if any(map(is_own_file, names)):
         raise DamagedError(

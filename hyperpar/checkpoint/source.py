@@ -47,6 +47,8 @@ class Source(ABC):
     """Tensors of bytes that hold one record for each rank: name -> the records' lengths."""
     details: Mapping[str, str | int] = MappingProxyType({})
     """Facts about the checkpoint, for people."""
+    step: int | None = None
+    """The training step, if the checkpoint records one."""
     fingerprint: str = ""
     """Differs between checkpoints, so that ranks can tell that they opened the same one."""
 

@@ -39,6 +39,8 @@ class ShardedView(TensorView):
         self.dtype = self._parts[0].dtype
         self.on_host = all(part.on_host for part in self._parts)
         self.immutable = all(part.immutable for part in self._parts)
+        self.stable = all(part.stable for part in self._parts)
+        self.allocate_pinned = self._parts[0].allocate_pinned
         identities = tuple(part.identity for part in self._parts)
         self.identity = None if None in identities else (identities, self.boxes)
         self._check_boxes()
@@ -74,8 +76,16 @@ class ShardedView(TensorView):
             part.prepare_read()
 
     def read(self, box: Box) -> Array:
+        part, local = self._locate(box)
+        return part.read(local)
+
+    def start_copy(self, box: Box, out: Array) -> Callable[[], object]:
+        part, local = self._locate(box)
+        return part.start_copy(local, out)
+
+    def _locate(self, box: Box) -> tuple[TensorView, Box]:
         held, part = next(pair for pair in zip(self.boxes, self._parts, strict=True) if pair[0].contains(box))
-        return part.read(box.relative_to(held))
+        return part, box.relative_to(held)
 
     def load(self, fill: Fill) -> Sharded:
         def shifted(held: Box) -> Fill:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from hyperpar.dtypes import Array
+from hyperpar.dtypes import Array, as_raw
 from hyperpar.layout import Box, MeshLayout, Shape
 
 Fill = Callable[[Box, Array], None]
@@ -33,7 +33,13 @@ class TensorView(ABC):
     """Whether `read` is a view of host memory. If not, the core reads a bounded slab at a time."""
 
     immutable: bool = False
-    """Whether what `read` returns can never change, and `load` builds a new tensor rather than filling this one."""
+    """Whether `load` builds a new tensor that nothing else will see, rather than changing this one."""
+
+    stable: bool = False
+    """Whether an array that `read` returned can never change, so that keeping it is as good as a copy."""
+
+    allocate_pinned: Callable[[int], Array] | None = None
+    """Makes that many bytes of the host memory that `start_copy` is fastest with. The core keeps it, by function."""
 
     def check_readable(self) -> None:  # noqa: B027
         """Raises if the tensor has no data to save, as with a meta tensor."""
@@ -47,6 +53,11 @@ class TensorView(ABC):
     @abstractmethod
     def read(self, box: Box) -> Array:
         """The data of `box`, which lies within one of `boxes`: any strides, and any dtype of the right width."""
+
+    def start_copy(self, box: Box, out: Array) -> Callable[[], object]:
+        """Starts to copy `box` from a device into `out`, which is contiguous; returns what waits for the end."""
+        out[...] = as_raw(self.read(box))
+        return lambda: None
 
     @abstractmethod
     def load(self, fill: Fill) -> Any:

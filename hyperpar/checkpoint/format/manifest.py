@@ -61,6 +61,8 @@ class Manifest(_Record):
     values: dict[str, Any] = {}
     origins: dict[str, Origin] = {}
     per_rank: dict[str, list[Count]] = {}
+    save_id: str = ""
+    step: Count | None = None
 
 
 class _Version(msgspec.Struct):

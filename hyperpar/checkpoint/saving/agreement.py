@@ -67,7 +67,7 @@ def merge_values(by_rank: Sequence[bytes], tensor_names: Iterable[str], excused:
             shown = [f"{codec.loads(text)!r:.40} on {name_ranks(ranks)}" for text, ranks in found.items()]
             problems.append(f"{name} is {', '.join(shown[:_SHOWN_VARIANTS])}")
     if problems:
-        raise _disagreement(problems)
+        raise disagreement(problems)
     return merged
 
 
@@ -98,10 +98,10 @@ def name_disputed(ranks: Collectives, disputed: set[int], replicated: Replicated
             first_rank, first_value = first.setdefault(key, (rank, value))
             if value != first_value:
                 problems.setdefault(name, f"{name} differs between ranks {first_rank} and {rank}")
-    return _disagreement(list(problems.values()))
+    return disagreement(list(problems.values()))
 
 
-def _disagreement(problems: list[str]) -> MismatchError:
+def disagreement(problems: list[str]) -> MismatchError:
     return MismatchError(
         f"ranks disagree about state that they share, so nothing was saved:{bullet_list(problems)}\n{_REMEDY}"
     )

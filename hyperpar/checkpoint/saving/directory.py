@@ -26,6 +26,10 @@ def data_file_name(save_id: str, rank: int) -> str:
     return f"data-{save_id}-{rank:05d}.safetensors"
 
 
+def receipt_name(save_id: str, rank: int) -> str:
+    return f"data-{save_id}-{rank:05d}.receipt"
+
+
 def is_own_file(name: str) -> bool:
     return _OWN_FILE.fullmatch(name) is not None
 

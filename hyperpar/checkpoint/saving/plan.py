@@ -36,6 +36,10 @@ class SavePlan:
                 entries[name] = TensorEntry(family.dtype, tiling)
         self.tensors = {name: entries[name] for name in census.names}
         self.file = FileLayout(list(self._pieces()))
+        self.unwritten = [
+            piece for pieces in self.replicated.values() for piece in pieces if piece.key not in self.file.keys
+        ]
+        """This rank's copies of what others write, which it only hashes."""
 
     def _assign(self, family: Family) -> Iterator[int]:
         """Each tensor's tiling. Replica n of a tensor is the nth holder of each of its cells."""

@@ -7,14 +7,16 @@ from typing import Any
 
 import msgspec
 
-from hyperpar.checkpoint.format.data_file import BLOCK_BYTES, Piece
+from hyperpar.checkpoint.format.data_file import BLOCK_BYTES
 from hyperpar.checkpoint.format.manifest import FileEntry, Manifest
 from hyperpar.checkpoint.names import NameFilter
+from hyperpar.checkpoint.rules import Rules, StoredState, as_rules, stored_state
 from hyperpar.checkpoint.saving import agreement, directory
 from hyperpar.checkpoint.saving.census import Census
 from hyperpar.checkpoint.saving.holdings import describe_holdings
 from hyperpar.checkpoint.saving.plan import SavePlan
-from hyperpar.checkpoint.saving.writer import Checksums, Chunks, hash_blocks, view_chunks, write_file
+from hyperpar.checkpoint.saving.streams import live_chunks
+from hyperpar.checkpoint.saving.writer import Checksums, Chunks, hash_pieces, write_file
 from hyperpar.checkpoint.state.flatten import FlatState, check_each
 from hyperpar.checkpoint.state.records import pack_record, record_lengths, record_view
 from hyperpar.checkpoint.storage import Location, open_storage
@@ -30,6 +32,10 @@ _plans: dict[tuple[Any, ...], SavePlan] = {}
 class SaveOptions:
     overwrite: bool = False
     first_replica: NameFilter = field(default_factory=NameFilter)
+    rules: Rules = field(default_factory=lambda: as_rules(None))
+    step: int | None = None
+    after_commit: Callable[[], object] | None = None
+    """Runs on rank 0, perhaps in the background. The save has not ended until it has."""
 
 
 class _Offer(msgspec.Struct, array_like=True):
@@ -53,12 +59,14 @@ class Save:
     def __init__(self, ranks: Collectives, location: Location, state: Any, options: SaveOptions) -> None:
         self.ranks, self.options = ranks, options
         self.checksums: Checksums = {}
-        (flat, records), messages = ranks.exchange(lambda: self._flatten(location, state))
+        (stored, records), messages = ranks.exchange(lambda: self._flatten(location, state))
         self._record_lengths = record_lengths(messages)
-        (structure, values), messages = ranks.exchange(lambda: self._offer(flat, records))
+        (structure, values), messages = ranks.exchange(lambda: self._offer(stored, records))
         offers = [msgspec.msgpack.decode(message, type=_Offer) for message in messages]
         if len({offer.options_digest for offer in offers}) > 1:
-            raise InvalidValueError("the ranks passed different overwrite or first_replica arguments; pass the same")
+            raise InvalidValueError(
+                "the ranks passed different step, overwrite or first_replica arguments; pass the same"
+            )
         self.id = offers[0].save_id
         structures = ranks.share(structure, [offer.structure_digest for offer in offers])
         all_values = ranks.share(values, [offer.values_digest for offer in offers])
@@ -75,26 +83,19 @@ class Save:
 
     def run(self) -> None:
         def write() -> bytes:
-            self.hash_replicas()
-            return self.write(self.chunks)
+            self.prepare_reads()
+            replicas = self.plan.unwritten
+            self.checksums = hash_pieces(replicas, live_chunks(self.views, replicas))
+            return self.write(live_chunks(self.views, self.plan.file.pieces))
 
         with self.abandoning_on_failure():
             reports = self.gather_reports(write)
         self.ranks.together(lambda: self.commit(reports) if self.ranks.rank == 0 else None)
 
-    def chunks(self, piece: Piece) -> Iterable[memoryview]:
-        return view_chunks(self.views[piece.name], piece)
-
-    def hash_replicas(self) -> None:
-        """Hashes this rank's copies of the pieces that others write. It is the first step to read the tensors."""
+    def prepare_reads(self) -> None:
         for name in self.plan.tensors:
             if name in self.views:
                 self.views[name].prepare_read()
-        written = self.plan.file.keys
-        for pieces in self.plan.replicated.values():
-            for piece in pieces:
-                if piece.key not in written:
-                    self.checksums[piece.key] = hash_blocks(self.chunks(piece))
 
     def write(self, chunks: Chunks) -> bytes:
         """Returns the encoded report. Uses no collective."""
@@ -122,8 +123,12 @@ class Save:
             values=self._values.values,
             origins=self._values.origins,
             per_rank=self._record_lengths,
+            save_id=self.id,
+            step=self.options.step,
         )
         directory.commit(self.storage, manifest, self.options.overwrite)
+        if self.options.after_commit is not None:
+            self.options.after_commit()
 
     @contextmanager
     def abandoning_on_failure(self) -> Iterator[None]:
@@ -135,22 +140,25 @@ class Save:
                 directory.abandon(self.storage, self.id)
             raise
 
-    def _flatten(self, location: Location, state: Any) -> tuple[tuple[FlatState, dict[str, bytes]], bytes]:
+    def _flatten(self, location: Location, state: Any) -> tuple[tuple[StoredState, dict[str, bytes]], bytes]:
         self.storage = open_storage(location)
         flat = FlatState()
         flat.flatten(state)
         self._platform_name = flat.platform_name() or self.ranks.platform.name
         check_each(flat.tensors, lambda view: view.check_readable(), "these tensors cannot be saved")
-        records = {name: pack_record(name, per_rank.value) for name, per_rank in flat.per_rank.items()}
-        return (flat, records), msgspec.msgpack.encode({name: len(record) for name, record in records.items()})
+        stored = stored_state(flat, self.options.rules)
+        records = {name: pack_record(name, per_rank.value) for name, per_rank in stored.per_rank.items()}
+        return (stored, records), msgspec.msgpack.encode({name: len(record) for name, record in records.items()})
 
-    def _offer(self, flat: FlatState, records: dict[str, bytes]) -> tuple[tuple[bytes, bytes], bytes]:
-        self.views: dict[str, TensorView] = flat.tensors | {
+    def _offer(self, stored: StoredState, records: dict[str, bytes]) -> tuple[tuple[bytes, bytes], bytes]:
+        self.views: dict[str, TensorView] = stored.tensors | {
             name: record_view(record, self._record_lengths[name], self.ranks.rank) for name, record in records.items()
         }
         structure, boxes = describe_holdings(self.views)
-        values = agreement.encode_values(flat.values, flat.origins)
-        options = digest(repr((self.options.overwrite, self.options.first_replica.patterns)).encode())
+        values = agreement.encode_values(stored.values, stored.origins)
+        options = digest(
+            repr((self.options.step, self.options.overwrite, self.options.first_replica.patterns)).encode()
+        )
         offer = _Offer(digest(structure), digest(values), boxes, options, directory.new_save_id())
         return (structure, values), msgspec.msgpack.encode(offer)
 

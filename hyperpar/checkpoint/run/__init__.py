@@ -1,0 +1,1 @@
+"""A training run's checkpoints: when to save, what to keep, and where to resume."""
