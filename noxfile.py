@@ -39,6 +39,19 @@ def demo(session: nox.Session) -> None:
     session.run(python_with_frameworks(session), "examples/relay/run.py", *session.posargs)
 
 
+@nox.session(python=False)
+def carry(session: nox.Session) -> None:
+    """Train in PyTorch, then JAX, then MindSpore with one Adam state, and plot the loss."""
+    session.run(python_with_frameworks(session), "examples/carry/run.py", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def campaign(session: nox.Session) -> None:
+    """500 rounds of kills, full disks and I/O errors during saves. Takes `-- ROUNDS SEED`."""
+    session.install("-e", ".", *nox.project.dependency_groups(PYPROJECT, "test"))
+    session.run("python", "-m", "tests.support.campaign", *session.posargs)
+
+
 @nox.session(reuse_venv=False)
 def install(session: nox.Session) -> None:
     """Install from a wheel, then from a git URL (the last commit), and use each away from the checkout."""

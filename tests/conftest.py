@@ -1,6 +1,7 @@
 """Gives every test the same clean environment, and decides what a missing framework means."""
 
 import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def missing(modules):
 
 
 def pytest_configure():
-    if absent := missing(os.environ.get(REQUIRED_VARIABLE, "").replace(",", " ").split()):
+    required = os.environ.get(REQUIRED_VARIABLE, "").replace(",", " ").split()
+    if absent := [name for name in required if missing([name]) and not shutil.which(name)]:
         raise pytest.UsageError(f"{REQUIRED_VARIABLE} requires {', '.join(absent)}, which this environment lacks")
 
 

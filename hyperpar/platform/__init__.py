@@ -2,6 +2,7 @@
 
 from hyperpar.platform.hooks import Backend, hookimpl
 from hyperpar.platform.launchers import Launch
+from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored
 from hyperpar.platform.padding import gather_padded
 from hyperpar.platform.protocol import Group, Platform, ProcessGroups
 from hyperpar.platform.registry import get_platform, init
@@ -14,8 +15,12 @@ __all__ = [
     "Fill",
     "Group",
     "Launch",
+    "OptimizerView",
+    "ParameterState",
     "Platform",
     "ProcessGroups",
+    "Progress",
+    "Restored",
     "Sharded",
     "TensorView",
     "gather_padded",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hyperpar.platform.optimizers import OptimizerView
 from hyperpar.platform.protocol import Platform
 from hyperpar.platform.registry import imported_platforms
 from hyperpar.platform.sharded import Sharded, ShardedView
@@ -36,6 +37,9 @@ class Dispatcher:
 
     def owner_names(self) -> list[str]:
         return sorted({platform.name for platform in self._owners.values()})
+
+    def view_optimizer(self, value: Any) -> OptimizerView | None:
+        return next((view for platform in self.platforms if (view := platform.view_optimizer(value)) is not None), None)
 
     def expand(self, value: Any) -> Branch | None:
         return next((branch for platform in self.platforms if (branch := platform.expand(value)) is not None), None)

@@ -11,6 +11,7 @@ from hyperpar.layout import Shape
 from hyperpar.platform import codec
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.launchers import Launch, detect_launch
+from hyperpar.platform.optimizers import OptimizerView
 from hyperpar.platform.views import Branch, TensorView
 
 
@@ -88,6 +89,10 @@ class Platform(ABC):
     @abstractmethod
     def devices(self) -> list[str]:
         """A description of each device that this process can use."""
+
+    def view_optimizer(self, value: Any) -> OptimizerView | None:
+        """A view of `value` if it is one of this framework's optimizers. Without one, it is an ordinary container."""
+        return None
 
     def get_rank(self, group: Group | None = None) -> int:
         """This process's position in the job, or in `group`."""

@@ -1,6 +1,6 @@
 """Views of `jax.Array`, and of `ShapeDtypeStruct` as a place to load into."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -51,6 +51,7 @@ class ArrayView(TensorView):
         self.shape, self.dtype = array.shape, dtypes.canonical(array.dtype)
         self._placement = placement_of(self._sharding, self.shape)
         self.boxes, self.on_host = self._placement.boxes, self._placement.on_host
+        self.stable = True  # JAX does not donate a buffer while a NumPy view of it exists
 
     def check_readable(self) -> None:
         if self._abstract:
@@ -71,13 +72,17 @@ class ArrayView(TensorView):
         held = box if box in self._placement.holders else self._box_around(box)
         if self._placement.on_cpu and self.on_host:
             whole = np.asarray(self._array if held.size == self.shape else self._shard(held))
-        elif box == held or self.on_host:
-            shard = self._shard(held)
-            # JAX caches the host copy on the array object, so fetch through a short-lived alias.
-            whole = jax.device_get(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
+        elif self.on_host:
+            whole = jax.device_get(self._part(held))
         else:
-            return _fetch_part(self._shard(held), box, held)
+            return np.asarray(jax.device_get(self._part(box)))
         return whole if box == held else whole[box.slices(held)]
+
+    def start_copy(self, box: Box, out: Array) -> Callable[[], object]:
+        part = self._part(box)
+        with jax.transfer_guard("allow"):
+            part.copy_to_host_async()
+        return lambda: np.copyto(out, dtypes.as_raw(jax.device_get(part)))
 
     def load(self, fill: Fill) -> Any:
         self.check_loadable()
@@ -103,6 +108,14 @@ class ArrayView(TensorView):
     def mesh_layout(self) -> MeshLayout | None:
         return mesh_layout_of(self._sharding, len(self.shape))
 
+    def _part(self, box: Box) -> Any:
+        """JAX caches the host copy on the array object, so even a whole shard is fetched through an alias."""
+        held = box if box in self._placement.holders else self._box_around(box)
+        shard = self._shard(held)
+        if box == held:
+            return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+        return _sliced(shard, box, held)
+
     def _box_around(self, box: Box) -> Box:
         for held in self.boxes:
             if held.contains(box):
@@ -121,12 +134,12 @@ class ArrayView(TensorView):
         return next(shard.data for shard in self._array.addressable_shards if shard.device == device)
 
 
-def _fetch_part(shard: jax.Array, box: Box, held: Box) -> Array:
+def _sliced(shard: jax.Array, box: Box, held: Box) -> jax.Array:
     """Slices on the device. The offsets are operands, so that slabs of one size share a program."""
     start = [at - base for at, base in zip(box.offset, held.offset, strict=True)]
     own_mesh = jax.sharding.Mesh(np.array([shard.device]), ("device",))  # the caller's mesh would refuse one shard
     with jax.set_mesh(own_mesh), jax.transfer_guard("allow"):
-        return np.asarray(jax.lax.dynamic_slice(shard, start, box.size))
+        return jax.lax.dynamic_slice(shard, start, box.size)
 
 
 def _aligned_empty(box: Box, dtype: np.dtype[Any]) -> Array:

@@ -20,6 +20,11 @@ def is_parameter(value: Any) -> bool:
     return _is(value, "Param")
 
 
+def is_optimizer(value: Any) -> bool:
+    """Not one that also holds its model, or more state of its own."""
+    return _is(value, "Optimizer") and _stateful_attributes(value).keys() == {"step", "opt_state"}
+
+
 def is_module(value: Any) -> bool:
     """`Pytree` is the base of modules, `Rngs`, optimizers and metrics."""
     return _is(value, "Pytree")

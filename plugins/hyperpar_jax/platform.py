@@ -10,8 +10,8 @@ from hyperpar import dtypes
 from hyperpar.errors import MismatchError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, Platform, ProcessGroups, TensorView
-from hyperpar_jax import internals, meshes, pytrees, runtime
+from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
+from hyperpar_jax import internals, meshes, optimizers, pytrees, runtime
 from hyperpar_jax.arrays import view_array
 from hyperpar_jax.gather import Gatherer
 from hyperpar_jax.shardings import placement_of
@@ -84,6 +84,9 @@ class JaxPlatform(Platform):
 
     def view_tensor(self, value: Any) -> TensorView | None:
         return view_array(value)
+
+    def view_optimizer(self, value: Any) -> OptimizerView | None:
+        return optimizers.view_optimizer(value)
 
     def expand(self, value: Any) -> Branch | None:
         return pytrees.expand(value)

@@ -25,7 +25,7 @@ def expand(value: Any) -> Branch | None:
         return nnx.expand_ref(value)
     if is_array(value):
         return expand_key(value) if is_key(value) else None
-    return nnx.expand(value) or _expand_node(value)
+    return nnx.expand(value) or expand_node(value)
 
 
 def named_parameters(model: Any) -> Iterator[tuple[str, Any]]:
@@ -66,7 +66,7 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _expand_node(node: Any) -> Branch | None:
+def expand_node(node: Any) -> Branch | None:
     entries, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda item: item is not node)
     if entries and not entries[0][0]:  # an empty path: the node is a leaf
         return None

@@ -7,6 +7,7 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import nn
+from mindspore.experimental import optim
 from mindspore.mint import distributed
 from mindspore.parallel import nn as parallel_nn
 from mindspore.parallel.auto_parallel import AutoParallel
@@ -31,6 +32,10 @@ _WRAPPERS = (
 Cells = list[tuple[str, Any]]
 
 
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, nn.Optimizer | optim.Optimizer)
+
+
 def named_parameters(root: Any) -> Iterator[tuple[str, Any]]:
     seen: set[int] = set()
     for name, tensor in _tensors(list(_walk(root, ""))).items():
@@ -51,6 +56,12 @@ def expand(root: Any, rank: int, world_size: int) -> Branch:
         if type(cell).get_extra_state is not nn.Cell.get_extra_state
     }
     children |= {name: cell.get_extra_state() for name, cell in with_extras.items()}
+    children |= {
+        prefix + name: child
+        for prefix, cell in cells
+        for name, child in internals.own_cells(cell).items()
+        if is_optimizer(child)
+    }
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
         for name in with_extras.keys() & loaded.keys():
@@ -68,6 +79,8 @@ def _walk(cell: Any, prefix: str, ancestors: tuple[int, ...] = ()) -> Iterator[t
         return
     yield prefix, cell
     for name, child in internals.own_cells(cell).items():
+        if is_optimizer(child):
+            continue
         wrapped = name in _WRAPPED_ATTRIBUTES and isinstance(cell, _WRAPPERS)
         yield from _walk(child, prefix if wrapped else f"{prefix}{name}.", (*ancestors, id(cell)))
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mindspore import ParameterTuple
 from mindspore.common import api
 from mindspore.communication import GlobalComm
 
@@ -30,6 +31,12 @@ def forget_compiled_graphs() -> None:
 def own_parameters(cell: Any) -> Mapping[str, Any]:
     """The public iterators drop tied aliases, and `state_dict` runs hooks that may return copies."""
     return {name: item for name, item in cell._params.items() if item is not None}
+
+
+def own_parameter_tuples(cell: Any) -> Mapping[str, Any]:
+    """Such as an optimizer's moments, which `_params` lists one by one under made-up names."""
+    attributes = {**vars(cell), **cell._params_list}
+    return {name: items for name, items in attributes.items() if isinstance(items, ParameterTuple)}
 
 
 def own_persistent_buffers(cell: Any) -> Mapping[str, Any]:

@@ -14,8 +14,9 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import InvalidValueError, PlatformError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, Platform, ProcessGroups, TensorView, gather_padded
-from hyperpar_mindspore import cells, memory, runtime
+from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView, gather_padded
+from hyperpar_mindspore import cells, memory, objects, runtime
+from hyperpar_mindspore.optimizers import MindSporeOptimizer
 from hyperpar_mindspore.tensors import view_of
 
 
@@ -71,8 +72,13 @@ class MindSporePlatform(Platform):
     def view_tensor(self, value: Any) -> TensorView | None:
         return view_of(value, self.get_rank) if isinstance(value, ms.Tensor) else None
 
+    def view_optimizer(self, value: Any) -> OptimizerView | None:
+        return MindSporeOptimizer(value) if cells.is_optimizer(value) else None
+
     def expand(self, value: Any) -> Branch | None:
-        return cells.expand(value, self.get_rank(), self.get_world_size()) if isinstance(value, ms.nn.Cell) else None
+        if isinstance(value, ms.nn.Cell):
+            return cells.expand(value, self.get_rank(), self.get_world_size())
+        return objects.expand(value)
 
     def new_tensor(self, shape: Shape, dtype: str) -> Any:
         return memory.allocate(shape, dtype)

@@ -47,6 +47,11 @@ class MindSporeView(TensorView):
     def mesh_layout(self) -> MeshLayout | None:
         return self._placement.mesh
 
+    def alike(self, other: Any) -> "MindSporeView | None":
+        """`other` cut as this tensor is, if it is as large."""
+        local = other.to_local() if hasattr(other, "to_local") else other
+        return MindSporeView(local, self._placement, other) if local.shape == self._tensor.shape else None
+
     def check_readable(self) -> None:
         self._check_format()
         if self.boxes and self._tensor.is_meta:

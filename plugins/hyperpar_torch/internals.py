@@ -102,3 +102,19 @@ def has_custom_loading(module: nn.Module) -> bool:
     steps = [type(module).load_state_dict, type(module)._load_from_state_dict]
     steps += [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
     return any(not str(getattr(step, "__module__", "")).startswith("torch.") for step in steps)
+
+
+def is_zero_redundancy(optimizer: object) -> bool:
+    return _is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+
+
+def has_custom_state_dict(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether code that is not PyTorch's own has a say in what the optimizer saves or loads."""
+    kind, base = type(optimizer), torch.optim.Optimizer
+    return bool(
+        (kind.state_dict, kind.load_state_dict) != (base.state_dict, base.load_state_dict)
+        or optimizer._optimizer_state_dict_pre_hooks
+        or optimizer._optimizer_state_dict_post_hooks
+        or optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
+    )

@@ -9,8 +9,8 @@ from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, Platform, ProcessGroups, TensorView
-from hyperpar_torch import dtensors, internals, modules, tensors
+from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
+from hyperpar_torch import dtensors, internals, modules, optimizers, tensors
 from hyperpar_torch.runtime import Runtime
 
 
@@ -46,7 +46,12 @@ class TorchPlatform(Platform):
         return dtensors.view(value) if internals.is_dtensor(value) else tensors.view(value)
 
     def expand(self, value: Any) -> Branch | None:
+        if isinstance(value, torch.Generator):
+            return Branch({"state": value.get_state()}, lambda loaded: value.set_state(loaded["state"]))
         return modules.expand(value) if isinstance(value, torch.nn.Module) else None
+
+    def view_optimizer(self, value: Any) -> OptimizerView | None:
+        return optimizers.view(value, self.view_tensor) if isinstance(value, torch.optim.Optimizer) else None
 
     def new_tensor(self, shape: Shape, dtype: str) -> torch.Tensor:
         native = getattr(torch, dtypes.canonical(dtype), None)

@@ -1,6 +1,6 @@
 """Views of a tensor whose memory holds some boxes of a global one. A plain tensor holds the only box."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Box, Shape
 from hyperpar.platform import Fill, TensorView
 from hyperpar_torch import internals
-from hyperpar_torch.transfer import DeviceCopier, as_array
+from hyperpar_torch.transfer import DeviceCopier, allocate_pinned, as_array
 
 _ORDINARY = (torch.Tensor, nn.Parameter)
 
@@ -44,6 +44,8 @@ class LocalView(TensorView):
         lazy_signs = (local.is_conj(), local.is_neg())
         self.on_host = local.is_cpu and lazy_signs == (False, False)
         self._copier = None if self.on_host or local.is_meta else DeviceCopier(local.device)
+        if local.is_cuda:
+            self.allocate_pinned = allocate_pinned
         # An empty shard has no address, but tied ones still share a storage.
         memory = address if address and not local.is_meta else (internals.storage_id(local), local.storage_offset())
         self.identity = (memory, local.get_device(), local.stride(), self.shape, self.dtype, lazy_signs, layout_key)
@@ -72,6 +74,11 @@ class LocalView(TensorView):
         array = as_array(self._local)
         return array if box == self._holding.only_box else array[self._holding.locate(box).slices()]
 
+    def start_copy(self, box: Box, out: Array) -> Callable[[], object]:
+        if self._copier is None or not box.volume or self._local.is_neg():
+            return super().start_copy(box, out)
+        return self._copier.start_download(self._local.detach()[self._holding.locate(box).slices()], out)
+
     def load(self, fill: Fill) -> Any:
         # Autograd must notice that values it saved for a backward pass have changed, even if `fill` fails halfway.
         torch.autograd.graph.increment_version((self._native, self._local))
@@ -92,6 +99,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` as an ordinary one over the same memory. Refuses it if that memory does not tell the whole story."""
     if internals.is_fsdp1_parameter(tensor):
         raise InvalidValueError("a parameter that FSDP1 flattened is not supported; shard the model with fully_shard")
+    if hasattr(tensor, "ds_id"):
+        raise InvalidValueError(
+            "a DeepSpeed ZeRO-3 parameter is not supported: its data is a placeholder, not the tensor. Describe its "
+            "partition with hyperpar.Sharded, or save a gathered copy"
+        )
     if type(tensor) not in _ORDINARY:
         tensor = internals.awaited(tensor)
         if nn.parameter.is_lazy(tensor):

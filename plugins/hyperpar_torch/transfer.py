@@ -33,6 +33,10 @@ def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if stand_in is None or tensor.is_neg() else tensor.view(stand_in)
 
 
+def allocate_pinned(nbytes: int) -> Array:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+
 class DeviceCopier:
     """Copies on the stream that was current when it was made, whichever thread calls it later."""
 
@@ -47,6 +51,18 @@ class DeviceCopier:
         with self._on_stream():
             host.copy_(source)
         return as_array(host)
+
+    def start_download(self, part: torch.Tensor, out: Array) -> Callable[[], object]:
+        source = _as_bits(part)
+        host = torch.from_numpy(out.reshape(-1).view("uint8")).view(source.dtype).view(source.shape)
+        with self._on_stream():
+            host.copy_(source, non_blocking=self._pinned)
+        if not self._pinned:
+            return lambda: None
+        done = self._module.Event()
+        done.record(self._stream)
+        wait: Callable[[], object] = done.synchronize
+        return wait
 
     def upload(self, local: torch.Tensor, boxes: Sequence[Box], locate: Callable[[Box], Box], fill: Fill) -> None:
         """Fills one buffer while the other is on its way to the device."""

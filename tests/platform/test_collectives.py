@@ -62,7 +62,7 @@ def test_share_gives_every_distinct_message(data):
     results = run_world(
         len(data), lambda rank: Collectives(hp.get_platform()).share(data[rank], list(map(digest, data)))
     )
-    assert results == [{digest(message): message for message in data}] * len(data)
+    assert results == [list(data)] * len(data)
 
 
 def test_objects_gather_within_a_group_alone():

@@ -100,6 +100,7 @@ def _start():
     }
     command = ["weed", f"-logdir={folder}", "server", *(f"-{name}={value}" for name, value in options.items())]
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true"}
+    environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # a young master takes 15 s to add more than one volume
     with open(folder / "log", "wb") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     atexit.register(_stop, server, folder, options, os.getpid())

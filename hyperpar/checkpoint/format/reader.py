@@ -27,6 +27,7 @@ class NativeSource(Source):
         self.location = storage.location
         self.manifest, self.fingerprint = manifest, _ = read_manifest(storage)
         self.ties, self.origins, self.per_rank = manifest.ties, manifest.origins, manifest.per_rank
+        self.step = manifest.step
         self.details = {"version": FORMAT_VERSION, "platform": manifest.platform, "world_size": manifest.world_size}
         try:
             self.values = {name: codec.decode(value) for name, value in manifest.values.items()}

@@ -1,7 +1,7 @@
 """Where one tensor of the state gets its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from hyperpar.errors import MismatchError
 from hyperpar.layout import Box
 from hyperpar.platform import TensorView
 
+_COMPARED_BYTES = 16 << 20
 _NUMBER_KINDS = {bool: "b", int: "iu", float: "f"}
 
 
@@ -20,8 +21,8 @@ class Binding(ABC):
     stored: tuple[str, ...]
     """The stored names it reads."""
     cast_from: str | None = None
-    exact: bool = True
-    """False if the data is rearranged on the way."""
+    arrangement: Hashable = None
+    """How the data is rearranged on the way, if it is."""
 
     @abstractmethod
     def reads(self, box: Box) -> Iterable[tuple[str, Box]]:
@@ -32,12 +33,15 @@ class Binding(ABC):
         """`out` has a raw dtype, and is not empty."""
 
 
+def check_stored(found: StoredTensor, expected: StoredTensor, subject: str) -> None:
+    if found != expected:
+        remedy = "; ask for a cast with a rule" if found.shape == expected.shape else ""
+        raise MismatchError(f"{subject} {expected}, the checkpoint has {found}{remedy}")
+
+
 class DirectBinding(Binding):
     def __init__(self, source: Source, name: str, view: TensorView) -> None:
-        found, expected = source.tensors[name], StoredTensor(view.shape, view.dtype)
-        if found != expected:
-            remedy = "; ask for a cast with a rule" if found.shape == expected.shape else ""
-            raise MismatchError(f"the state expects {expected}, the checkpoint has {found}{remedy}")
+        check_stored(source.tensors[name], StoredTensor(view.shape, view.dtype), "the state expects")
         self.stored, self._source = (name,), source
 
     def reads(self, box: Box) -> Iterable[tuple[str, Box]]:
@@ -76,6 +80,19 @@ class NumberBinding(Binding):
 
 def bind(source: Source, name: str, view: TensorView) -> Binding:
     return (DirectBinding if name in source.tensors else NumberBinding)(source, name, view)
+
+
+def filled_slabs(binding: Binding, view: TensorView) -> Iterator[Array]:
+    """The data that a load would give this rank, a bounded amount at a time."""
+    for box in (box for box in view.boxes if box.volume):
+        for slab in box.slabs(_COMPARED_BYTES // dtypes.itemsize(view.dtype)):
+            array = np.empty(slab.size, dtypes.raw_dtype(view.dtype))
+            binding.fill(slab, array)
+            yield array
+
+
+def same_data(first: Binding, second: Binding, view: TensorView) -> bool:
+    return all(map(np.array_equal, filled_slabs(first, view), filled_slabs(second, view)))
 
 
 def stored_value(source: Source, name: str, own: Any) -> Any:

@@ -11,8 +11,9 @@ from hyperpar.checkpoint.loading.matching import Matching
 from hyperpar.checkpoint.loading.reading import read_leaves
 from hyperpar.checkpoint.loading.records import RecordLoads
 from hyperpar.checkpoint.loading.report import LoadReport
+from hyperpar.checkpoint.loading.translation import as_seen_by
 from hyperpar.checkpoint.names import NameFilter, suggestion
-from hyperpar.checkpoint.rules import Rules
+from hyperpar.checkpoint.rules import Rules, idle_rule_notes
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.template import Template
 from hyperpar.errors import MismatchError, bullet_list
@@ -33,6 +34,11 @@ class _Findings(msgspec.Struct, array_like=True):
     """A bit for each stored name."""
     missing: list[str]
     problems: list[str]
+    ignored: list[str]
+    """The stored names of ignored leaves, where rules make them differ."""
+    usage: dict[str, bool]
+    wanted: dict[str, tuple[str, ...]]
+    """The stored names of missing leaves, where rules make them differ."""
 
 
 class Load:
@@ -58,12 +64,22 @@ class Load:
     def _match(self, source: Source, state: Any) -> tuple[bytes, bytes]:
         source.check_files(self._ranks.rank, self._ranks.size)
         self._source, self._stored_names = source, [*source.tensors, *source.values]
-        self._template = Template(source)
-        self._template.flatten(state)
-        self._matching = matching = Matching(self._template, source, self._options.ignore)
-        self._records = RecordLoads(self._template, source, matching, self._ranks.rank, self._ranks.size)
-        used = np.packbits(np.array([name in matching.used for name in self._stored_names], bool))
-        findings = msgspec.msgpack.encode(_Findings(used.tobytes(), matching.missing, matching.problems))
+        translated = as_seen_by(state, source, self._options.rules)
+        self._template = template = Template(translated, ignore=self._options.ignore)
+        template.flatten(state)
+        self._matching = matching = Matching(template, source, self._options.ignore, self._options.rules)
+        used = set(matching.used)  # records go by the state's names, not the stored ones
+        self._records = RecordLoads(template, translated, matching, self._ranks.rank, self._ranks.size)
+        for name in template.per_rank.keys() - matching.ignored:
+            used.update(matching.stored_names(name))
+            if name in matching.value_sources:
+                matching.value_sources[name] = matching.stored_names(name)
+        bits = np.packbits(np.array([name in used for name in self._stored_names], bool)).tobytes()
+        ignored = [stored for name in matching.ignored for stored in matching.stored_names(name) if stored != name]
+        wanted = {name: stored for name in matching.missing if (stored := matching.stored_names(name)) != (name,)}
+        findings = msgspec.msgpack.encode(
+            _Findings(bits, matching.missing, matching.problems, ignored, matching.usage, wanted)
+        )
         return findings, msgspec.msgpack.encode((digest(findings), source.fingerprint))
 
     def _judge(self, findings: list[_Findings]) -> None:
@@ -72,9 +88,13 @@ class Load:
         used = {
             source.ties.get(name, name) for name, bit in zip(self._stored_names, bits.tolist(), strict=False) if bit
         }
+        ignored = {name for found in findings for name in found.ignored}
         self._unused = [
-            name for name in self._stored_names if source.ties.get(name, name) not in used and not ignore(name)
+            name
+            for name in self._stored_names
+            if source.ties.get(name, name) not in used and not ignore(name) and name not in ignored
         ]
+        self._rule_notes = idle_rule_notes(found.usage for found in findings)
         missing = list(dict.fromkeys(name for found in findings for name in found.missing))
         problems = list(dict.fromkeys(problem for found in findings for problem in found.problems))
         nothing_matches = bool(missing or self._unused) and not used
@@ -82,9 +102,13 @@ class Load:
             return
         heading = "no name in the state matches" if nothing_matches else "the state does not fit"
         message = f"{heading} the checkpoint {source.location}, so nothing was loaded:{bullet_list(problems)}"
+        message += bullet_list(self._rule_notes)
         if (missing or self._unused) and (self._options.strict or nothing_matches):
             candidates = self._unused or self._stored_names
-            hints = {name: suggestion(name, candidates) for name in missing[:_SUGGESTED_NAMES]}
+            wanted = {name: stored[0] for found in findings for name, stored in found.wanted.items()}
+            hints = {name: f" as {stored}" for name, stored in wanted.items()}
+            for name in missing[:_SUGGESTED_NAMES]:
+                hints[name] = hints.get(name, "") + suggestion(wanted.get(name, name), candidates)
             message += bullet_list([f"{name}: missing from the checkpoint{hints.get(name, '')}" for name in missing])
             message += bullet_list([f"{name}: stored, but unused by the state" for name in self._unused])
             message += "\nRename with rules=, leave names out with ignore=, or load what matches with strict=False"
@@ -97,7 +121,7 @@ class Load:
         matching, tensors = self._matching, self._template.tensors
         sources = {name: binding.stored for name, binding in matching.bindings.items()} | matching.value_sources
         sources |= {alias: sources[name] for alias, name in matching.aliases.items() if alias not in sources}
-        rearranged = {name for name, binding in matching.bindings.items() if not binding.exact}
+        rearranged = {name for name, binding in matching.bindings.items() if binding.arrangement}
         renamed = {name: stored for name, stored in sources.items() if stored != (name,) or name in rearranged}
         cast = {
             name: (binding.cast_from, tensors[name].dtype)
@@ -111,5 +135,5 @@ class Load:
             missing=tuple(matching.missing),
             unused=tuple(self._unused),
             ignored=tuple(name for name in matching.ignored if name not in matching.aliases),
-            notes=tuple(matching.notes),
+            notes=(*self._rule_notes, *matching.notes, *self._template.notes),
         )

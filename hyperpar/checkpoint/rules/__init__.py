@@ -16,5 +16,16 @@ from hyperpar.checkpoint.rules.stored import StoredState as StoredState
 from hyperpar.checkpoint.rules.stored import stored_state as stored_state
 
 __all__ = [
-    "Cast", "Flat", "Fuse", "Interleave", "Offset", "Pad", "Rename", "Rule", "Split", "Stack", "Transpose", "Unstack",
+    "Cast",
+    "Flat",
+    "Fuse",
+    "Interleave",
+    "Offset",
+    "Pad",
+    "Rename",
+    "Rule",
+    "Split",
+    "Stack",
+    "Transpose",
+    "Unstack",
 ]

@@ -5,8 +5,10 @@ import numpy as np
 from hyperpar import dtypes
 from hyperpar.dtypes import Array
 from hyperpar.errors import MismatchError
+from hyperpar.layout import Box
 
 SLAB_ELEMENTS = 1 << 20
+_CHECKED_AT_ONCE = 1 << 16
 
 
 def family(dtype: str) -> str:
@@ -22,6 +24,13 @@ def cast(raw: Array, source: str, target: str, name: str) -> Array:
     """A new array of a raw dtype. `name` is for errors."""
     if (family(source) == "complex") != (family(target) == "complex"):
         raise MismatchError(f"{name} cannot be cast from {source} to {target}; both must be complex, or neither")
+    out = np.empty(raw.shape, dtypes.raw_dtype(target))
+    for slab in Box.whole(raw.shape).slabs(_CHECKED_AT_ONCE):  # the checks' temporaries stay in cache
+        out[slab.slices()] = _checked_cast(np.asarray(raw[slab.slices()]), source, target, name)
+    return out
+
+
+def _checked_cast(raw: Array, source: str, target: str, name: str) -> Array:
     with np.errstate(all="ignore"):
         values = _computable(raw.view(dtypes.numpy_dtype(source)), source)
         result = values.astype(dtypes.numpy_dtype(target))

@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
 def map_state(flat: FlatState, rules: Rules) -> tuple[list[Leaf], Usage]:
     """The leaves as they are stored."""
-    leaves, usage = apply_rules(_program_leaves(flat), rules)
+    leaves, usage = apply_rules(program_leaves(flat), rules)
     first: dict[str, Leaf] = {}
     if problems := [
         f"{first[leaf.name].routes[0].origin} and {leaf.routes[0].origin} would both be stored as {leaf.name}"
@@ -34,8 +34,8 @@ def map_state(flat: FlatState, rules: Rules) -> tuple[list[Leaf], Usage]:
     return leaves, usage
 
 
-def apply_rules(program_leaves: Iterable[Leaf], rules: Rules) -> tuple[list[Leaf], Usage]:
-    leaves = list(program_leaves)
+def apply_rules(unmapped: Iterable[Leaf], rules: Rules) -> tuple[list[Leaf], Usage]:
+    leaves = list(unmapped)
     usage: Usage = {}
     for rule in rules:
         changed = rule._apply(leaves)
@@ -77,7 +77,7 @@ def name_leaf(name: str) -> Leaf:
     return Leaf(name, Kind.PER_RANK, (Route(name),))
 
 
-def _program_leaves(flat: FlatState) -> Iterator[Leaf]:
+def program_leaves(flat: FlatState) -> Iterator[Leaf]:
     for name, view in flat.tensors.items():
         yield tensor_leaf(name, tuple(view.shape), view.dtype, flat.companions.get(name))
     for name in flat.values:

@@ -58,7 +58,9 @@ class Interleave(ShapeRule, frozen=True):
     def _rearrange(self, match: Match, shape: Shape) -> Iterable[Leaf]:
         dim = resolve_dim(self.dim, len(shape))
         lengths = _part_lengths(shape[dim], self.sizes)
-        steps = zip(splitting_steps(lengths, self.groups, dim), fusing_steps(lengths, self.stored_groups, dim), strict=True)
+        steps = zip(
+            splitting_steps(lengths, self.groups, dim), fusing_steps(lengths, self.stored_groups, dim), strict=True
+        )
         yield joined([match.leaf.moved(shape, *pair) for pair in steps])
 
 

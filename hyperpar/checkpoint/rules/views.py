@@ -29,7 +29,7 @@ class RoutedView(TensorView):
         self.boxes = tuple(sorted(self._routes))
         # A cast makes a copy, so it asks to be read a slab at a time.
         self.on_host = all(view.on_host and view.dtype == leaf.dtype for view in views.values())
-        self.immutable = all(view.immutable for view in views.values())
+        self.stable = all(view.stable for view in views.values())
         if all(view.identity is not None for view in views.values()):
             keys = {origin: (view.identity, view.shape, view.dtype, view.boxes) for origin, view in views.items()}
             self.identity = tuple((keys[route.origin], route.steps) for route in routes)

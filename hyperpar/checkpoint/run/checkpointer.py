@@ -132,7 +132,7 @@ class Checkpointer:
         ranks = pending.settled_ranks()
         options = LoadOptions(strict, NameFilter(ignore), rules=self._rules)
         resumed = resume_newest(ranks, self._steps, state, options, self._damaged)
-        self._own_step = resumed and resumed.step
+        self._own_step = None if resumed is None else resumed.step
         if resumed is None and start is not None:
             resumed = start_from(ranks, start if isinstance(start, StartingPoint) else StartingPoint(start), state)
         self._saved_at = time.monotonic()

@@ -91,7 +91,7 @@ def finish_after_crash() -> None:
 
 def is_ready_to_finish() -> bool:
     """Whether a save is pending that this rank would not have to wait for."""
-    background = _process.pending and _process.pending._background
+    background = None if _process.pending is None else _process.pending._background
     return background is not None and background.is_idle
 
 

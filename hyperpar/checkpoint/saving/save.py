@@ -1,5 +1,6 @@
 """The steps of one save, which every rank takes together."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import msgspec
 from hyperpar.checkpoint.format.data_file import BLOCK_BYTES
 from hyperpar.checkpoint.format.manifest import FileEntry, Manifest
 from hyperpar.checkpoint.names import NameFilter
-from hyperpar.checkpoint.rules import Rules, StoredState, as_rules, stored_state
+from hyperpar.checkpoint.rules import Rules, StoredState, as_rules, idle_rule_notes, stored_state
 from hyperpar.checkpoint.saving import agreement, directory
 from hyperpar.checkpoint.saving.census import Census
 from hyperpar.checkpoint.saving.holdings import describe_holdings
@@ -147,6 +148,8 @@ class Save:
         self._platform_name = flat.platform_name() or self.ranks.platform.name
         check_each(flat.tensors, lambda view: view.check_readable(), "these tensors cannot be saved")
         stored = stored_state(flat, self.options.rules)
+        for note in idle_rule_notes([stored.usage]):  # no warning: another rank's tensors may be what it is for
+            logging.getLogger("hyperpar").info("rank %d: %s", self.ranks.rank, note)
         records = {name: pack_record(name, per_rank.value) for name, per_rank in stored.per_rank.items()}
         return (stored, records), msgspec.msgpack.encode({name: len(record) for name, record in records.items()})
 

@@ -29,7 +29,8 @@ class Staging:
     def reserve(self, slabs: Sequence[tuple[TensorView, Box]]) -> list[Array]:
         spare, self._blocks = self._blocks, defaultdict(list)
         sizes = [-(-box.volume * dtypes.itemsize(view.dtype) // _ALIGNMENT) * _ALIGNMENT for view, box in slabs]
-        remaining, used, arrays = sum(sizes), {}, []
+        used: dict[object, int] = {}
+        remaining, arrays = sum(sizes), []
         for (view, box), size in zip(slabs, sizes, strict=True):
             kind = view.allocate_pinned
             blocks = self._blocks[kind]

@@ -15,7 +15,7 @@ from hyperpar.errors import PlatformError
 from hyperpar.layout import Box
 from hyperpar.platform import TensorView
 
-SLAB_BYTES = 16 << 20
+SLAB_BYTES = 8 << 20
 COPIES_IN_FLIGHT = 3
 
 

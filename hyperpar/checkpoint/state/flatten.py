@@ -1,10 +1,10 @@
 """Walks a state, naming its leaves and remembering how to put loaded ones back."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from hyperpar.checkpoint.format.manifest import Origin, Step
+from hyperpar.checkpoint.state.builds import Build, Loaded, absorbing
 from hyperpar.checkpoint.state.companions import Companion
 from hyperpar.checkpoint.state.containers import (
     expand_builtin,
@@ -15,24 +15,18 @@ from hyperpar.checkpoint.state.containers import (
     key_text,
     update_in_place,
 )
+from hyperpar.checkpoint.state.generators import expand_generator
+from hyperpar.checkpoint.state.optimizers.leaves import Leaf, Site, saved_leaves
+from hyperpar.checkpoint.state.optimizers.naming import Finder
+from hyperpar.checkpoint.state.optimizers.record import SHARED
 from hyperpar.checkpoint.state.per_rank import PerRank
 from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
-from hyperpar.platform import Branch, TensorView, codec
+from hyperpar.platform import Branch, OptimizerView, TensorView, codec
 from hyperpar.platform.dispatch import Dispatcher
 
 Path = tuple[tuple[str, Any], ...]
 STORED_VALUE = object()
 """Stands in a template for a plain value that only the checkpoint has."""
-
-
-@dataclass
-class Loaded:
-    leaves: Mapping[str, Any]
-    replaced: int = 0
-    """Counts immutable tensors, so that a container can tell whether it holds any."""
-
-
-Build = Callable[[Loaded], Any]
 
 
 class FlatState:
@@ -51,10 +45,15 @@ class FlatState:
         self._problems: list[str] = []
         self._containers: dict[int, Any] = {}
         self._object_depth = 0
+        self._optimizers: list[Callable[[Finder], None]] = []
 
     def flatten(self, state: Any) -> None:
         try:
             self._build = self._walk(state, "", ())
+            if self._optimizers and not self._problems:
+                finder = Finder(self.tensors, self.originals, self._dispatcher)
+                for add_leaves in self._optimizers:
+                    add_leaves(finder)
         except _TooDeep as error:
             raise InvalidValueError(str(error)) from None
         if self._problems:
@@ -90,6 +89,8 @@ class FlatState:
                 return self._tensor(value, view, name, path)
             if (build := self._object(value, name, path)) is not None:
                 return build
+        elif kind is tuple and (optimizer := self._dispatcher.view_optimizer(value)) is not None:
+            return self._optimizer(value, optimizer, name, path)
         if is_vacant(value) and not self._object_depth:
             value = self._complete(value, name)
         if is_one_value(value):
@@ -106,21 +107,62 @@ class FlatState:
             self._claim(name)
             self.per_rank[name] = value
             return lambda loaded: loaded.leaves[name]() if name in loaded.leaves else value
-        if (branch := self._dispatcher.expand(value)) is not None:
+        if (optimizer := self._dispatcher.view_optimizer(value)) is not None:
+            return self._optimizer(value, optimizer, name, path)
+        if (branch := expand_generator(value) or self._dispatcher.expand(value)) is not None:
             return self._native(value, branch, name, path)
         if not is_stateful(value):
             return None
-        self._object_depth += 1
-        try:
-            inner = self._walk(self._complete(value.state_dict(), name), name, path)
-        finally:
-            self._object_depth -= 1
+        inner = self._object_state(value.state_dict(), name, path)
 
         def restore(state: Any) -> Any:
             value.load_state_dict(state)
             return value
 
-        return _absorbing(value, lambda loaded: restore(inner(loaded)))
+        return absorbing(value, lambda loaded: restore(inner(loaded)))
+
+    def _object_state(self, state: Any, name: str, path: Path) -> Build:
+        self._object_depth += 1
+        try:
+            return self._walk(self._complete(state, name), name, path)
+        finally:
+            self._object_depth -= 1
+
+    def _optimizer(self, optimizer: Any, view: OptimizerView, name: str, path: Path) -> Build:
+        """Its leaves are named after its parameters, so they wait until the rest of the state has been walked."""
+        builds: list[Build] = []
+
+        def add_leaves(finder: Finder) -> None:
+            try:
+                if not self._leaves_out(name):
+                    site = Site(name, view, finder.places(name, view.parameters), self._dispatcher)
+                    builds.append(self._optimizer_leaves(site, path))
+            except HyperparError as error:
+                self._problems.append(f"{name or 'the state'}: {error}")
+
+        self._optimizers.append(add_leaves)
+        return absorbing(optimizer, lambda loaded: builds[0](loaded) if builds else optimizer)
+
+    def _leaves_out(self, name: str) -> bool:
+        return False
+
+    def _optimizer_leaves(self, site: Site, path: Path) -> Build:
+        for leaf in saved_leaves(site):
+            self._slot(site, leaf, path)
+        return self._shared(site, path)
+
+    def _slot(self, site: Site, leaf: Leaf, path: Path) -> Build:
+        prefix = site.prefix(leaf.slot)
+        name = prefix + leaf.place.name
+        path = (*path, *(("dict", key) for key in f"{leaf.slot}.{leaf.place.name}".split(".")))
+        if leaf.form == "nest":
+            return self._object_state(leaf.value, name, path)
+        self.companions[name] = leaf.place.companion(prefix)
+        return (self._value if leaf.form == "value" else self._walk)(leaf.value, name, path)
+
+    def _shared(self, site: Site, path: Path) -> Build:
+        shared = dict(site.view.shared)
+        return self._child(shared, "dict", SHARED, site.name, path) if shared else lambda loaded: shared
 
     def _tensor(self, tensor: Any, view: TensorView, name: str, path: Path) -> Build:
         self._claim(name)
@@ -147,7 +189,7 @@ class FlatState:
             key: self._walk(child, name, path) if key == "" else self._child(child, "dict", key, name, path)
             for key, child in branch.children.items()
         }
-        return _absorbing(
+        return absorbing(
             container, lambda loaded: branch.rebuild({key: build(loaded) for key, build in builds.items()})
         )
 
@@ -190,19 +232,6 @@ def check_each(tensors: Mapping[str, TensorView], check: Callable[[TensorView], 
 
 class _TooDeep(Exception):
     """Ends the whole walk, which a state that contains itself twice would otherwise never finish."""
-
-
-def _absorbing(container: Any, build: Build) -> Build:
-    """An object that takes new tensors into itself hides their replacement from the containers around it."""
-
-    def absorb(loaded: Loaded) -> Any:
-        replaced = loaded.replaced
-        result = build(loaded)
-        if result is container:
-            loaded.replaced = replaced
-        return result
-
-    return absorb
 
 
 def _steps(path: Path) -> list[Step]:

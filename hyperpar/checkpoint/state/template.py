@@ -3,14 +3,19 @@
 import copy
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from hyperpar.checkpoint.source import Source
+from hyperpar.checkpoint.state.builds import Build, Loaded
 from hyperpar.checkpoint.state.containers import is_plain, key_text
-from hyperpar.checkpoint.state.flatten import STORED_VALUE, FlatState
+from hyperpar.checkpoint.state.flatten import STORED_VALUE, FlatState, Path
+from hyperpar.checkpoint.state.optimizers.leaves import Site
+from hyperpar.checkpoint.state.optimizers.planning import Plan
+from hyperpar.checkpoint.state.optimizers.restoring import restore
+from hyperpar.checkpoint.state.optimizers.stored import StoredOptimizer
 from hyperpar.errors import DamagedError
 from hyperpar.platform import codec, get_platform
 
@@ -28,11 +33,45 @@ _ABSENT = object()
 
 
 class Template(FlatState):
-    def __init__(self, source: Source, *, adopt_shapes: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        *,
+        adopt_shapes: bool = False,
+        ignore: Callable[[str], bool] = lambda name: False,
+    ) -> None:
         super().__init__()
+        self.notes: list[str] = []
         self._source, self._adopt_shapes = source, adopt_shapes
+        self._ignore = ignore
+
+    def _leaves_out(self, name: str) -> bool:
+        return self._ignore(name)
+
+    def _optimizer_leaves(self, site: Site, path: Path) -> Build:
+        plan = Plan(site, StoredOptimizer(site, self._source), self._ignore)
+        self.notes += plan.notes()
+        builds = {}
+        for leaf in (leaf for wanted in plan.wanted for leaf in wanted.leaves):
+            name = site.prefix(leaf.slot) + leaf.place.name
+            names = [*self._names_under(name)] if leaf.form == "nest" else []
+            builds[leaf.slot, leaf.place.name] = (names or [name], self._slot(site, leaf, path))
+        shared = self._shared(site, path)
+
+        def build(loaded: Loaded) -> Any:
+            loaded.replaced += 1  # unless the optimizer turns out to be updated in place
+            found = {
+                key: build_slot(loaded)
+                for key, (names, build_slot) in builds.items()
+                if all(name in loaded.leaves for name in names)
+            }
+            return restore(plan, found, shared(loaded))
+
+        return build
 
     def _complete(self, template: Any, name: str) -> Any:
+        if name and self._ignore(name):
+            return template
         if name in self._source.values and is_plain(template):
             return STORED_VALUE if self._object_depth else template
         stored = self._structure(name, with_tensors=self._object_depth > 0)
@@ -66,6 +105,8 @@ class Template(FlatState):
         return (list if stored.kind == "list" else tuple)(merged[index] for index in range(len(merged)))
 
     def _leaf(self, template: Any, name: str) -> Any:
+        if self._ignore(name):
+            return template
         if template is not _ABSENT and not is_plain(template) and not self._has_grown(template, name):
             return template
         if name in self._source.values:

@@ -1,5 +1,6 @@
 """Fetches a known sequence of byte ranges ahead of their reader, in few requests and bounded memory."""
 
+import mmap
 import os
 import threading
 from bisect import bisect_left, bisect_right
@@ -16,6 +17,7 @@ BATCH_BYTES = 16 << 20
 GAP_BYTES_PER_BATCH = 2 << 20
 _MAX_GAP_BYTES = 256 << 10
 _MAX_REQUEST_BYTES = 4 << 20
+_MAPPED_BYTES = 128 << 10
 _BATCHES_AHEAD = 2
 _BATCHES_BEHIND = 1  # for neighbouring boxes that share a block, and reads slightly out of order
 
@@ -50,11 +52,18 @@ def merge(spans: Iterable[Span]) -> list[Span]:
     return [request for _, request in sorted(requests, key=lambda item: item[0])]
 
 
+def _fetch(request: Span) -> memoryview:
+    # Mapped if large, because the allocator would keep a freed buffer for each of the threads.
+    buffer = memoryview(mmap.mmap(-1, request.length) if request.length >= _MAPPED_BYTES else bytearray(request.length))
+    request.file.read_into(request.offset, buffer)
+    return buffer
+
+
 class _Batch:
     def __init__(self, spans: list[Span], transfers: Transfers) -> None:
-        self._requests: defaultdict[RangeReader, list[tuple[Span, Future[bytearray]]]] = defaultdict(list)
+        self._requests: defaultdict[RangeReader, list[tuple[Span, Future[memoryview]]]] = defaultdict(list)
         for request in merge(spans):
-            reply = transfers.submit(request.file.read, request.offset, request.length)
+            reply = transfers.submit(_fetch, request)
             self._requests[request.file].append((request, reply))
         for requests in self._requests.values():
             requests.sort(key=lambda item: item[0].offset)
@@ -64,7 +73,7 @@ class _Batch:
         request, reply = requests[bisect_right(requests, span.offset, key=lambda item: item[0].offset) - 1]
         if span.end > request.end:  # only if the file's arrays overlap
             return False
-        buffer[:] = memoryview(reply.result())[span.offset - request.offset : span.end - request.offset]
+        buffer[:] = reply.result()[span.offset - request.offset : span.end - request.offset]
         return True
 
     def __del__(self) -> None:

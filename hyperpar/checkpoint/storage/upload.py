@@ -10,7 +10,7 @@ from hyperpar.checkpoint.storage.threads import Transfers, settle
 
 _MIN_PART_BYTES = 8 << 20
 _MAX_PARTS = 9_999
-_BUFFERED_BYTES = 48 << 20
+_BUFFERED_BYTES = 32 << 20  # the HTTP client keeps about as much again
 
 
 def part_bytes(file_bytes: int) -> int:

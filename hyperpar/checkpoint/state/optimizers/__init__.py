@@ -1,0 +1,1 @@
+"""An optimizer's state as leaves that are named after its parameters."""
