@@ -1,5 +1,8 @@
 """The transformer in MindSpore."""
 
+import io
+from contextlib import redirect_stderr, suppress
+
 import mindspore as ms
 from mindspore import nn, ops
 from task import (
@@ -57,6 +60,8 @@ class Transformer(nn.Cell):
 
 
 def build():
+    with suppress(SystemError), redirect_stderr(io.StringIO()):
+        ms.Tensor([1.0]) * 2.0  # beside JAX's NumPy 2, MindSpore's first operation with a number fails
     model = Transformer()
     return model, nn.Adam(model.trainable_params(), LEARNING_RATE, BETA1, BETA2, EPSILON)
 

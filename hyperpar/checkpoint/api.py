@@ -13,6 +13,7 @@ from hyperpar.checkpoint.names import NameFilter
 from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.saving.pending import PendingSave, settled_ranks, start_in_background
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
+from hyperpar.errors import bullet_list
 
 State = TypeVar("State")
 _log = logging.getLogger("hyperpar")
@@ -86,7 +87,8 @@ def read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
 
 def warn_of_surprises(path: object, report: LoadReport) -> None:
     if report.missing or report.notes:
-        _log.warning("loaded %s with differences:\n%s", path, report)
+        missing = [f"{name}: missing from the checkpoint, so it is as it was" for name in report.missing]
+        _log.warning("loaded %s with differences:%s", path, bullet_list([*report.notes, *missing]))
 
 
 def _begin_save(

@@ -35,10 +35,11 @@ class Runtime:
         self._alone = False
         self._attempted = False
         self._owned = False
+        self._has_left = False
         self._scheduler: subprocess.Popen[bytes] | None = None
 
     def membership(self) -> tuple[int, int] | None:
-        if not is_communicating():
+        if self._has_left or not is_communicating():
             return (0, 1) if self._alone else None
         if os.environ.get("MS_ROLE") == "MS_SCHED":  # MindSpore would call it rank 0 of 1
             return None
@@ -67,9 +68,9 @@ class Runtime:
         self._join(launch)
 
     def stop(self) -> None:
+        """MindSpore ends its communication at exit. Ending it sooner can crash that, and it could not start again."""
         self._alone = False
-        if self._owned and is_communicating():
-            distributed.destroy_process_group()
+        self._has_left |= self._owned
         self._owned = False
 
     def _stand_in_for_msrun(self, launch: Launch) -> None:

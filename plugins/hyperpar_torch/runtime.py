@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import time
 import weakref
 from datetime import timedelta
 from math import prod
@@ -19,6 +20,7 @@ from hyperpar_torch import rendezvous
 
 Partition = tuple[tuple[int, ...], ...]
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_GLOO_DRAIN_SECONDS = 0.1
 
 
 class Runtime:
@@ -27,6 +29,7 @@ class Runtime:
         self._timeout: timedelta | None = None
         self._process = os.getpid()
         self._variables_set: list[str] = []
+        self._has_gathered = False
         # For groups that cannot carry CPU tensors, a gloo group of the same ranks.
         self._twins: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
         atexit.register(self._stop_at_exit)
@@ -72,11 +75,16 @@ class Runtime:
             crashed = hasattr(sys, "last_value")
             if not crashed or _mesh_device_type() == "cpu":  # NCCL would wait for peers that may be stuck
                 self.stop()
+        if self._has_gathered:
+            # Gloo's threads need the GIL to drop a finished collective's tensors, and abort the process if the
+            # interpreter is already shutting down. A mesh that outlives the job keeps them from being joined.
+            time.sleep(_GLOO_DRAIN_SECONDS)
 
     def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
         if group is None and self.membership() is None:
             return [data]
         carrier = self._carrier(_world() if group is None else group.native)
+        self._has_gathered = True
 
         def gather_equal(part: Array) -> Array:
             rows = torch.empty((carrier.size(), part.size), dtype=torch.uint8, device="cpu")

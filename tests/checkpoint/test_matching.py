@@ -3,6 +3,7 @@ import pytest
 
 import hyperpar as hp
 from tests.support.shards import data_files
+from tests.support.training import Loader
 from tests.support.world import errors_on, run_world
 
 
@@ -120,3 +121,10 @@ def test_a_counter_may_be_a_number_or_a_tensor(tmp_path):
     assert (state["a"].item(), state["b"], type(state["b"])) == (2**33 + 5, 4, int)
     with pytest.raises(hp.HyperparError, match="does not fit int32"):
         hp.load(tmp_path, {"a": np.array(0, np.int32), "b": 0})
+
+
+@pytest.mark.parametrize("ignored", ["data", "data.generator"])
+def test_an_object_keeps_the_values_that_are_ignored(tmp_path, ignored):
+    hp.save(tmp_path, {"w": np.ones(2), "data": Loader(1)})
+    loaded = hp.load(tmp_path, {"w": np.zeros(2), "data": Loader(2)}, ignore=[ignored])
+    assert loaded["data"].generator.random() == Loader(2).generator.random()

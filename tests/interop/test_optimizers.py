@@ -90,7 +90,9 @@ def saved(trainer, path):
 
 
 @pytest.mark.parametrize("rule", ["adam", "adamw", "sgd"])
-@pytest.mark.parametrize(("source", "target"), itertools.product([Torch, Optax, MindSpore, OtherMindSpore], repeat=2))
+@pytest.mark.parametrize(
+    ("source", "target"), [*itertools.product([Torch, Optax, MindSpore, OtherMindSpore], repeat=2)]
+)
 def test_the_next_updates_match(tmp_path, rule, source, target):
     original, resumed, weights_only = saved(source(rule, 0), tmp_path), target(rule, 1), target(rule, 1)
     resumed.state = hp.load(tmp_path, resumed.state)

@@ -37,6 +37,17 @@ def command(*arguments):
     return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
+def test_a_checkpointer_prunes_and_resumes(s3_url):
+    with hp.Checkpointer(s3_url, keep=2) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step, {"w": np.full(3, step)})
+    resumed = hp.Checkpointer(s3_url).resume({"w": np.zeros(3, int)})
+    assert (resumed.step, resumed.state["w"].tolist()) == (3, [3, 3, 3])
+    assert hp.read(f"{s3_url}/step_000000002")["w"].tolist() == [2, 2, 2]
+    with pytest.raises(hp.HyperparError, match="no checkpoint"):
+        hp.read(f"{s3_url}/step_000000001")
+
+
 def test_forked_ranks_save_and_reshard(s3_url):
     rng = np.random.default_rng(0)
     arrays = {f"t{n}": random_array(rng, (9, 7), dtype) for n, dtype in enumerate(["int8", "float64", "bfloat16"] * 3)}

@@ -64,7 +64,9 @@ def train_step(state):
             averaged.lerp_(parameter, 0.1)
         average_loss = average(*batch)
     average.reshard()
-    return state, (loss.item(), average_loss.item(), scaler.get_scale())
+    losses = torch.stack([loss.detach(), average_loss])
+    torch.distributed.all_reduce(losses)
+    return state, (*losses.tolist(), scaler.get_scale())
 
 
 check_resumes_exactly(sys.argv[1], build, train_step)
