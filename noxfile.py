@@ -45,6 +45,20 @@ def carry(session: nox.Session) -> None:
     session.run(python_with_frameworks(session), "examples/carry/run.py", *session.posargs)
 
 
+@nox.session(python=False)
+def benchmark(session: nox.Session) -> None:
+    """Checkpoint speed against DCP, Orbax, MindSpore and the floor. See `-- --help`."""
+    session.run(python_with_frameworks(session), "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def scale(session: nox.Session) -> None:
+    """Growth with size, read amplification, import time, and planning for 4,096 ranks."""
+    session.install("-e", ".")
+    session.run("python", "benchmarks/scale.py")
+    session.run("python", "benchmarks/simulated.py")
+
+
 @nox.session(reuse_venv=True)
 def campaign(session: nox.Session) -> None:
     """500 rounds of kills, full disks and I/O errors during saves. Takes `-- ROUNDS SEED`."""

@@ -1,14 +1,37 @@
 """Stop a training job anywhere, resume it anywhere."""
 
-from hyperpar.checkpoint.api import load, read, save, save_async
-from hyperpar.checkpoint.run.checkpointer import Checkpointer
-from hyperpar.checkpoint.run.resuming import StartingPoint
-from hyperpar.checkpoint.state.per_rank import PerRank
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from hyperpar.errors import HyperparError
 from hyperpar.groups import ProcessGroupConfig, ProcessGroupNode
 from hyperpar.layout.files import combine_layout, load_layout, save_layout
 from hyperpar.platform import Sharded, get_platform, init
 from hyperpar.platform.layouts import get_current_layout, get_global_layout
+
+if TYPE_CHECKING:
+    from hyperpar.checkpoint.api import load, read, save, save_async
+    from hyperpar.checkpoint.run.checkpointer import Checkpointer
+    from hyperpar.checkpoint.run.resuming import StartingPoint
+    from hyperpar.checkpoint.state.per_rank import PerRank
+else:
+
+    def __getattr__(name: str) -> object:
+        """The checkpoint code takes as long to import as NumPy, and launching and planning do not need it."""
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'hyperpar' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"hyperpar.checkpoint.{_ON_FIRST_USE[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+_ON_FIRST_USE = dict.fromkeys(("load", "read", "save", "save_async"), "api") | {
+    "Checkpointer": "run.checkpointer",
+    "StartingPoint": "run.resuming",
+    "PerRank": "state.per_rank",
+}
 
 __all__ = [
     "Checkpointer",

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -16,11 +17,12 @@ from hyperpar.layout import Box, Shape
 from hyperpar.layout.cover import flat_range_boxes, flat_span
 
 _scratch = threading.local()
+_slices = lru_cache(1024)(Box.slices)
 
 
 def bytes_of(array: Array) -> memoryview:
     """The bytes of a C-contiguous array of a raw dtype, without copying."""
-    return memoryview(array.reshape(-1).view(np.uint8).data)
+    return array.data.cast("B") if array.size else memoryview(b"")
 
 
 class StoredArray(NamedTuple):
@@ -34,16 +36,23 @@ class StoredArray(NamedTuple):
     def read_into(self, region: Box, out: Array) -> None:
         """`out` has a raw dtype. Whole blocks go straight into it when their bytes are contiguous there."""
         whole = out.nbytes == self.nbytes
+        if self.nbytes <= self.block_bytes:
+            if whole and out.flags.c_contiguous:
+                self.read_block(0, bytes_of(out))
+            else:
+                out[...] = np.ndarray(self.shape, out.dtype, self.read_block(0))[_slices(region)]
+            return
         first, end = (0, out.size) if whole else flat_span(self.shape, region)
         start = first * out.itemsize
         blocks = self._blocks(start, end * out.itemsize)
         run = _in_order if self.file.remote else spread
-        if end - first != out.size or not out.flags.c_contiguous:
-            run(blocks, lambda share: self._read_strided(share, region, out))
-        elif whole and len(blocks) == 1:
-            self.read_block(0, bytes_of(out))
-        else:
+        if end - first == out.size and out.flags.c_contiguous:
             run(blocks, lambda share: self._read_contiguous(share, start, bytes_of(out)))
+        elif self.nbytes // self.shape[0] <= self.block_bytes:
+            bands = range(min(len(blocks), region.size[0]))
+            run(bands, lambda share: self._read_rows(*_band(region, out, share, len(bands))))
+        else:
+            run(blocks, lambda share: self._read_strided(share, region, out))
 
     def spans(self, region: Box) -> Iterator[tuple[int, int]]:
         """The file offset and length of each block that `read_into` reads for a region, in order."""
@@ -59,9 +68,7 @@ class StoredArray(NamedTuple):
         """Reads into `buffer`, or into scratch space that this thread's next read will reuse."""
         start = block * self.block_bytes
         if buffer is None:
-            if len(getattr(_scratch, "buffer", b"")) < self.block_bytes:
-                _scratch.buffer = memoryview(bytearray(self.block_bytes))
-            buffer = _scratch.buffer[: min(self.block_bytes, self.nbytes - start)]
+            buffer = _scratch_bytes(min(self.block_bytes, self.nbytes - start))
         self.file.read_into(self.offset + start, buffer)
         if self.checksums is not None and xxh3_64_intdigest(buffer) != self.checksums[block]:
             first = self.offset + start
@@ -85,6 +92,25 @@ class StoredArray(NamedTuple):
                 begin, end = max(low, 0), min(high, len(out))
                 out[begin:end] = self.read_block(block)[begin - low : end - low]
 
+    def _read_rows(self, region: Box, out: Array) -> None:
+        """For rows no longer than a block. The row that a block ends in waits in scratch space for the next block."""
+        row_bytes, (top, *_), (height, *_) = self.nbytes // self.shape[0], *region
+        first, end = flat_span(self.shape, region)
+        blocks, columns = self._blocks(first * out.itemsize, end * out.itemsize), _slices(region)[1:]
+        capacity = self.block_bytes // row_bytes + 2
+        scratch = _scratch_bytes(capacity * row_bytes)
+        rows = np.ndarray((capacity, *self.shape[1:]), out.dtype, scratch)
+        row, filled = divmod(blocks.start * self.block_bytes, row_bytes)
+        for block in blocks:
+            length = min(self.block_bytes, self.nbytes - block * self.block_bytes)
+            self.read_block(block, scratch[filled : filled + length])
+            count, filled = divmod(filled + length, row_bytes)
+            low, high = max(row, top), min(row + count + (block == blocks[-1]), top + height)
+            if low < high:
+                out[low - top : high - top] = rows[(slice(low - row, high - row), *columns)]
+            scratch[:filled] = scratch[count * row_bytes : count * row_bytes + filled]
+            row += count
+
     def _read_strided(self, blocks: Iterable[int], region: Box, out: Array) -> None:
         for block in blocks:
             data, position = None, 0
@@ -95,6 +121,19 @@ class StoredArray(NamedTuple):
                     elements = np.ndarray(part.size, out.dtype, data, position * out.itemsize)
                     out[wanted.slices(region)] = elements[wanted.slices(part)]
                 position += part.volume
+
+
+def _scratch_bytes(length: int) -> memoryview:
+    if len(getattr(_scratch, "buffer", b"")) < length:
+        _scratch.buffer = np.empty(length, np.uint8).data
+    buffer: memoryview = _scratch.buffer[:length]
+    return buffer
+
+
+def _band(region: Box, out: Array, share: range, count: int) -> tuple[Box, Array]:
+    """Some of `count` equal bands of a region's rows, and their place in `out`."""
+    start, stop = (region.size[0] * edge // count for edge in (share.start, share.stop))
+    return region.along(0, region.offset[0] + start, stop - start), out[start:stop]
 
 
 def _in_order(blocks: range, work: Callable[[range], None]) -> None:

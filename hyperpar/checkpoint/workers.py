@@ -8,7 +8,7 @@ from functools import cache
 from hyperpar.platform.launchers import detect_launch
 
 _MAX_THREADS = 8
-_MIN_ITEMS_PER_THREAD = 2
+_MIN_ITEMS_PER_THREAD = 4
 
 
 def spread(items: range, work: Callable[[range], None]) -> None:

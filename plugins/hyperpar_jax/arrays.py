@@ -1,6 +1,8 @@
 """Views of `jax.Array`, and of `ShapeDtypeStruct` as a place to load into."""
 
+import mmap
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from hyperpar_jax import internals
 from hyperpar_jax.shardings import concrete_sharding, default_sharding, mesh_layout_of, placement_of
 
 _ALIGNMENT = 64  # XLA's CPU client adopts a buffer with this alignment instead of copying it
+_HUGE_PAGE_BYTES = 2 << 20
 _NEED_X64 = frozenset({"int64", "uint64", "float64", "complex128"})
 
 
@@ -143,5 +146,11 @@ def _sliced(shard: jax.Array, box: Box, held: Box) -> jax.Array:
 
 
 def _aligned_empty(box: Box, dtype: np.dtype[Any]) -> Array:
-    memory = np.empty(box.volume * dtype.itemsize + _ALIGNMENT, np.uint8)
+    nbytes = box.volume * dtype.itemsize
+    if nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)  # faulting in small pages takes longer than reading into them
+        return np.ndarray(box.size, dtype, pages)
+    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
     return np.ndarray(box.size, dtype, memory, -memory.ctypes.data % _ALIGNMENT)

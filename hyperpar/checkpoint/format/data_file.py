@@ -14,7 +14,7 @@ from hyperpar.errors import DamagedError
 from hyperpar.layout import Box, Shape
 
 INDEX_KEY = "__hyperpar_index__"
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 256 << 10  # a block is read, hashed and copied without leaving a core's own cache
 _WORD = np.dtype("<u8")
 _DATA_ALIGNMENT = 64
 _COLUMNS = 3  # key, byte offset, position of the first checksum

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
 
 from hyperpar import dtypes
 from hyperpar.checkpoint.blocks import StoredArray
 from hyperpar.checkpoint.format.data_file import tile_key
 from hyperpar.checkpoint.format.manifest import FORMAT_NAME, FORMAT_VERSION, checksum, read_manifest
 from hyperpar.checkpoint.format.open_files import DataFiles
-from hyperpar.checkpoint.format.tiling import Tile
+from hyperpar.checkpoint.format.tiling import Tile, Tiling
 from hyperpar.checkpoint.read_ahead import Read, ReadAhead
 from hyperpar.checkpoint.source import Part, Source, StoredTensor
 from hyperpar.checkpoint.storage import Storage
@@ -17,6 +19,7 @@ from hyperpar.errors import DamagedError, InvalidValueError, bullet_list
 from hyperpar.layout import Box
 from hyperpar.platform import codec
 
+_CACHED_BOXES = 1024
 _REMEDY = "Restore the file from a copy, or use another checkpoint"
 
 
@@ -40,7 +43,8 @@ class NativeSource(Source):
             for name, (_, entry) in self._entries.items()
         }
         self._files = DataFiles(storage, manifest.files, manifest.block_bytes)
-        self._overlaps: dict[tuple[int, Box], list[tuple[Tile, Box]]] = {}
+        self._overlaps = lru_cache(_CACHED_BOXES)(partial(_overlaps, manifest.tilings))
+        self._reads = lru_cache(_CACHED_BOXES)(partial(_reads, manifest.tilings))
         self._ahead = ReadAhead() if storage.remote else None
 
     def prepare(self, wanted: Iterable[tuple[str, Box]]) -> None:
@@ -50,12 +54,10 @@ class NativeSource(Source):
 
     def read_into(self, name: str, box: Box, out: Array) -> None:
         try:
-            tiles = self._tiles(name, box)
-            served = None if self._ahead is None else iter(self._serve(self._ahead, name, tiles))
-            for tile, overlap in tiles:
-                part = out if overlap.size == box.size else out[overlap.slices(box)]
+            served = None if self._ahead is None else iter(self._serve(self._ahead, name, self._tiles(name, box)))
+            for tile, region, place in self._reads(self._entries[name][1].tiling, box):
                 stored = self._stored(name, tile) if served is None else next(served)
-                stored.read_into(overlap.relative_to(tile.box), part)
+                stored.read_into(region, out if place is None else out[place])
         except DamagedError as error:
             raise DamagedError(f"tensor {name!r} is damaged: {error}. {_REMEDY}") from None
 
@@ -120,11 +122,7 @@ class NativeSource(Source):
 
     def _tiles(self, name: str, box: Box) -> list[tuple[Tile, Box]]:
         """Each tile under a box, and their overlap. Cached, since many tensors are cut and asked for alike."""
-        key = (self._entries[name][1].tiling, box)
-        if (found := self._overlaps.get(key)) is None:
-            tiles = self.manifest.tilings[key[0]].tiles(box)
-            found = self._overlaps[key] = [(tile, overlap) for tile in tiles if (overlap := tile.box.intersect(box))]
-        return found
+        return self._overlaps(self._entries[name][1].tiling, box)
 
     def _stored(self, name: str, tile: Tile) -> StoredArray:
         number, entry = self._entries[name]
@@ -132,3 +130,15 @@ class NativeSource(Source):
         offset, checksums = self._files.index(tile.file).locate(tile_key(number, tile.number), nbytes)
         file = self._files.open(tile.file)
         return StoredArray(file, offset, tile.box.size, nbytes, self.manifest.block_bytes, checksums)
+
+
+def _overlaps(tilings: list[Tiling], number: int, box: Box) -> list[tuple[Tile, Box]]:
+    return [(tile, overlap) for tile in tilings[number].tiles(box) if (overlap := tile.box.intersect(box))]
+
+
+def _reads(tilings: list[Tiling], number: int, box: Box) -> list[tuple[Tile, Box, Any]]:
+    """Each tile, the region of it to read, and where that goes in the box; None if it is all of the box."""
+    return [
+        (tile, overlap.relative_to(tile.box), None if overlap.size == box.size else overlap.slices(box))
+        for tile, overlap in _overlaps(tilings, number, box)
+    ]

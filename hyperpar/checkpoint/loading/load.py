@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hyperpar.checkpoint.collection import collection_paused
 from hyperpar.checkpoint.loading.matching import Matching
 from hyperpar.checkpoint.loading.reading import read_leaves
 from hyperpar.checkpoint.loading.records import RecordLoads
@@ -44,6 +45,7 @@ class _Findings(msgspec.Struct, array_like=True):
 class Load:
     """Creating one is collective. It checks everything that can be checked without changing the state."""
 
+    @collection_paused()
     def __init__(self, ranks: Collectives, open_source: Callable[[], Source], state: Any, options: LoadOptions) -> None:
         self._ranks, self._options = ranks, options
         findings, messages = ranks.exchange(lambda: self._match(open_source(), state))
@@ -56,6 +58,7 @@ class Load:
         distinct = dict.fromkeys(ranks.share(findings, list(digests)))
         self._judge([msgspec.msgpack.decode(message, type=_Findings) for message in distinct])
 
+    @collection_paused()
     def run(self) -> tuple[Any, LoadReport]:
         # Objects take in what was read only when every rank's data has passed its checksums.
         leaves = self._ranks.together(self._read)

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from hyperpar.checkpoint.collection import collection_paused
 from hyperpar.checkpoint.format.data_file import BLOCK_BYTES
 from hyperpar.checkpoint.format.manifest import FileEntry, Manifest
 from hyperpar.checkpoint.names import NameFilter
@@ -57,6 +58,7 @@ class Report(msgspec.Struct, array_like=True):
 class Save:
     """Creating one is collective: it describes the state, agrees on a plan and makes the directory."""
 
+    @collection_paused()
     def __init__(self, ranks: Collectives, location: Location, state: Any, options: SaveOptions) -> None:
         self.ranks, self.options = ranks, options
         self.checksums: Checksums = {}

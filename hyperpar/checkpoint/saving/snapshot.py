@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from hyperpar import dtypes
+from hyperpar.checkpoint.collection import collection_paused
 from hyperpar.checkpoint.format.data_file import Piece
 from hyperpar.checkpoint.saving.streams import COPIES_IN_FLIGHT, allocate, array_chunks, host_array, slabs_of
 from hyperpar.checkpoint.saving.writer import Chunks
@@ -50,6 +51,7 @@ def is_free_to_keep(view: TensorView) -> bool:
     return view.on_host and view.stable
 
 
+@collection_paused()
 def take_snapshot(views: Mapping[str, TensorView], pieces: Sequence[Piece], staging: Staging) -> Chunks:
     """Once this returns, the tensors may change, or be donated."""
     cuts = [[] if is_free_to_keep(views[piece.name]) else slabs_of(piece) for piece in pieces]

@@ -1,19 +1,25 @@
 """Local and shared POSIX file systems."""
 
+import ctypes
 import errno
 import os
 import stat
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 from hyperpar.checkpoint.storage.base import RangeReader, Storage, Write, storage_error, storage_errors
 from hyperpar.checkpoint.storage.traffic import Traffic
 from hyperpar.errors import DamagedError, StorageError
 from hyperpar.files import sync_directory
 
-_WRITE_BUFFER_BYTES = 256 << 10  # gathers small tensors; larger writes go straight from their views
+_WRITE_BUFFER_BYTES = 128 << 10  # gathers small tensors; whole blocks go straight from their views
+_WRITEBACK_BYTES = 8 << 20
+_START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
 
 
 class LocalFile(RangeReader):
@@ -36,6 +42,28 @@ class LocalFile(RangeReader):
                 offset, buffer = offset + count, buffer[count:]
         except OSError as error:
             raise storage_error("read", self.path, error) from error
+
+
+class _Writer:
+    """Has the disk start on what is written, so that the final fsync finds little left to do."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._written, self._started = file, 0, 0
+
+    def write(self, data: memoryview | bytes) -> None:
+        self._written += self._file.write(data)
+        if self._written - self._started >= _WRITEBACK_BYTES:
+            if (sync_file_range := _sync_file_range()) is not None:  # a hint only: fsync reports any failure
+                sync_file_range(self._file.fileno(), self._started, self._written - self._started, _START_WRITEBACK)
+            self._started = self._written
+
+
+@cache
+def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+    if function is not None:
+        function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    return function
 
 
 class LocalStorage(Storage):
@@ -79,7 +107,7 @@ class LocalStorage(Storage):
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[Write]:
         with storage_errors("write", self.path(name)), open(self.path(name), "xb", _WRITE_BUFFER_BYTES) as file:
-            yield file.write
+            yield _Writer(file).write
             file.flush()
             os.fsync(file.fileno())
         self.traffic.add(1, bytes_written=size)

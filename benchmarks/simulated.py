@@ -1,0 +1,123 @@
+"""One rank's real planning and manifest code, for Llama 405B with Adam on thousands of ranks, without the data."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from measuring import reset_peak, status
+
+from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
+from hyperpar.checkpoint.format.reader import NativeSource
+from hyperpar.checkpoint.loading.load import Load, LoadOptions
+from hyperpar.checkpoint.saving.holdings import describe_holdings
+from hyperpar.checkpoint.saving.save import Report, Save, SaveOptions, _Offer
+from hyperpar.checkpoint.storage import open_storage
+from hyperpar.layout import Box, Shape
+from hyperpar.platform import TensorView, get_platform
+from hyperpar.platform.collectives import Collectives
+
+WIDTH, HIDDEN, KEYS, VOCABULARY, LAYERS, TP = 16384, 53248, 1024, 128256, 126, 8
+Cut = tuple[Shape, int | None]  # a shape, and the dim that tensor parallelism splits
+
+
+def llama() -> dict[str, Cut]:
+    norm: Cut = ((WIDTH,), None)
+    layer: dict[str, Cut] = {"q": ((WIDTH, WIDTH), 0), "o": ((WIDTH, WIDTH), 1), "down": ((WIDTH, HIDDEN), 1)}
+    layer |= dict.fromkeys(("k", "v"), ((KEYS, WIDTH), 0)) | dict.fromkeys(("gate", "up"), ((HIDDEN, WIDTH), 0))
+    layer |= dict.fromkeys(("attention_norm", "mlp_norm"), norm)
+    cuts = {f"layers.{number}.{name}.weight": cut for number in range(LAYERS) for name, cut in layer.items()}
+    cuts |= dict.fromkeys(("embedding.weight", "head.weight"), ((VOCABULARY, WIDTH), 0)) | {"norm.weight": norm}
+    return {f"{part}.{name}": cut for part in ("model", "exp_avg", "exp_avg_sq") for name, cut in cuts.items()}
+
+
+class Dataless(TensorView):
+    dtype = "float32"
+
+    def __init__(self, cut: Cut, rank: int, world_size: int, fsdp: bool) -> None:
+        self.shape, dim = cut
+        box = Box.whole(self.shape)
+        box = box if dim is None else _chunk(box, dim, rank % TP, TP)
+        box = _chunk(box, 0, rank // TP, world_size // TP) if fsdp else box
+        self.boxes = (box,) if box.volume else ()
+
+    def read(self, box: Box) -> Any:
+        raise AssertionError("planning reads no data")
+
+    def load(self, fill: Any) -> Any:
+        raise AssertionError("planning loads no data")
+
+
+def _chunk(box: Box, dim: int, index: int, count: int) -> Box:
+    length = -(-box.size[dim] // count)
+    start = min(index * length, box.size[dim])
+    return box.along(dim, box.offset[dim] + start, min(length, box.size[dim] - start))
+
+
+class Crowd(Collectives):
+    """Rank 0 of a job whose other ranks say what it does, but with their own boxes."""
+
+    def __init__(self, size: int, fsdp: bool) -> None:
+        self.platform, self.rank, self.size, self.received = get_platform("numpy"), 0, size, 0
+        cuts = llama()
+        self.state = {name: Dataless(cut, 0, size, fsdp) for name, cut in cuts.items()}
+        distinct = dict.fromkeys(cuts.values())
+        self._boxes = [
+            describe_holdings({str(cut): Dataless(cut, rank, size, fsdp) for cut in distinct})[1]
+            for rank in range(size)
+        ]
+
+    def gather(self, data: bytes) -> list[bytes]:
+        try:
+            offer = msgspec.msgpack.decode(data[1:], type=_Offer)
+        except msgspec.DecodeError:
+            messages = [data] * self.size
+        else:
+            offers = (msgspec.structs.replace(offer, boxes=boxes) for boxes in self._boxes)
+            messages = [data[:1] + msgspec.msgpack.encode(other) for other in offers]
+        self.received += sum(map(len, messages))
+        return messages
+
+
+@contextmanager
+def row(title: str, ranks: Crowd) -> Iterator[None]:
+    resident, began, ranks.received = reset_peak(), time.perf_counter(), 0
+    yield
+    seconds, megabytes = time.perf_counter() - began, (status("VmHWM") - resident) / 1e6
+    print(f"| {title} | {seconds:.2f} | {megabytes:.0f} | {ranks.received / 1e6:.1f} |")
+
+
+def simulate(path: Path, fsdp: bool) -> None:
+    savers, loaders, layout = Crowd(4096, fsdp), Crowd(3072, fsdp), "FSDP" if fsdp else "DP"
+    for title in ("plan a save", "plan it again"):
+        with row(f"TP 8 x {layout} 512: {title}", savers):
+            save = Save(savers, path, savers.state, SaveOptions())
+    share, rest = divmod(sum(4 * prod(view.shape) for view in savers.state.values()), savers.size)
+    own, reports = save.plan.file.entry("", b""), []
+    for rank in range(savers.size):  # sparse files stand for the data
+        size = own.header_bytes + share + (rank < rest)
+        entry = msgspec.structs.replace(own, name=f"data-{save.id}-{rank:05}.safetensors", size=size, index_offset=size)
+        with open(path / entry.name, "wb") as file:
+            file.truncate(size)
+        reports.append(Report(entry, {}))
+    with row(f"TP 8 x {layout} 512: commit, on rank 0", savers):
+        save.commit(reports)
+    with row(f"TP 8 x {layout} 384: plan a load of its {(path / MANIFEST_NAME).stat().st_size / 1e6:.1f} MB", loaders):
+        source = NativeSource(open_storage(path))
+        Load(loaders, lambda: source, loaders.state, LoadOptions())
+        tilings, entries = source.manifest.tilings, source.manifest.tensors
+        wanted = {(entries[name].tiling, box) for name, view in loaders.state.items() for box in view.boxes}
+        if not all(list(tilings[tiling].tiles(box)) for tiling, box in wanted):
+            sys.exit("a box has no tiles")
+
+
+if __name__ == "__main__":
+    print("| step | seconds | extra MB | MB received |\n|---|---|---|---|")
+    for is_sharded in (True, False):
+        with tempfile.TemporaryDirectory() as scratch:
+            simulate(Path(scratch), is_sharded)
