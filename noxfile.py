@@ -53,8 +53,9 @@ def benchmark(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=True)
 def scale(session: nox.Session) -> None:
-    """Growth with size, read amplification, import time, and planning for 4,096 ranks."""
-    session.install("-e", ".")
+    """Conversion memory, growth with size, read amplification, import time, and planning for 4,096 ranks."""
+    session.install("-e", ".[orbax]")
+    session.run("python", "benchmarks/conversion.py")
     session.run("python", "benchmarks/scale.py")
     session.run("python", "benchmarks/simulated.py")
 

@@ -14,23 +14,25 @@ if TYPE_CHECKING:
     from hyperpar.checkpoint.run.checkpointer import Checkpointer
     from hyperpar.checkpoint.run.resuming import StartingPoint
     from hyperpar.checkpoint.state.per_rank import PerRank
+    from hyperpar.formats.convert import convert
 else:
 
     def __getattr__(name: str) -> object:
         """The checkpoint code takes as long to import as NumPy, and launching and planning do not need it."""
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'hyperpar' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"hyperpar.checkpoint.{_ON_FIRST_USE[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"hyperpar.{_ON_FIRST_USE[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 
-_ON_FIRST_USE = dict.fromkeys(("load", "read", "save", "save_async"), "api") | {
-    "Checkpointer": "run.checkpointer",
-    "StartingPoint": "run.resuming",
-    "PerRank": "state.per_rank",
+_ON_FIRST_USE = dict.fromkeys(("load", "read", "save", "save_async"), "checkpoint.api") | {
+    "Checkpointer": "checkpoint.run.checkpointer",
+    "StartingPoint": "checkpoint.run.resuming",
+    "PerRank": "checkpoint.state.per_rank",
+    "convert": "formats.convert",
 }
 
 __all__ = [
@@ -42,6 +44,7 @@ __all__ = [
     "Sharded",
     "StartingPoint",
     "combine_layout",
+    "convert",
     "get_current_layout",
     "get_global_layout",
     "get_platform",

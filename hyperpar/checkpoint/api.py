@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from hyperpar.checkpoint.contents import Contents
 from hyperpar.checkpoint.loading.load import Load, LoadOptions
 from hyperpar.checkpoint.loading.report import LoadReport
-from hyperpar.checkpoint.locate import open_source
+from hyperpar.checkpoint.locate import open_merged, open_source
 from hyperpar.checkpoint.names import NameFilter
 from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.saving.pending import PendingSave, settled_ranks, start_in_background
@@ -80,9 +80,13 @@ def load(
     return loaded
 
 
-def read(path: str | os.PathLike[str]) -> Mapping[str, Any]:
-    """A lazy mapping from each name to a whole NumPy array or a plain value. Needs no framework and no other rank."""
-    return Contents(open_source(path))
+def read(path: str | os.PathLike[str], *, rules: RulesLike = None) -> Mapping[str, Any]:
+    """A lazy mapping from each name to a whole NumPy array or a plain value. Needs no framework and no other rank.
+
+    Args:
+        rules: `Merge` rules, for Cosmos `_mp_N` files.
+    """
+    return Contents(open_merged(path, rules))
 
 
 def warn_of_surprises(path: object, report: LoadReport) -> None:

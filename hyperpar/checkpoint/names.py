@@ -8,6 +8,7 @@ from hyperpar.errors import InvalidValueError
 
 # Wrappers write these into the keys of a state dict, and the checkpoint may be read where their framework is absent.
 _WRAPPER_PARTS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_VARIABLE_SUFFIX = re.compile(r"(\.value)+$")  # how Orbax names the array in an NNX variable
 
 
 class NameFilter:
@@ -44,5 +45,6 @@ def suggestion(name: str, candidates: Collection[str]) -> str:
 def _by_unwrapped(names: Iterable[str]) -> dict[str, list[str]]:
     grouped: dict[str, list[str]] = {}
     for name in names:
-        grouped.setdefault(".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS), []).append(name)
+        bare = ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+        grouped.setdefault(_VARIABLE_SUFFIX.sub("", bare), []).append(name)
     return grouped

@@ -1,7 +1,7 @@
 """A source of boxes: a checkpoint in any format, as the code that loads, compares and converts sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -51,6 +51,10 @@ class Source(ABC):
     """The training step, if the checkpoint records one."""
     fingerprint: str = ""
     """Differs between checkpoints, so that ranks can tell that they opened the same one."""
+    unchecked: str | None = None
+    """What `find_damage` cannot notice, for people."""
+    keeps_vacancies = False
+    """Whether None and empty containers are always stored. If not, their absence means nothing."""
 
     @abstractmethod
     def read_into(self, name: str, box: Box, out: Array) -> None:
@@ -62,6 +66,10 @@ class Source(ABC):
     @abstractmethod
     def find_damage(self) -> Iterator[str]:
         """Reads everything, and describes each fault."""
+
+    def merged(self, rules: Sequence[Any], ignore: Callable[[str], bool]) -> "Source":
+        """Itself, unless it holds ranks' parts that only rules can join."""
+        return self
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:  # noqa: B027
         """Raises if a file in this rank's share of them is missing or has the wrong size."""

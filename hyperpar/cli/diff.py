@@ -3,8 +3,8 @@
 import click
 
 from hyperpar.checkpoint.compare import compare
-from hyperpar.checkpoint.locate import open_source
-from hyperpar.cli.output import ANSWER_IS_NO, counted, json_option, print_json, print_line, print_table
+from hyperpar.checkpoint.locate import open_merged
+from hyperpar.cli.output import ANSWER_IS_NO, counted, json_option, print_json, print_line, print_table, rules_option
 
 _KINDS = {"only_in_a": "only in A", "only_in_b": "only in B", "type": "shape or dtype", "value": "values"}
 
@@ -12,11 +12,12 @@ _KINDS = {"only_in_a": "only in A", "only_in_b": "only in B", "type": "shape or 
 @click.command()
 @click.argument("a")
 @click.argument("b")
+@rules_option
 @json_option
-def diff(a: str, b: str, as_json: bool) -> None:
+def diff(a: str, b: str, rules: str | None, as_json: bool) -> None:
     """Compare two checkpoints bit for bit, whatever their layouts."""
-    first = open_source(a)
-    differences = list(compare(first, open_source(b)))
+    first = open_merged(a, rules)
+    differences = list(compare(first, open_merged(b, rules)))
     if as_json:
         print_json({"identical": not differences, "differences": [found._asdict() for found in differences]})
     elif differences:

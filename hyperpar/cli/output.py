@@ -11,6 +11,7 @@ ANSWER_IS_NO = 1
 _UNLIMITED_WIDTH = 10_000
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+rules_option = click.option("--rules", metavar="FILE", help="A TOML file of rules.")
 
 
 class BadInput(click.ClickException):

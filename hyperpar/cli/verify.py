@@ -15,15 +15,18 @@ def verify(path: str, as_json: bool) -> None:
     try:
         source = open_source(path)
     except DamagedError as error:
-        problems, tensors = [str(error)], 0
+        problems, tensors, unchecked = [str(error)], 0, None
     else:
         path, problems, tensors = source.location, list(source.find_damage()), len(source.tensors)
+        unchecked = source.unchecked
     if as_json:
-        print_json({"path": path, "ok": not problems, "problems": problems})
+        print_json({"path": path, "ok": not problems, "problems": problems, "unchecked": unchecked})
     elif problems:
         print_line(f"{path}: damaged, {counted(len(problems), 'problem')}")
         for problem in problems:
             print_line(f"  - {problem}")
+    elif unchecked:
+        print_line(f"{path}: ok, {counted(tensors, 'tensor')} whole, as far as can be checked: {unchecked}")
     else:
         print_line(f"{path}: ok, {counted(tensors, 'tensor')} whole and matching their checksums")
     if problems:

@@ -76,6 +76,15 @@ class Collectives:
         return [whole[key] for key in digests]
 
 
+class Alone(Collectives):
+    """For work that one process does by itself, even if it is part of a job."""
+
+    def __init__(self) -> None:
+        from hyperpar.platform.registry import get_platform
+
+        self.platform, self._group, self.rank, self.size = get_platform("numpy"), None, 0, 1
+
+
 def digest(data: bytes) -> bytes:
     return xxhash.xxh3_128_digest(data)
 

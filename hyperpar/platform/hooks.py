@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import pluggy
 
@@ -26,3 +27,8 @@ class Backend:
 @hookspec
 def hyperpar_backend() -> Backend | None:
     """Declares the plugin's backend."""
+
+
+@hookspec
+def hyperpar_formats() -> list[Any] | None:
+    """Declares checkpoint formats, each a `hyperpar.formats.api.Format`."""

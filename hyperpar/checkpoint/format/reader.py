@@ -25,6 +25,7 @@ _REMEDY = "Restore the file from a copy, or use another checkpoint"
 
 class NativeSource(Source):
     format = FORMAT_NAME
+    keeps_vacancies = True
 
     def __init__(self, storage: Storage) -> None:
         self.location = storage.location

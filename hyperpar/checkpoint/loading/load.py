@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from hyperpar.checkpoint.collection import collection_paused
+from hyperpar.checkpoint.loading.dialects import Dialects
 from hyperpar.checkpoint.loading.matching import Matching
 from hyperpar.checkpoint.loading.reading import read_leaves
 from hyperpar.checkpoint.loading.records import RecordLoads
@@ -28,6 +29,8 @@ class LoadOptions:
     strict: bool = True
     ignore: NameFilter = field(default_factory=NameFilter)
     rules: Rules = ()
+    merge: bool = True
+    """False where each rank reads its own part of a source that holds ranks' parts."""
 
 
 class _Findings(msgspec.Struct, array_like=True):
@@ -66,9 +69,14 @@ class Load:
 
     def _match(self, source: Source, state: Any) -> tuple[bytes, bytes]:
         source.check_files(self._ranks.rank, self._ranks.size)
+        if self._options.merge:
+            source = source.merged(self._options.rules, self._options.ignore)
         self._source, self._stored_names = source, [*source.tensors, *source.values]
+        dialects = Dialects(source, state, self._options.rules, self._options.ignore)
+        self._read_from = source = dialects.source
         translated = as_seen_by(state, source, self._options.rules)
         self._template = template = Template(translated, ignore=self._options.ignore)
+        template.plain_optimizers = dialects.as_stored
         template.flatten(state)
         self._matching = matching = Matching(template, source, self._options.ignore, self._options.rules)
         used = set(matching.used)  # records go by the state's names, not the stored ones
@@ -77,6 +85,7 @@ class Load:
             used.update(matching.stored_names(name))
             if name in matching.value_sources:
                 matching.value_sources[name] = matching.stored_names(name)
+        used = dialects.originals(used)
         bits = np.packbits(np.array([name in used for name in self._stored_names], bool)).tobytes()
         ignored = [stored for name in matching.ignored for stored in matching.stored_names(name) if stored != name]
         wanted = {name: stored for name in matching.missing if (stored := matching.stored_names(name)) != (name,)}
@@ -118,7 +127,7 @@ class Load:
         raise MismatchError(message)
 
     def _read(self) -> dict[str, Any]:
-        return read_leaves(self._template, self._matching, self._source) | self._records.read()
+        return read_leaves(self._template, self._matching, self._read_from) | self._records.read()
 
     def _report(self) -> LoadReport:
         matching, tensors = self._matching, self._template.tensors

@@ -110,7 +110,11 @@ class Matching:
 
     def _is_left_vacant(self, name: str) -> bool:
         values = self._template.values
-        return name in values and is_vacant(values[name]) and self._template.has_leaves_under(name)
+        return (
+            name in values
+            and is_vacant(values[name])
+            and (not self._source.keeps_vacancies or self._template.has_leaves_under(name))
+        )
 
     def _match_ties(self) -> None:
         """Tied tensors are filled once, from any of their names, provided that all those names agree."""

@@ -7,6 +7,7 @@ from hyperpar.checkpoint.rules.arranging import Cast, Pad, Transpose
 from hyperpar.checkpoint.rules.base import Rule
 from hyperpar.checkpoint.rules.joining import Fuse, Stack
 from hyperpar.checkpoint.rules.mapping import idle_rule_notes as idle_rule_notes
+from hyperpar.checkpoint.rules.merging import Merge
 from hyperpar.checkpoint.rules.naming import Offset, Rename
 from hyperpar.checkpoint.rules.reading import Rules as Rules
 from hyperpar.checkpoint.rules.reading import RulesLike as RulesLike
@@ -20,6 +21,7 @@ __all__ = [
     "Flat",
     "Fuse",
     "Interleave",
+    "Merge",
     "Offset",
     "Pad",
     "Rename",

@@ -11,6 +11,7 @@ import msgspec
 from hyperpar.checkpoint.rules.arranging import Cast, Pad, Transpose
 from hyperpar.checkpoint.rules.base import Rule
 from hyperpar.checkpoint.rules.joining import Fuse, Stack
+from hyperpar.checkpoint.rules.merging import Merge
 from hyperpar.checkpoint.rules.naming import Offset, Rename
 from hyperpar.checkpoint.rules.splitting import Flat, Interleave, Split, Unstack
 from hyperpar.errors import InvalidValueError, NotFoundError, StorageError
@@ -19,7 +20,7 @@ MAX_FILE_BYTES = 4 << 20
 
 Rules = tuple[Rule, ...]
 RulesLike = Sequence[Rule] | Rule | str | os.PathLike[str] | None
-_AnyRule = Rename | Offset | Transpose | Split | Fuse | Interleave | Stack | Unstack | Pad | Flat | Cast
+_AnyRule = Rename | Offset | Transpose | Split | Fuse | Interleave | Stack | Unstack | Pad | Flat | Cast | Merge
 _KINDS = ", ".join(kind.__name__.lower() for kind in _AnyRule.__args__)
 
 

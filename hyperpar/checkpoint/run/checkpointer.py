@@ -12,17 +12,19 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from hyperpar.checkpoint.api import warn_of_surprises
+from hyperpar.checkpoint.foreign import format_named
 from hyperpar.checkpoint.loading.load import LoadOptions
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.names import NameFilter
+from hyperpar.checkpoint.naming import CosmosNaming
 from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.run.resuming import Resumed, StartingPoint, resume_newest, start_from
 from hyperpar.checkpoint.run.retention import Retention
 from hyperpar.checkpoint.run.steps import Steps
 from hyperpar.checkpoint.run.termination import TerminationListener
 from hyperpar.checkpoint.saving import pending
-from hyperpar.checkpoint.saving.save import Save, SaveOptions
-from hyperpar.checkpoint.storage import open_storage
+from hyperpar.checkpoint.saving.save import SaveOptions
+from hyperpar.checkpoint.storage import Storage, open_storage
 from hyperpar.errors import AlreadyExistsError, InvalidValueError, MismatchError
 
 State = TypeVar("State")
@@ -43,6 +45,7 @@ class Checkpointer:
         check_every: The ranks compare clocks and signals at multiples of this step, in one small collective.
         rules: How the state's tensors relate to the stored ones, for saving and resuming.
         first_replica: As for `save`.
+        naming: Keep the run as `torch.save` files under these Cosmos names.
     """
 
     def __init__(
@@ -57,12 +60,13 @@ class Checkpointer:
         check_every: int = 1,
         rules: RulesLike = None,
         first_replica: Iterable[str] = (),
+        naming: CosmosNaming | None = None,
     ) -> None:
         if on_sigterm not in _ON_SIGTERM:
             raise InvalidValueError(f"on_sigterm must be one of {_ON_SIGTERM}, found {on_sigterm!r}")
         if every_seconds is not None and not (isinstance(every_seconds, Real) and every_seconds > 0):
             raise InvalidValueError(f"every_seconds must be a number above 0, found {every_seconds!r}")
-        self._steps = Steps(open_storage(directory))
+        self._steps = _steps(open_storage(directory), naming)
         self._retention = Retention(_count("keep", keep), _count("keep_every", keep_every))
         self._every_steps, self._every_seconds = _count("every_steps", every_steps), every_seconds
         self._check_every = _integer("check_every", check_every, 1)
@@ -84,9 +88,9 @@ class Checkpointer:
             self._steps.point_at(step)
             self._retention.prune(self._steps, step, damaged)
 
-        replaces = step == self._own_step or step in damaged
+        replaces = (step == self._own_step and self._steps.replaces_atomically) or step in damaged
         options = SaveOptions(replaces, self._first_replica, self._rules, step, publish)
-        save = Save(ranks, self._steps.storage.child(self._steps.name(step)), state, options)
+        save = self._steps.begin_save(ranks, step, state, options)
         self._own_step, self._saved_at = step, time.monotonic()
         self._damaged.discard(step)
         if wait:
@@ -102,7 +106,9 @@ class Checkpointer:
         is_due = self._every_steps is not None and step % self._every_steps == 0
         time_is_up, stopping = self._confer(step) if step % self._check_every == 0 else (False, False)
         saves = stopping or ((is_due or time_is_up) and step != self._own_step)
-        if saves:
+        if saves and step == self._own_step and not self._steps.replaces_atomically:
+            self.wait()
+        elif saves:
             self.save(step, state, wait=stopping)
         if stopping:
             self.stop_requested, self._listener.received = True, False
@@ -134,7 +140,8 @@ class Checkpointer:
         resumed = resume_newest(ranks, self._steps, state, options, self._damaged)
         self._own_step = None if resumed is None else resumed.step
         if resumed is None and start is not None:
-            resumed = start_from(ranks, start if isinstance(start, StartingPoint) else StartingPoint(start), state)
+            point = start if isinstance(start, StartingPoint) else StartingPoint(start)
+            resumed = start_from(ranks, self._steps, point, state)
         self._saved_at = time.monotonic()
         if resumed is None:
             return Resumed(None, state, LoadReport())
@@ -184,6 +191,15 @@ class Checkpointer:
         if all(ready):
             self.wait()
         return any(times), any(signals)
+
+
+def _steps(storage: Storage, naming: CosmosNaming | None) -> Steps:
+    if naming is None:
+        return Steps(storage)
+    keep_run = format_named("cosmos")._keep_run
+    if keep_run is None or not isinstance(naming, CosmosNaming):
+        raise InvalidValueError(f"naming must be a hyperpar.checkpoint.naming.CosmosNaming, found {naming!r:.60}")
+    return keep_run(storage, naming)
 
 
 def _count(name: str, value: int | None) -> int | None:

@@ -9,14 +9,18 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from hyperpar.checkpoint.loading.load import Load, LoadOptions
+from hyperpar.checkpoint.aliasing import mounted
+from hyperpar.checkpoint.loading.load import LoadOptions
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.locate import open_source
-from hyperpar.checkpoint.names import NameFilter
+from hyperpar.checkpoint.names import NameFilter, match_unwrapped
 from hyperpar.checkpoint.naming import LATEST_POINTER
 from hyperpar.checkpoint.rules import RulesLike, as_rules
+from hyperpar.checkpoint.rules.mapping import map_state
 from hyperpar.checkpoint.run.steps import Steps
+from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.containers import expand_builtin
+from hyperpar.checkpoint.state.flatten import FlatState
 from hyperpar.errors import DamagedError, InvalidValueError, bullet_list
 from hyperpar.platform.collectives import Collectives
 
@@ -59,7 +63,7 @@ def resume_newest(
     overwritten = False
     for step in saved:
         try:
-            load = Load(ranks, partial(steps.open, step), state, options)
+            load = steps.begin_load(ranks, ranks.together(partial(steps.open, step)), state, options)
             is_second_read, overwritten = overwritten, True
             loaded, report = load.run()
         except DamagedError as error:
@@ -81,11 +85,11 @@ def resume_newest(
     return None
 
 
-def start_from(ranks: Collectives, start: StartingPoint, state: State) -> Resumed[State]:
+def start_from(ranks: Collectives, steps: Steps, start: StartingPoint, state: State) -> Resumed[State]:
     source = ranks.together(lambda: open_source(start.path))
     options = LoadOptions(start.strict, NameFilter(start.ignore), rules=as_rules(start.rules))
     if start.everything:
-        loaded, report = Load(ranks, lambda: source, state, options).run()
+        loaded, report = steps.begin_load(ranks, source, state, options).run()
         return Resumed(source.step, loaded, report, source.location)
     branch = expand_builtin(state)
     if branch is None or start.weights not in branch.children:
@@ -95,8 +99,20 @@ def start_from(ranks: Collectives, start: StartingPoint, state: State) -> Resume
             "say where they are with StartingPoint(path, weights=...), or pass everything=True"
         )
     options = replace(options, ignore=_Outside(start.weights, options.ignore))
-    weights, report = Load(ranks, lambda: source, {start.weights: branch.children[start.weights]}, options).run()
+    wanted = {start.weights: branch.children[start.weights]}
+    if b"bare" in ranks.gather_from(lambda: b"bare" if _holds_bare(source, start.weights, wanted, options) else b""):
+        source = mounted(source, start.weights)
+    weights, report = steps.begin_load(ranks, source, wanted, options).run()
     return Resumed(None, _with(state, branch.rebuild({**branch.children, **weights}), weights), report, source.location)
+
+
+def _holds_bare(source: Source, key: str, state: Any, options: LoadOptions) -> bool:
+    """Whether the source is a model's weights alone, as a published one is. Its own names may start with `key` too."""
+    flat = FlatState()
+    flat.flatten(state)
+    names = [leaf.name for leaf in map_state(flat, options.rules)[0]]
+    bare = [name.removeprefix(f"{key}.") for name in names]
+    return len(match_unwrapped(bare, source.tensors)) > len(match_unwrapped(names, source.tensors))
 
 
 class _Outside(NameFilter):

@@ -1,20 +1,26 @@
 """The directory of a run: a checkpoint for each saved step, and a pointer to the latest."""
 
 import os
+from typing import Any
 
 from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
 from hyperpar.checkpoint.format.reader import NativeSource
+from hyperpar.checkpoint.loading.load import Load, LoadOptions
 from hyperpar.checkpoint.naming import LATEST_POINTER, parse_step_name, step_name
 from hyperpar.checkpoint.saving import directory
+from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import DamagedError
+from hyperpar.platform.collectives import Collectives
 
 _MAX_POINTER_BYTES = 256
 
 
 class Steps:
     """The listing says which steps there are. The pointer is evidence that one was saved, should it go missing."""
+
+    replaces_atomically = True
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -36,6 +42,12 @@ class Steps:
         if not self.is_committed(step):
             raise DamagedError(f"{self.path(step)} was saved, but its {MANIFEST_NAME} is gone")
         return NativeSource(self.storage.child(self.name(step)))
+
+    def begin_save(self, ranks: Collectives, step: int, state: Any, options: SaveOptions) -> Save:
+        return Save(ranks, self.storage.child(self.name(step)), state, options)
+
+    def begin_load(self, ranks: Collectives, source: Source, state: Any, options: LoadOptions) -> Load:
+        return Load(ranks, lambda: source, state, options)
 
     def remove(self, step: int) -> None:
         storage = self.storage.child(self.name(step))

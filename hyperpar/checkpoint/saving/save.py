@@ -1,7 +1,7 @@
 """The steps of one save, which every rank takes together."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +38,8 @@ class SaveOptions:
     step: int | None = None
     after_commit: Callable[[], object] | None = None
     """Runs on rank 0, perhaps in the background. The save has not ended until it has."""
+    records: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The tensors that already hold a record for each rank, as when a checkpoint is converted."""
 
 
 class _Offer(msgspec.Struct, array_like=True):
@@ -63,7 +65,7 @@ class Save:
         self.ranks, self.options = ranks, options
         self.checksums: Checksums = {}
         (stored, records), messages = ranks.exchange(lambda: self._flatten(location, state))
-        self._record_lengths = record_lengths(messages)
+        self._record_lengths = record_lengths(messages) | {name: list(own) for name, own in options.records.items()}
         (structure, values), messages = ranks.exchange(lambda: self._offer(stored, records))
         offers = [msgspec.msgpack.decode(message, type=_Offer) for message in messages]
         if len({offer.options_digest for offer in offers}) > 1:
@@ -145,8 +147,9 @@ class Save:
 
     def _flatten(self, location: Location, state: Any) -> tuple[tuple[StoredState, dict[str, bytes]], bytes]:
         self.storage = open_storage(location)
-        flat = FlatState()
-        flat.flatten(state)
+        flat = state if isinstance(state, FlatState) else FlatState()
+        if flat is not state:
+            flat.flatten(state)
         self._platform_name = flat.platform_name() or self.ranks.platform.name
         check_each(flat.tensors, lambda view: view.check_readable(), "these tensors cannot be saved")
         stored = stored_state(flat, self.options.rules)

@@ -1,6 +1,6 @@
 """Walks a state, naming its leaves and remembering how to put loaded ones back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from hyperpar.checkpoint.format.manifest import Origin, Step
@@ -46,6 +46,8 @@ class FlatState:
         self._containers: dict[int, Any] = {}
         self._object_depth = 0
         self._optimizers: list[Callable[[Finder], None]] = []
+        self.plain_optimizers: Collection[str] = ()
+        """The names of optimizers to treat as the containers that they are."""
 
     def flatten(self, state: Any) -> None:
         try:
@@ -89,7 +91,7 @@ class FlatState:
                 return self._tensor(value, view, name, path)
             if (build := self._object(value, name, path)) is not None:
                 return build
-        elif kind is tuple and (optimizer := self._dispatcher.view_optimizer(value)) is not None:
+        elif kind is tuple and (optimizer := self._view_optimizer(value, name)) is not None:
             return self._optimizer(value, optimizer, name, path)
         if is_vacant(value) and not self._object_depth:
             value = self._complete(value, name)
@@ -107,7 +109,7 @@ class FlatState:
             self._claim(name)
             self.per_rank[name] = value
             return lambda loaded: loaded.leaves[name]() if name in loaded.leaves else value
-        if (optimizer := self._dispatcher.view_optimizer(value)) is not None:
+        if (optimizer := self._view_optimizer(value, name)) is not None:
             return self._optimizer(value, optimizer, name, path)
         if (branch := expand_generator(value) or self._dispatcher.expand(value)) is not None:
             return self._native(value, branch, name, path)
@@ -120,6 +122,10 @@ class FlatState:
             return value
 
         return absorbing(value, lambda loaded: restore(inner(loaded)))
+
+    def _view_optimizer(self, value: Any, name: str) -> OptimizerView | None:
+        is_plain_one = any(f"{name}.".startswith(f"{plain}.") or not plain for plain in self.plain_optimizers)
+        return None if is_plain_one else self._dispatcher.view_optimizer(value)
 
     def _object_state(self, state: Any, name: str, path: Path) -> Build:
         self._object_depth += 1

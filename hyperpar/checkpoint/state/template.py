@@ -3,7 +3,7 @@
 import copy
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,12 +12,12 @@ from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.builds import Build, Loaded
 from hyperpar.checkpoint.state.containers import is_plain, key_text
 from hyperpar.checkpoint.state.flatten import STORED_VALUE, FlatState, Path
+from hyperpar.checkpoint.state.nests import steps_of
 from hyperpar.checkpoint.state.optimizers.leaves import Site
 from hyperpar.checkpoint.state.optimizers.planning import Plan
 from hyperpar.checkpoint.state.optimizers.restoring import restore
 from hyperpar.checkpoint.state.optimizers.stored import StoredOptimizer
-from hyperpar.errors import DamagedError
-from hyperpar.platform import codec, get_platform
+from hyperpar.platform import get_platform
 
 
 @dataclass
@@ -136,13 +136,7 @@ class Template(FlatState):
 
     def _steps_below(self, prefix: str, name: str) -> list[tuple[str, Any]]:
         rest = name[len(prefix) + 1 :] if prefix else name
-        origin = self._source.origins.get(name)
-        if origin is None:
-            steps: list[tuple[str, Any]] = [("dict", key) for key in rest.split(".")]
-        else:
-            steps = [(kind, codec.decode(key)) for kind, key in origin.path]
-        if len(steps) > codec.MAX_DEPTH or not all(isinstance(key, Hashable) for _, key in steps):
-            raise DamagedError(f"the checkpoint {self._source.location} has an invalid path for {name!r:.80}")
+        steps = steps_of(self._source, name)
         for start in reversed(range(len(steps))):
             if ".".join(key_text(key) for _, key in steps[start:]) == rest:
                 return steps[start:]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
+from hyperpar.checkpoint.format.data_file import BLOCK_BYTES
 from hyperpar.checkpoint.locate import open_source
 from hyperpar.checkpoint.storage import open_storage, prefetch
 from hyperpar.layout import Box
@@ -33,7 +34,7 @@ def test_a_strided_read_skips_the_blocks_it_does_not_touch(memory_url):
     hp.save(memory_url, {"w": array})
     columns = np.zeros((4, 10), np.int32)
     state = {"w": hp.Sharded(columns, global_shape=array.shape, offset=(0, 5))}
-    assert cost(memory_url, lambda storage: hp.load(storage, state)).bytes_read // MIB == 4
+    assert cost(memory_url, lambda storage: hp.load(storage, state)).bytes_read // BLOCK_BYTES == 4
     assert np.array_equal(columns, array[:, 5:15])
 
 

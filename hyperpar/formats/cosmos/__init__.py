@@ -1,0 +1,1 @@
+"""Cosmos directories: a `torch.save` file for each key and model-parallel rank."""

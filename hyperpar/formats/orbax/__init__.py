@@ -1,0 +1,1 @@
+"""Orbax checkpoints, through TensorStore and without JAX."""

@@ -1,0 +1,1 @@
+"""What PyTorch writes, read and written without PyTorch."""
