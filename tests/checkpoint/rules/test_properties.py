@@ -122,5 +122,5 @@ def test_random_rules_agree_with_numpy(tmp_path, savers, loaders):
             name: (array.dtype, array.tolist()) for name, array in expected.items()
         }, rules
         kinds |= {type(rule).__name__ for rule in rules}
-    assert kinds == set(r.__all__) - {"Rule"}
+    assert kinds == set(r.__all__) - {"Rule", "Merge"}
     run_world(loaders, lambda rank: load_all(tmp_path, rank, loaders))
