@@ -61,6 +61,13 @@ def scale(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True)
+def accuracy(session: nox.Session) -> None:
+    """The cost model's errors on published runs. Takes `-- DATA_DIRECTORY`."""
+    session.install("-e", ".[plots]")
+    session.run("python", "benchmarks/accuracy.py", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
 def campaign(session: nox.Session) -> None:
     """500 rounds of kills, full disks and I/O errors during saves. Takes `-- ROUNDS SEED`."""
     session.install("-e", ".", *nox.project.dependency_groups(PYPROJECT, "test"))

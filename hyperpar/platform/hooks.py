@@ -32,3 +32,8 @@ def hyperpar_backend() -> Backend | None:
 @hookspec
 def hyperpar_formats() -> list[Any] | None:
     """Declares checkpoint formats, each a `hyperpar.formats.api.Format`."""
+
+
+@hookspec
+def hyperpar_parsers() -> list[Any] | None:
+    """Declares parsers of training configs, each a `hyperpar.planner.Parser`."""

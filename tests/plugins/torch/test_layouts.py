@@ -22,3 +22,8 @@ def test_four_ranks_then_three(tmp_path):
     for world_size, checks in (4, ON_FOUR), (3, ON_THREE):
         outputs = run_ranks([sys.executable, JOB, tmp_path, *checks], world_size, timeout=240)
         assert [output.split() for output in outputs] == [checks] * world_size
+
+
+def test_the_planners_bytes_of_state_are_those_of_a_real_run():
+    outputs = run_ranks([sys.executable, Path(__file__).with_name("job_state_bytes.py")], 4, timeout=240)
+    assert all(output.split()[-1] == "exact" for output in outputs)

@@ -1,0 +1,1 @@
+"""The cost formulas. Each works on many runs at once, as columns of NumPy arrays."""
