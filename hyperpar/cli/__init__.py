@@ -1,5 +1,7 @@
 """The `hyperpar` command: argument parsing and rendering only."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +22,8 @@ class _Commands(click.Group):
         return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a name may be beyond the terminal's encoding
         try:
             return super().invoke(ctx)
         except HyperparError as error:

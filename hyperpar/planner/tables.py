@@ -127,14 +127,14 @@ def _row(name: str, cells: Section, path: str | os.PathLike[str], catalog: Catal
         "seq_len": cells.size("seq", default=None if "layers" not in cells else ...),
         "global_batch": cells.size("gbs"),
     }
+    attention = cells.choice("attention", ("flash", "unfused", "default"), "flash")
     kind, _, detail = cells.text("recompute", default="none").lower().partition(":")
     settings |= {
         "recompute": _RECOMPUTATION.get(kind, kind),
         "runtime": catalog.runtime_name(cells.text("framework", default=hardware.runtime)),
         "zero": cells.size("zero", default=None, least=0),
         "sequence_parallel": cells.flag("sp", default=None),
-        "flash_attention": cells.text("attention", default="flash").lower() == "flash"
-        or (cells.text("attention", default="") == "default" and hardware.runtime == "megatron"),
+        "flash_attention": attention == "flash" or (attention == "default" and hardware.runtime == "megatron"),
         "dtype": cells.text("dtype", default="bf16").lower().partition("-")[0],
         "tp_overlap": megatron.overlaps_tp(flags) or "asyncTP" in cells.text("features", default=""),
     }

@@ -106,6 +106,13 @@ class Section:
     def text(self, *keys: str, default: Any = ...) -> Any:
         return self._get(keys, default, lambda value: _clean(value).strip(), "text")
 
+    def choice(self, key: str, choices: tuple[str, ...], default: str | None) -> Any:
+        """In lower case."""
+        return self._get((key,), default, lambda value: choices[choices.index(_word(value))], " or ".join(choices))
+
+    def has_norm_bias(self, default: str | None) -> bool:
+        return bool(self.choice("normalization", ("layernorm", "rmsnorm"), default) == "layernorm")
+
     def invalid(self, key: str, expected: str) -> InvalidValueError:
         return InvalidValueError(
             f"{self.file}: {self.path}{key} is {self.values.get(key)!r:.60}, expected {expected}; "

@@ -36,7 +36,7 @@ def parse(top: Section, launch: Section) -> Config:
         norms=2 + sum(bool(top.flag(f"use_post_{part}_norm", default=None)) for part in ("attn", "ffw")),
         qk_norm=bool(top.flag("use_qk_norm", default=None)),
     )
-    if top.text("attention_type", default=None) == "mla":
+    if (top.text("attention_type", default=None) or "").lower() == "mla":
         ranks = top.size("kv_lora_rank"), top.size("q_lora_rank", default=0, least=0)
         latent = Latent(*ranks, top.size("qk_rope_head_dim"), top.size("v_head_dim"))
         dense = replace(dense, latent=latent, head_size=top.size("qk_nope_head_dim"))

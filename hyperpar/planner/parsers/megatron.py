@@ -20,6 +20,7 @@ _SIZES = {
     "seq_len": "seq-length",
     "layers_per_chunk": "num-layers-per-virtual-pipeline-stage",
 }
+_POSITIONS = ("learned_absolute", "rope", "mrope", "yarn", "alibi", "relative", "none")
 _ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 
 
@@ -41,7 +42,7 @@ def parse(flags: Section, launch: Section) -> Config:
         out_bias=bias,
         mlp_bias=bias,
         norms=4 if is_on(flags, "post-norm") else 2,
-        norm_bias=flags.text("normalization", default="LayerNorm").lower() == "layernorm",
+        norm_bias=flags.has_norm_bias("layernorm"),
         qk_norm=is_on(flags, "qk-layernorm"),
     )
     layers = [with_latent(dense, flags)] * count
@@ -51,7 +52,7 @@ def parse(flags: Section, launch: Section) -> Config:
         shared = shared or size * (flags.size("n-shared-experts", default=None, least=0) or 0)
         sparse = replace(layers[0], experts=Experts(experts, flags.size("moe-router-topk", default=2), size, shared))
         layers = [sparse if has else layer for layer, has in zip(layers, _expert_layers(flags, count), strict=True)]
-    is_learned = flags.text("position-embedding-type", default="learned_absolute") == "learned_absolute"
+    is_learned = flags.choice("position-embedding-type", _POSITIONS, "learned_absolute") == "learned_absolute"
     is_learned &= not is_on(flags, "use-rotary-position-embeddings", "no-position-embedding")
     module = language_model(
         "model",
@@ -97,12 +98,12 @@ def settings(flags: Section, model: Model) -> Mapping[str, Any]:
     if all(isinstance(count, str) and count.isdecimal() for count in counts):
         found["devices"] = flags.size("nproc-per-node") * flags.size("nnodes")
     found |= partition_settings(flags, len(model.main.layers), found["pp"] or 1)
-    strategy = flags.text("data-parallel-sharding-strategy", default=None)
+    strategy = flags.choice("data-parallel-sharding-strategy", tuple(_ZERO_STAGES), None)
     found["zero"] = 3 if is_on(flags, "use-torch-fsdp2") else int(is_on(flags, "use-distributed-optimizer"))
     found["zero"] = _ZERO_STAGES.get(strategy, found["zero"])
     granularity = flags.text("recompute-granularity", default=None)
     found["recompute"] = granularity or ("selective" if is_on(flags, "recompute-activations") else "none")
-    if granularity == "full" and flags.text("recompute-method", default=None) == "block":
+    if granularity == "full" and flags.choice("recompute-method", ("block", "uniform"), None) == "block":
         layers, chunk = len(model.main.layers) // (found["pp"] or 1), found["layers_per_chunk"]
         found["recompute_layers"] = flags.size("recompute-num-layers") * (
             found["vpp"] or max(1, layers // (chunk or layers or 1))

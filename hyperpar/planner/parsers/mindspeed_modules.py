@@ -28,7 +28,7 @@ def _layer(table: Section, is_decoder: bool) -> Layer:
         qkv_bias=bias or bool(table.flag("add_qkv_bias", default=None)),
         out_bias=bias,
         mlp_bias=bias,
-        norm_bias=table.text("normalization", default="RMSNorm" if is_decoder else "LayerNorm").lower() == "layernorm",
+        norm_bias=table.has_norm_bias("rmsnorm" if is_decoder else "layernorm"),
         qk_norm=bool(table.flag("qk_layernorm", default=None)),
         causal=is_decoder,
     )
@@ -83,7 +83,7 @@ def projector(table: Section, encoder: Module | None) -> Module:
         output, inner = table.size("hidden_size", "n_embed"), table.size(*FFN_KEYS)
         width = table.size("input_size", "input_dim", default=encoder.layers[0].hidden_size or ... if encoder else ...)
         is_merger = table.text("model_id", default=None) == "lnmlp"
-        has_bias = str(table.values.get("normalization")).lower() == "layernorm"
+        has_bias = table.has_norm_bias(None)
         inputs, normed = (inner, norm(width, has_bias)) if is_merger else (width, [])
     bias, uses = table.flag("add_bias_linear", default=True), min(1, width / inputs)
     first = (1 + bool(table.flag("gated_linear_unit", default=None))) * linear(inputs, inner, 0, bias, uses)
