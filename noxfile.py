@@ -8,6 +8,7 @@ import nox
 
 ROOT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+CONSTRAINTS = {"PIP_CONSTRAINT": str(ROOT / "constraints" / "frameworks.txt")}
 nox.options.sessions = ["lint", "types", "install"]
 
 
@@ -65,6 +66,19 @@ def accuracy(session: nox.Session) -> None:
     """The cost model's errors on published runs. Takes `-- DATA_DIRECTORY`."""
     session.install("-e", ".[plots]")
     session.run("python", "benchmarks/accuracy.py", *session.posargs)
+
+
+@nox.session(python=False)
+def recovery(session: nox.Session) -> None:
+    """The time from a kill to the next step, against a cold respawn and torchrun."""
+    session.run(python_with_frameworks(session), "benchmarks/recovery.py", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def chaos(session: nox.Session) -> None:
+    """200 random faults in a job on three nodes. Needs redis-server. Takes `-- FAULTS SEED`."""
+    session.install("-e", ".[redis,torch]", *nox.project.dependency_groups(PYPROJECT, "test"), env=CONSTRAINTS)
+    session.run("python", "-m", "tests.support.chaos", *session.posargs)
 
 
 @nox.session(reuse_venv=True)

@@ -1,11 +1,12 @@
 """What a plugin implements. Its entry module, in the `hyperpar` entry-point group, must not import its framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pluggy
 
+from hyperpar.platform.launchers import Launch
 from hyperpar.platform.protocol import Platform
 
 PROJECT = "hyperpar"
@@ -22,6 +23,12 @@ class Backend:
     """Top-level modules whose classes belong to this backend. The first is the framework itself."""
     create: Callable[[], Platform]
     """Imports the framework and returns its platform. Called at most once."""
+    preload: tuple[str, ...] = ()
+    """More modules for `hyperpar run` to import before it forks workers."""
+    service: str | None = None
+    """A module that `hyperpar run` starts beside rank 0, to listen on the job's port."""
+    variables: Callable[[Launch], Mapping[str, str]] = lambda launch: {}
+    """What `hyperpar run` adds to a worker's environment, beyond torchrun's variables."""
 
 
 @hookspec

@@ -54,6 +54,9 @@ class NumpyPlatform(Platform):
                 "the numpy platform runs in one process. Start a framework's platform; it can save NumPy arrays too"
             )
 
+    def may_fork(self) -> bool:
+        return True
+
     def stop(self) -> None:
         """There is no runtime to stop."""
 

@@ -50,6 +50,9 @@ class Platform(ABC):
     runs_scheduler: ClassVar[bool] = False
     """Whether `start` has work for a launcher's scheduler process. If not, `init` ends that process."""
 
+    restarts_in_process: ClassVar[bool] = False
+    """Whether a job of several processes can `start` again after `abandon`."""
+
     @abstractmethod
     def start(self, launch: Launch, timeout: float) -> None:
         """Starts the distributed runtime. Called only while `membership` is None, and for a world of one too."""
@@ -93,6 +96,17 @@ class Platform(ABC):
     def view_optimizer(self, value: Any) -> OptimizerView | None:
         """A view of `value` if it is one of this framework's optimizers. Without one, it is an ordinary container."""
         return None
+
+    def abandon(self) -> None:
+        """Leaves the job after a fault, so that the other ranks' collectives fail, and frees cached device memory."""
+        self.stop()
+
+    def may_fork(self) -> bool:
+        """Whether this process has only imported the framework, so that a forked copy can use it."""
+        return False
+
+    def after_fork(self) -> None:  # noqa: B027
+        """Makes a forked worker like a new process, as by reseeding the default generator."""
 
     def get_rank(self, group: Group | None = None) -> int:
         """This process's position in the job, or in `group`."""

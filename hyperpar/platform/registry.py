@@ -104,6 +104,15 @@ def backends() -> dict[str, Backend]:
     return found
 
 
+def backend_named(name: str) -> Backend:
+    """Imports nothing."""
+    if name not in backends():
+        raise PlatformError(f"there is no platform {name!r}; the platforms are: {', '.join(backends())}")
+    if not is_installed(backends()[name]):
+        raise PlatformError(f"{backends()[name].modules[0]} is not installed; install hyperpar[{name}]")
+    return backends()[name]
+
+
 def is_imported(backend: Backend) -> bool:
     return sys.modules.get(backend.modules[0]) is not None
 

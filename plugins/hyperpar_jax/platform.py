@@ -21,6 +21,7 @@ _ADOPTED_TIMEOUT = 1800.0
 
 class JaxPlatform(Platform):
     name = "jax"
+    restarts_in_process = True
 
     def __init__(self) -> None:
         self._started: ExitStack | None = None
@@ -40,6 +41,17 @@ class JaxPlatform(Platform):
             placement_of.cache_clear()
             internals.forget_shardings()
             started.close()
+
+    def abandon(self) -> None:
+        if jax.distributed.is_initialized():
+            self._gatherers.clear()
+            placement_of.cache_clear()
+            internals.forget_shardings()
+            runtime.drop_backends()
+        self.stop()
+
+    def may_fork(self) -> bool:
+        return not internals.backend_is_started() and not jax.distributed.is_initialized()
 
     def membership(self) -> tuple[int, int] | None:
         coordinated = jax.distributed.is_initialized()

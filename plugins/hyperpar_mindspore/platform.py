@@ -34,6 +34,9 @@ class MindSporePlatform(Platform):
     def stop(self) -> None:
         self._runtime.stop()
 
+    def may_fork(self) -> bool:
+        return not runtime.is_communicating()
+
     def membership(self) -> tuple[int, int] | None:
         return self._runtime.membership()
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import mindspore as ms
@@ -15,7 +16,7 @@ from mindspore.mint import distributed
 
 from hyperpar.errors import PlatformError
 from hyperpar.platform import Launch
-from hyperpar_mindspore import internals
+from hyperpar_mindspore import internals, job_variables
 
 _LOOPBACK = "127.0.0.1"
 _LONGEST_TIMEOUT = 1_000_000  # MindSpore keeps some timeouts as 32-bit milliseconds
@@ -74,26 +75,20 @@ class Runtime:
         self._owned = False
 
     def _stand_in_for_msrun(self, launch: Launch) -> None:
-        host, port = launch.free_rendezvous()
-        job = {
-            "MS_WORKER_NUM": str(launch.world_size),
-            "MS_SCHED_HOST": _scheduler_address(host, launch),
-            "MS_SCHED_PORT": str(port),
-        }
-        # The launcher watches the ranks. With heartbeats, rank 0's exit would abort those that finish later.
-        os.environ.setdefault("MS_DISABLE_HEARTBEAT", "1")
-        if job["MS_SCHED_HOST"] == _LOOPBACK:  # the default pause of 3 to 5 s between polls suits large clusters
-            os.environ.setdefault("MS_RETRY_INTERVAL_LOWER", "0")
-            os.environ.setdefault("MS_RETRY_INTERVAL_UPPER", "1")
-        if launch.rank == 0:
+        has_scheduler = os.environ.get("MS_ROLE") == "MS_WORKER"  # as under `hyperpar run`
+        host, port = launch.rendezvous() if has_scheduler else launch.free_rendezvous()
+        if has_scheduler and os.environ.get("MS_WORKER_NUM") != str(launch.world_size):  # it also waits for spares
+            has_scheduler, port = False, int(os.environ.get("HYPERPAR_PORT") or port + 1)
+        job = job_variables(replace(launch, host=_scheduler_address(host, launch), port=port))
+        if launch.rank == 0 and not has_scheduler:
             _check_can_listen(job["MS_SCHED_HOST"], port)
             self._scheduler = subprocess.Popen(
                 [sys.executable, str(Path(__file__).with_name("scheduler.py")), str(os.getpid())],
-                env={"GLOG_v": "3", **os.environ, **job, "MS_ROLE": "MS_SCHED"},
+                env={"GLOG_v": "3", **os.environ, **job, "MS_ROLE": "MS_SCHED", "MS_NODE_ID": "scheduler"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )
-        os.environ.update(job, MS_ROLE="MS_WORKER", MS_NODE_ID=str(launch.rank))  # a numeric id becomes the rank
+        os.environ.update(job)
         if device_target() == "Ascend" and "DEVICE_ID" not in os.environ:
             with suppress(RuntimeError):  # the user has already chosen a device
                 ms.set_device("Ascend", launch.local_rank)

@@ -1,6 +1,16 @@
 """hyperpar's PyTorch backend. Importing this module does not import torch."""
 
-from hyperpar.platform import Backend, Platform, hookimpl
+import os
+
+from hyperpar.platform import Backend, Launch, Platform, hookimpl
+
+# Building the first optimizer imports `_dynamo`, which takes seconds.
+_PRELOAD = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
+
+
+def _variables(launch: Launch) -> dict[str, str]:
+    interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if launch.host == "127.0.0.1" else ()
+    return {"TORCHELASTIC_USE_AGENT_STORE": "True"} | {name: os.environ.get(name, "lo") for name in interfaces}
 
 
 def _create() -> Platform:
@@ -11,4 +21,4 @@ def _create() -> Platform:
 
 @hookimpl
 def hyperpar_backend() -> Backend:
-    return Backend("torch", ("torch",), _create)
+    return Backend("torch", ("torch",), _create, _PRELOAD, "hyperpar_torch.service", _variables)

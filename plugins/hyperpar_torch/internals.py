@@ -118,3 +118,21 @@ def has_custom_state_dict(optimizer: torch.optim.Optimizer) -> bool:
         or optimizer._optimizer_load_state_dict_pre_hooks
         or optimizer._optimizer_load_state_dict_post_hooks
     )
+
+
+def abort_process_groups() -> None:
+    """An orderly shutdown of NCCL would wait for ranks that are stuck."""
+    if torch.cuda.is_initialized() and "nccl" in str(torch.distributed.get_backend()):  # type: ignore[no-untyped-call]
+        torch.distributed.distributed_c10d._abort_process_group()
+    else:
+        torch.distributed.destroy_process_group()
+
+
+def forget_meshes() -> None:
+    """DTensor's caches hold meshes, and those hold their process groups."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import _redistribute, debug
+
+        debug._clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+        _redistribute._gen_transform_infos.cache_clear()
+        _redistribute.clear_redistribute_planner_cache()

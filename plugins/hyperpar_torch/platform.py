@@ -16,6 +16,7 @@ from hyperpar_torch.runtime import Runtime
 
 class TorchPlatform(Platform):
     name = "torch"
+    restarts_in_process = True
 
     def __init__(self) -> None:
         self._runtime = Runtime()
@@ -25,6 +26,15 @@ class TorchPlatform(Platform):
 
     def stop(self) -> None:
         self._runtime.stop()
+
+    def abandon(self) -> None:
+        self._runtime.abandon()
+
+    def may_fork(self) -> bool:
+        return not torch.cuda.is_initialized() and self.membership() is None  # type: ignore[no-untyped-call]
+
+    def after_fork(self) -> None:
+        torch.default_generator.seed()
 
     def membership(self) -> tuple[int, int] | None:
         return self._runtime.membership()

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from hyperpar.errors import PlatformError, name_ranks
 from hyperpar.platform import Launch
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.003
 
 
 def is_on_one_host(launch: Launch) -> bool:
@@ -31,7 +31,7 @@ def open_store(launch: Launch, timeout: timedelta) -> dist.Store:
         if is_on_one_host(launch) and (host == "localhost" or not _is_loopback(host)):
             host = "127.0.0.1"
         if launch.rank == 0:
-            _serve(host, port, os.getpid())
+            serve(host, port, os.getpid())
     shared = dist.PrefixStore("hyperpar", dist.TCPStore(host, port, is_master=False, timeout=timeout))
     attempt = _announce_attempt(shared, launch, timeout) if launch.rank == 0 else _learn_attempt(shared, launch)
     return dist.PrefixStore(attempt, shared)
@@ -55,7 +55,7 @@ def _is_loopback(host: str) -> bool:
 
 
 @cache
-def _serve(host: str, port: int, process: int) -> dist.TCPStore:
+def serve(host: str, port: int, process: int) -> dist.TCPStore:
     """Kept for the life of the process, so that a rank that starts again early never meets a closing server."""
     descriptor = None
     try:

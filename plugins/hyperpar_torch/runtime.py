@@ -1,6 +1,7 @@
 """Starts, adopts and stops `torch.distributed`, and builds groups on it."""
 
 import atexit
+import gc
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import PlatformError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.platform import Group, Launch, ProcessGroups, gather_padded
-from hyperpar_torch import rendezvous
+from hyperpar_torch import internals, rendezvous
 
 Partition = tuple[tuple[int, ...], ...]
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -65,6 +66,15 @@ class Runtime:
         self._started = self._timeout = None
         while self._variables_set:
             os.environ.pop(self._variables_set.pop(), None)
+
+    def abandon(self) -> None:
+        if dist.is_initialized():
+            internals.abort_process_groups()
+        self.stop()
+        internals.forget_meshes()
+        gc.collect()  # gloo closes its connections only when the last reference to a group goes
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.empty_cache()
 
     def _owns_world(self) -> bool:
         """False once the user has replaced our group with their own."""

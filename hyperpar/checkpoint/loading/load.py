@@ -20,6 +20,7 @@ from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.template import Template
 from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.platform.collectives import Collectives, digest
+from hyperpar.platform.lifecycle import slow_work
 
 _SUGGESTED_NAMES = 10
 
@@ -48,6 +49,7 @@ class _Findings(msgspec.Struct, array_like=True):
 class Load:
     """Creating one is collective. It checks everything that can be checked without changing the state."""
 
+    @slow_work()
     @collection_paused()
     def __init__(self, ranks: Collectives, open_source: Callable[[], Source], state: Any, options: LoadOptions) -> None:
         self._ranks, self._options = ranks, options
@@ -61,6 +63,7 @@ class Load:
         distinct = dict.fromkeys(ranks.share(findings, list(digests)))
         self._judge([msgspec.msgpack.decode(message, type=_Findings) for message in distinct])
 
+    @slow_work()
     @collection_paused()
     def run(self) -> tuple[Any, LoadReport]:
         # Objects take in what was read only when every rank's data has passed its checksums.

@@ -12,6 +12,7 @@ from hyperpar.checkpoint.saving.background import BackgroundSave
 from hyperpar.checkpoint.saving.save import Save
 from hyperpar.checkpoint.saving.snapshot import Staging
 from hyperpar.errors import HyperparError
+from hyperpar.platform import lifecycle
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.registry import job_platform
 
@@ -25,6 +26,7 @@ class PendingSave:
         self._background: BackgroundSave | None = background
         self._failure: Exception | None = None
 
+    @lifecycle.slow_work()
     def result(self) -> None:
         """Returns once the checkpoint is durable, or raises on every rank. Every rank calls it."""
         self._settle(BackgroundSave.finish)
@@ -56,6 +58,7 @@ class _Process:
 _process = _Process()
 
 
+@lifecycle.slow_work()
 def start_in_background(save: Save) -> PendingSave:
     pending = _process.pending = PendingSave(BackgroundSave(save, _process.staging))
     if not threading.main_thread().is_alive():  # called from an exit handler, so nothing would wait for it
@@ -102,6 +105,13 @@ def _finish_alone(crashed: bool) -> Exception | None:
     return pending._failure
 
 
+def _settle(crashed: bool) -> None:
+    if crashed:
+        finish_after_crash()
+    elif failure := _finish_alone(crashed=False):
+        raise failure
+
+
 def _finish_at_exit() -> None:
     if failure := _finish_alone(crashed=hasattr(sys, "last_value")):
         print(f"hyperpar: {failure}", file=sys.stderr)
@@ -120,5 +130,6 @@ def _exit_with_failure() -> None:
         os._exit(1)
 
 
+lifecycle.settlers.append(_settle)
 atexit.register(_exit_with_failure)
 os.register_at_fork(after_in_child=_process.reset)  # a data loader's worker has no part in its parent's save

@@ -25,6 +25,7 @@ from hyperpar.checkpoint.storage import Location, open_storage
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import TensorView
 from hyperpar.platform.collectives import Collectives, digest
+from hyperpar.platform.lifecycle import check_may_commit, slow_work
 
 _CACHED_PLANS = 4
 _plans: dict[tuple[Any, ...], SavePlan] = {}
@@ -60,6 +61,7 @@ class Report(msgspec.Struct, array_like=True):
 class Save:
     """Creating one is collective: it describes the state, agrees on a plan and makes the directory."""
 
+    @slow_work()
     @collection_paused()
     def __init__(self, ranks: Collectives, location: Location, state: Any, options: SaveOptions) -> None:
         self.ranks, self.options = ranks, options
@@ -86,6 +88,7 @@ class Save:
 
         ranks.together(decide)
 
+    @slow_work()
     def run(self) -> None:
         def write() -> bytes:
             self.prepare_reads()
@@ -131,6 +134,7 @@ class Save:
             save_id=self.id,
             step=self.options.step,
         )
+        check_may_commit()
         directory.commit(self.storage, manifest, self.options.overwrite)
         if self.options.after_commit is not None:
             self.options.after_commit()

@@ -1,0 +1,43 @@
+"""Joins a job with only its first ranks, leaving the rest as spares."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from hyperpar.platform.launchers import Launch
+
+
+def narrowed(launch: Launch, world_size: int) -> Launch:
+    """For a rank below `world_size`."""
+    before_this_node = launch.rank - launch.local_rank
+    local = launch.local_world_size and max(
+        launch.local_rank + 1, min(launch.local_world_size, world_size - before_this_node)
+    )
+    return replace(launch, world_size=world_size, local_world_size=local)
+
+
+def announce(launch: Launch) -> None:
+    """For code that reads torchrun's variables itself."""
+    if launch.launcher == "torchrun":
+        os.environ["WORLD_SIZE"] = str(launch.world_size)
+        if launch.local_world_size:
+            os.environ["LOCAL_WORLD_SIZE"] = str(launch.local_world_size)
+
+
+@contextmanager
+def announced(launch: Launch, whole: Launch) -> Iterator[None]:
+    announce(launch)
+    try:
+        yield
+    finally:
+        announce(whole)
+
+
+def free_ports(count: int) -> list[int]:
+    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [server.getsockname()[1] for server in servers]
+    for server in servers:
+        server.close()
+    return ports

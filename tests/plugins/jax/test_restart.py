@@ -1,0 +1,16 @@
+"""JAX jobs survive faults, under a supervisor and in process."""
+
+import sys
+
+from hyperpar.testing import run_ranks
+from tests.support.jobs import TRAINER, check_survives_faults, check_weights
+
+
+def test_faults_leave_the_weights_of_an_unbroken_run(tmp_path):
+    check_survives_faults(tmp_path, "jax")
+
+
+def test_in_process(tmp_path):
+    command = [sys.executable, TRAINER, "jax", tmp_path, "12", "--in-process", "raise:2:4", "raise:0:9"]
+    assert "attempt 1 failed: rank 0 raised ValueError" in run_ranks(command, 3, timeout=200)[0]
+    check_weights(tmp_path, 12)
