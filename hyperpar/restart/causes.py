@@ -28,7 +28,7 @@ class Cause(msgspec.Struct, frozen=True):
         return self.summary if self.rank is None else f"rank {self.rank} {self.summary}"
 
 
-def cause_of(error: BaseException, rank: int) -> Cause:
+def cause_of(error: BaseException, rank: int | None) -> Cause:
     text = "".join(traceback.format_exception_only(error)).strip()
     detail = "".join(traceback.format_exception(error))[-_MAX_DETAIL_CHARS:]
     summary, detail = (part.encode(errors="backslashreplace").decode() for part in (text.splitlines()[0][:300], detail))

@@ -126,7 +126,7 @@ class _Attempts:
         self, state: FrozenState, function: Callable[[], Any], has_spares: bool
     ) -> tuple[Any, Exception | None]:
         if has_spares:
-            self._platform.abandon()
+            self._platform.stop()
         try:
             if state.mode is Mode.INACTIVE:
                 self._initialized(state)
@@ -157,8 +157,10 @@ class _Attempts:
             _exiting_after(None if is_waiting or state.world_size == 1 else self._options.restart_timeout),
         ):
             _release(state.fn_exception)
-            self._platform.abandon()
-            if own is not None:
+            if own is None:  # others may still be receiving this rank's last message
+                self._platform.stop()
+            else:
+                self._platform.abandon()
                 lifecycle.settle(crashed=True)
                 _apply(self._options.health_check, _apply(self._options.finalize, state))
             self._start(self._launch, self._ports[0], _SPARES_PATIENCE if is_waiting else self._options.timeout)

@@ -10,7 +10,7 @@ from hyperpar import dtypes
 from hyperpar.errors import MismatchError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
+from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView, gloo
 from hyperpar_jax import internals, meshes, optimizers, pytrees, runtime
 from hyperpar_jax.arrays import view_array
 from hyperpar_jax.gather import Gatherer
@@ -44,10 +44,7 @@ class JaxPlatform(Platform):
 
     def abandon(self) -> None:
         if jax.distributed.is_initialized():
-            self._gatherers.clear()
-            placement_of.cache_clear()
-            internals.forget_shardings()
-            runtime.drop_backends()
+            gloo.break_connections()  # leaving the coordinator waits for the other ranks, which may be blocked
         self.stop()
 
     def may_fork(self) -> bool:

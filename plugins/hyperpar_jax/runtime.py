@@ -1,6 +1,5 @@
 """Starts and stops `jax.distributed` for a launcher's job."""
 
-import gc
 import glob
 import ipaddress
 import math
@@ -79,12 +78,6 @@ def _count_visible_gpus() -> int:
         if variable in os.environ:
             return len([item for item in os.environ[variable].split(",") if item.strip()])
     return len(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/sys/bus/pci/drivers/amdgpu/*:*"))
-
-
-def drop_backends() -> None:
-    """Closes the connections that other ranks may be blocked on. Leaving the coordinator waits for those ranks."""
-    jax.extend.backend.clear_backends()  # type: ignore[no-untyped-call]
-    gc.collect()
 
 
 def _leave() -> None:

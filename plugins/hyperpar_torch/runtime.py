@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyperpar.dtypes import Array
 from hyperpar.errors import PlatformError
 from hyperpar.groups import ProcessGroupConfig
-from hyperpar.platform import Group, Launch, ProcessGroups, gather_padded
+from hyperpar.platform import Group, Launch, ProcessGroups, gather_padded, gloo
 from hyperpar_torch import internals, rendezvous
 
 Partition = tuple[tuple[int, ...], ...]
@@ -69,10 +69,11 @@ class Runtime:
 
     def abandon(self) -> None:
         if dist.is_initialized():
+            gloo.break_connections()
             internals.abort_process_groups()
         self.stop()
         internals.forget_meshes()
-        gc.collect()  # gloo closes its connections only when the last reference to a group goes
+        gc.collect()
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.empty_cache()
 

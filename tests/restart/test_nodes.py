@@ -63,7 +63,7 @@ def test_nodes_join_and_a_spare_steps_in(add, tmp_path):
     sees(second := add("b", *options), "world 2 attempt 1")
     spare = add("c", *options)
     time.sleep(2)
-    assert "world" not in spare.console
+    assert not spare.events("worker_started")
     first.process.kill()
     sees(spare, "world 2 attempt 2")
     (tmp_path / "stop").touch()

@@ -65,25 +65,22 @@ def suffer(options, rank, step):
 def train(options):
     platform = hp.init(options.platform, timeout=120)
     rank, size = platform.get_rank(), platform.get_world_size()
-    if platform.name == "torch":
+    if platform.name == "torch":  # kept beyond a failed attempt, as any cache might keep it
         platform.mesh = platform.build_groups(hp.ProcessGroupConfig.flat(dp=-1)).mesh
     own = slice(rank * ROWS // size, (rank + 1) * ROWS // size)
     part = np.arange(ROWS, dtype="float32")[own].copy()
     state = {"w": hp.Sharded(part, global_shape=(ROWS,), offset=(own.start,))}
-    try:
-        with hp.Checkpointer(options.directory / "checkpoints", keep=2, every_steps=2) as checkpoints:
-            start = checkpoints.resume(state).step or 0
-            for step in range(start + 1, options.steps + 1):
-                suffer(options, rank, step)
-                part -= gradient(step, np.roll(gather(platform, part), 1))[own] / 8
-                ping()
-                if rank == 0:
-                    with open(options.directory / "steps", "a") as file:
-                        print(step, size, time.time(), start, file=file)
-                checkpoints.maybe_save(step, state)
-                time.sleep(options.pause)
-    finally:
-        platform.mesh = None
+    with hp.Checkpointer(options.directory / "checkpoints", keep=2, every_steps=2) as checkpoints:
+        start = checkpoints.resume(state).step or 0
+        for step in range(start + 1, options.steps + 1):
+            suffer(options, rank, step)
+            part -= gradient(step, np.roll(gather(platform, part), 1))[own] / 8
+            ping()
+            if rank == 0:
+                with open(options.directory / "steps", "a") as file:
+                    print(step, size, time.time(), start, file=file)
+            checkpoints.maybe_save(step, state)
+            time.sleep(options.pause)
     return rank
 
 

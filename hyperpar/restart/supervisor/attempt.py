@@ -207,7 +207,7 @@ class Attempt:
 
 def _recorded(worker: _Worker) -> Cause | None:
     with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(worker.read("cause"), type=Cause)
+        return msgspec.structs.replace(msgspec.json.decode(worker.read("cause"), type=Cause), rank=worker.rank)
     return None
 
 

@@ -57,7 +57,7 @@ def _fail(error: BaseException, records: str) -> NoReturn:
         while error.__traceback__ and _is_ours(error.__traceback__.tb_frame.f_code.co_filename):
             error.__traceback__ = error.__traceback__.tb_next
         with suppress(OSError), open(f"{records}.cause", "wb") as file:
-            file.write(msgspec.json.encode(cause_of(error, int(os.environ.get("RANK", 0)))))
+            file.write(msgspec.json.encode(cause_of(error, None)))
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()

@@ -3,7 +3,7 @@
 import sys
 
 from hyperpar.testing import run_ranks
-from tests.support.jobs import TRAINER, check_survives_faults, check_weights
+from tests.support.jobs import TRAINER, check_survives_faults, check_weights, steps
 
 
 def test_faults_leave_the_weights_of_an_unbroken_run(tmp_path):
@@ -12,5 +12,6 @@ def test_faults_leave_the_weights_of_an_unbroken_run(tmp_path):
 
 def test_in_process(tmp_path):
     command = [sys.executable, TRAINER, "jax", tmp_path, "12", "--in-process", "raise:2:4", "raise:0:9"]
-    assert "attempt 1 failed: rank 0 raised ValueError" in run_ranks(command, 3, timeout=200)[0]
+    assert [output.split()[-1] for output in run_ranks(command, 3, timeout=200)] == ["0", "1", "2"]
+    assert len({start for *_, start in steps(tmp_path)}) == 3
     check_weights(tmp_path, 12)
