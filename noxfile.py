@@ -9,7 +9,7 @@ import nox
 ROOT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 CONSTRAINTS = {"PIP_CONSTRAINT": str(ROOT / "constraints" / "frameworks.txt")}
-nox.options.sessions = ["lint", "types", "install"]
+nox.options.sessions = ["lint", "types", "docs", "install"]
 
 
 def python_with_frameworks(session: nox.Session) -> str:
@@ -38,6 +38,19 @@ def types(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Carry a real model from PyTorch to JAX to MindSpore and back."""
     session.run(python_with_frameworks(session), "examples/relay/run.py", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def docs(session: nox.Session) -> None:
+    """Build the manual; a broken link or reference fails it."""
+    session.install(*nox.project.dependency_groups(PYPROJECT, "docs"))
+    session.run("mkdocs", "build")
+
+
+@nox.session(python=False)
+def survive(session: nox.Session) -> None:
+    """Fine-tune distilgpt2, lose a worker for good, and carry on. Takes `-- OUT`."""
+    session.run(python_with_frameworks(session), "examples/survive.py", *session.posargs)
 
 
 @nox.session(python=False)

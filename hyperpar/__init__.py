@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hyperpar.checkpoint.run.resuming import StartingPoint
     from hyperpar.checkpoint.state.per_rank import PerRank
     from hyperpar.formats.convert import convert
+    from hyperpar.replanning import replan
 else:
 
     def __getattr__(name: str) -> object:
@@ -33,6 +34,7 @@ _ON_FIRST_USE = dict.fromkeys(("load", "read", "save", "save_async"), "checkpoin
     "StartingPoint": "checkpoint.run.resuming",
     "PerRank": "checkpoint.state.per_rank",
     "convert": "formats.convert",
+    "replan": "replanning",
 }
 
 __all__ = [
@@ -52,6 +54,7 @@ __all__ = [
     "load",
     "load_layout",
     "read",
+    "replan",
     "save",
     "save_async",
     "save_layout",

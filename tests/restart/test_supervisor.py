@@ -74,7 +74,8 @@ def test_a_hang_is_blamed_on_the_rank_that_is_behind(launch):
 
 
 def test_a_slot_that_keeps_failing_is_retired(launch):
-    code = "assert os.environ['HYPERPAR_SLOT'] != '1'\ntime.sleep(0.5); print('devices', os.environ['CUDA_VISIBLE_DEVICES'])"
+    code = "assert os.environ['HYPERPAR_SLOT'] != '1'\n"
+    code += "time.sleep(0.5); print('devices', os.environ['CUDA_VISIBLE_DEVICES'])"
     with launch(code, "--nproc-per-node", "2:3") as node:
         assert [event["world_size"] for event in node.ends_with(0).events("attempt_started")] == [3, 3, 2]
     assert "devices 0,2" in node.console

@@ -162,7 +162,7 @@ class Attempt:
             return Cause(at - _EXIT_LAG_SECONDS, "was pre-empted by SIGTERM", worker.rank, is_preemption=True)
         if status > 0:
             return Cause(at - _EXIT_LAG_SECONDS, f"exited with status {status}", worker.rank)
-        name = signal.Signals(-status).name if -status in iter(signal.Signals) else f"signal {-status}"
+        name = {int(number): number.name for number in signal.Signals}.get(-status, f"signal {-status}")
         # Frameworks abort when they lose a peer.
         return Cause(at - _EXIT_LAG_SECONDS, f"was killed by {name}", worker.rank, is_symptom=status == -signal.SIGABRT)
 

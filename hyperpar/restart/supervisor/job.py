@@ -1,4 +1,4 @@
-"""The state that a job's supervisors share, and its rules. Each change is made atomically, by whichever sees the need."""
+"""The state that a job's supervisors share, and its rules. Whichever sees the need makes a change, atomically."""
 
 import time
 from collections.abc import Collection
@@ -74,7 +74,7 @@ class Job(msgspec.Struct):
 
     def advance(self, options: Options, alive: Collection[str], may_start_short: bool) -> None:
         """`may_start_short` says that a first start has waited long enough for more nodes."""
-        if self.phase == "running" and self.waiting and not self.finished:
+        if self.phase == "running" and self.waiting:
             others = [node for node in self.waiting.values() if not self.has_member(node.id)]
             if others and sum(node.workers for node in _chosen([*self.members, *others], options)) > self.world_size:
                 self.phase = "draining"

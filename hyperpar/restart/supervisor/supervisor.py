@@ -140,10 +140,10 @@ class Supervisor:
             if attempt is not None and attempt.has_finished:
                 job.finish(attempt.generation, self._id)
             is_running_here = job.phase != "forming" and job.has_member(self._id)
-            if attempt is None and self._spawner.is_ready and not is_running_here and not job.is_over:
-                # A port that was free long ago may not be so now.
-                if self._id not in job.waiting or job.phase == "forming" != self._job.phase:
-                    job.waiting[self._id] = self._node(job)
+            is_free = attempt is None and self._spawner.is_ready and not is_running_here and not job.is_over
+            # A spare offers new ports for each generation, since those that were free long ago may not be so now.
+            if is_free and (self._id not in job.waiting or job.phase == "forming" != self._job.phase):
+                job.waiting[self._id] = self._node(job)
             job.advance(options, alive, has_waited)
 
         self._job = self._store.update(change)

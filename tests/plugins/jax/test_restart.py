@@ -4,6 +4,7 @@ import sys
 
 from hyperpar.testing import run_ranks
 from tests.support.jobs import TRAINER, check_survives_faults, check_weights, steps
+from tests.support.replanned import check_replans
 
 
 def test_faults_leave_the_weights_of_an_unbroken_run(tmp_path):
@@ -15,3 +16,7 @@ def test_in_process(tmp_path):
     assert [output.split()[-1] for output in run_ranks(command, 3, timeout=200)] == ["0", "1", "2"]
     assert len({start for *_, start in steps(tmp_path)}) == 3
     check_weights(tmp_path, 12)
+
+
+def test_a_job_replans_when_it_loses_a_worker(tmp_path):
+    check_replans(tmp_path, "jax")

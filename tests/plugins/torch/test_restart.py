@@ -11,6 +11,7 @@ from hyperpar.platform.narrowing import free_ports
 from hyperpar.testing import run_ranks
 from tests.support import chaos
 from tests.support.jobs import TRAINER, Node, Redis, check_survives_faults, check_weights, steps, wait_until
+from tests.support.replanned import check_replans
 
 PLAIN = """
 import pathlib, sys, time
@@ -80,3 +81,7 @@ def test_in_process_with_a_spare(tmp_path):
 def test_in_process_a_permanent_failure_ends_every_rank(tmp_path):
     with pytest.raises(Exception, match="max_failures=3"):
         run_ranks([sys.executable, TRAINER, "torch", tmp_path, "8", "--in-process", "raise:1:always"], 2, timeout=200)
+
+
+def test_a_job_replans_when_it_loses_a_worker(tmp_path):
+    check_replans(tmp_path, "torch")

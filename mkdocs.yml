@@ -1,0 +1,17 @@
+site_name: hyperpar
+strict: true
+theme: { name: readthedocs, highlightjs: false }
+validation: { anchors: warn, omitted_files: warn }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: { show_root_heading: true, show_if_no_docstring: true, show_source: false, filters: ["!^_"] }
+nav:
+  - index.md
+  - Checkpoints: [checkpoints.md, runs.md, optimizers.md, rules.md, storage.md, migration.md]
+  - Planning and recovery: [planner.md, cost-model.md, restarts.md, replanning.md]
+  - Frameworks: [torch.md, jax.md, mindspore.md, launchers.md, support.md]
+  - Reference: [groups.md, layouts.md, format.md, performance.md, api.md]
+  - Contributing: [architecture.md, plugins.md, development.md]
