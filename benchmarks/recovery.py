@@ -8,7 +8,7 @@ from statistics import median
 
 import click
 
-from hyperpar.platform.narrowing import free_ports
+from hyperpar.platform.addresses import free_ports
 
 TRAINER = Path(__file__).parents[1] / "tests" / "support" / "trainer.py"
 RANKS = {"torch": 4, "jax": 3, "mindspore": 2}
@@ -37,7 +37,7 @@ def main(frameworks: list[str]) -> None:
         own = ["hyperpar", "run", "--platform", platform, "--backoff", "0"]
         torchrun = ["torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", str(*free_ports(1))]
         forked, *others = (seconds(launcher, platform) for launcher in (own, [*own, "--no-fork"], torchrun))
-        cells = " | ".join(f"{other:.1f} s, {other / forked:.0f}x" for other in others)
+        cells = " | ".join(f"{other:.1f} s, {other / forked:.1f}x" for other in others)
         click.echo(f"| {platform} | {RANKS[platform]} | {forked:.2f} s | {cells} |")
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.planner.parsers.documents import parse_toml, read_text
+from hyperpar.text_files import parse_toml, read_text
 
 T = TypeVar("T")
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]

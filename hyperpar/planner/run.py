@@ -11,6 +11,7 @@ from hyperpar.planner.model import Model
 
 MAX_DEVICES = 1 << 20
 MAX_STAGES = 1024
+_ENDS = 2  # the embedding and the head may each have a stage
 Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_DEVICES)]
 Stages = Annotated[int, msgspec.Meta(ge=1, le=MAX_STAGES)]
 Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
@@ -126,6 +127,8 @@ def faults(model: Model, run: Run) -> list[str]:
         found.append(f"dp_shard {run.dp_shard} does not divide dp {run.dp} x cp {run.cp}")
     if run.vpp > 1 and run.pp == 1:
         found.append(f"vpp {run.vpp} needs more than one pipeline stage")
+    if run.pp * run.vpp > (layers := sum(len(module.layers) for module in model.modules)) + _ENDS:
+        found.append(f"pp {run.pp} x vpp {run.vpp} is too many for {layers} layers")
     if run.seq_len % run.cp:
         found.append(f"cp {run.cp} does not divide the sequence length {run.seq_len}")
     blocks = model.distinct_blocks

@@ -17,11 +17,12 @@ from hyperpar.planner.cost.stages import Pipeline
 from hyperpar.planner.hardware import Catalog, Hardware
 from hyperpar.planner.model import Model
 from hyperpar.planner.parsers import megatron, read_config
-from hyperpar.planner.parsers.documents import Section, read_text
+from hyperpar.planner.parsers.documents import Section
 from hyperpar.planner.parsers.shell import flags_of
 from hyperpar.planner.partition import partitions_of
 from hyperpar.planner.run import Run, complete_run
 from hyperpar.planner.transformer import Experts, Latent, Layer, language_model
+from hyperpar.text_files import read_text
 
 MAX_TABLE_BYTES = 64 << 20
 _ASSUMED_VOCABULARY = 32000

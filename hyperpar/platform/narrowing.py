@@ -1,7 +1,6 @@
 """Joins a job with only its first ranks, leaving the rest as spares."""
 
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -33,11 +32,3 @@ def announced(launch: Launch, whole: Launch) -> Iterator[None]:
         yield
     finally:
         announce(whole)
-
-
-def free_ports(count: int) -> list[int]:
-    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [server.getsockname()[1] for server in servers]
-    for server in servers:
-        server.close()
-    return ports

@@ -16,8 +16,9 @@ import msgspec
 
 from hyperpar.errors import InvalidValueError, PlatformError
 from hyperpar.platform import Platform, get_platform, init, lifecycle
+from hyperpar.platform.addresses import free_ports
 from hyperpar.platform.launchers import Launch, detect_launch
-from hyperpar.platform.narrowing import announced, free_ports, narrowed
+from hyperpar.platform.narrowing import announced, narrowed
 from hyperpar.restart.assignment import with_active_size
 from hyperpar.restart.causes import Cause, cause_of, first_cause
 from hyperpar.restart.policy import Compose, RestartAbort, RetryController

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -11,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from hyperpar.errors import HyperparError
+from hyperpar.platform.addresses import free_ports
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3.0
@@ -54,12 +54,6 @@ def run_ranks(
         raise HyperparError("\n".join([f"the job {problem}", *reports]))
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
 def _wait(processes: list[subprocess.Popen[bytes]], timeout: float) -> list[int | None]:
     deadline = time.monotonic() + timeout
     while True:
@@ -75,3 +69,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def free_port() -> int:
+    return free_ports(1)[0]

@@ -1,7 +1,6 @@
 """Starts and stops `jax.distributed` for a launcher's job."""
 
 import glob
-import ipaddress
 import math
 import os
 import socket
@@ -14,6 +13,7 @@ import jax.extend.backend
 
 from hyperpar.errors import PlatformError
 from hyperpar.platform import Launch
+from hyperpar.platform.addresses import is_loopback
 from hyperpar_jax import internals
 
 _POLL_SECONDS = 0.01
@@ -30,9 +30,9 @@ def join(launch: Launch, timeout: float) -> ExitStack:
         )
     host, port = launch.free_rendezvous()
     host = host.strip("[]")
-    if host == "localhost" or (launch.local_world_size == launch.world_size and not _is_loopback(host)):
+    if host == "localhost" or (launch.local_world_size == launch.world_size and not is_loopback(host)):
         host = "127.0.0.1"
-    local = _is_loopback(host)
+    local = is_loopback(host)
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     if launch.rank == 0:
         _check_port_is_free(host if local else "", port)
@@ -84,14 +84,6 @@ def _leave() -> None:
     jax.distributed.shutdown()  # type: ignore[no-untyped-call]
     internals.forget_coordinated_place()
     jax.extend.backend.clear_backends()  # type: ignore[no-untyped-call]
-
-
-def _is_loopback(host: str) -> bool:
-    """Names are not looked up: many machines map their own name to a loopback address."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _check_port_is_free(host: str, port: int) -> None:

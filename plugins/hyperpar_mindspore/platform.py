@@ -35,7 +35,8 @@ class MindSporePlatform(Platform):
         self._runtime.stop()
 
     def may_fork(self) -> bool:
-        return not runtime.is_communicating()
+        """What importing starts on Ascend is not known."""
+        return runtime.device_target() == "CPU" and not runtime.is_communicating()
 
     def membership(self) -> tuple[int, int] | None:
         return self._runtime.membership()

@@ -1,6 +1,5 @@
 """Starts and stops MindSpore's communication: HCCL on Ascend, MCCL on CPU."""
 
-import ipaddress
 import math
 import os
 import socket
@@ -16,6 +15,7 @@ from mindspore.mint import distributed
 
 from hyperpar.errors import PlatformError
 from hyperpar.platform import Launch
+from hyperpar.platform.addresses import is_loopback
 from hyperpar_mindspore import internals, job_variables
 
 _LOOPBACK = "127.0.0.1"
@@ -63,7 +63,7 @@ class Runtime:
         _set_timeouts(timeout)
         if launch.launcher != "msrun":
             self._stand_in_for_msrun(launch)
-        if _is_loopback(os.environ.get("MS_SCHED_HOST", "")):
+        if is_loopback(os.environ.get("MS_SCHED_HOST", "")):
             os.environ.setdefault("MS_WORKER_IP", _LOOPBACK)
         self._attempted = True
         self._join(launch)
@@ -131,13 +131,6 @@ def _scheduler_address(host: str, launch: Launch) -> str:
         return socket.gethostbyname(host)
     except OSError as error:
         raise PlatformError(f"MindSpore needs an IPv4 address for {host!r} ({error}); set MASTER_ADDR") from error
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def _check_can_listen(address: str, port: int) -> None:

@@ -4,9 +4,6 @@ import os
 
 from hyperpar.platform import Backend, Launch, Platform, hookimpl
 
-# Building the first optimizer imports `_dynamo`, which takes seconds.
-_PRELOAD = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
-
 
 def _variables(launch: Launch) -> dict[str, str]:
     interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if launch.host == "127.0.0.1" else ()
@@ -21,4 +18,4 @@ def _create() -> Platform:
 
 @hookimpl
 def hyperpar_backend() -> Backend:
-    return Backend("torch", ("torch",), _create, _PRELOAD, "hyperpar_torch.service", _variables)
+    return Backend("torch", ("torch",), _create, ("hyperpar_torch.preload",), "hyperpar_torch.service", _variables)

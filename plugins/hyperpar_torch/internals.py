@@ -1,7 +1,9 @@
 """Everything we use that PyTorch keeps private. A test exercises each name against the installed release."""
 
+import os
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -136,3 +138,18 @@ def forget_meshes() -> None:
         debug._clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
         _redistribute._gen_transform_infos.cache_clear()
         _redistribute.clear_redistribute_planner_cache()
+
+
+def import_slow_modules() -> None:
+    """Building the first optimizer imports `_dynamo`, which takes seconds."""
+    for name in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"):
+        import_module(name)
+
+
+def fork_would_lose_cuda() -> bool:
+    """Even counting devices can cause that, and only a forked process is told."""
+    if torch.version.cuda is None and torch.version.hip is None:
+        return False
+    if (child := os.fork()) == 0:
+        os._exit(int(torch.cuda._is_in_bad_fork()))
+    return os.waitpid(child, 0)[1] != 0

@@ -31,7 +31,7 @@ class TorchPlatform(Platform):
         self._runtime.abandon()
 
     def may_fork(self) -> bool:
-        return not torch.cuda.is_initialized() and self.membership() is None  # type: ignore[no-untyped-call]
+        return self.membership() is None and not internals.fork_would_lose_cuda()
 
     def after_fork(self) -> None:
         torch.default_generator.seed()

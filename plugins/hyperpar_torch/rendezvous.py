@@ -3,7 +3,6 @@
 # PyTorch documents its stores, but does not export them to type checkers.
 # mypy: disable-error-code="attr-defined, name-defined"
 
-import ipaddress
 import os
 import socket
 import time
@@ -15,12 +14,13 @@ import torch.distributed as dist
 
 from hyperpar.errors import PlatformError, name_ranks
 from hyperpar.platform import Launch
+from hyperpar.platform.addresses import is_loopback
 
 _POLL_SECONDS = 0.003
 
 
 def is_on_one_host(launch: Launch) -> bool:
-    return launch.world_size in (1, launch.local_world_size) or _is_loopback(_address(launch)[0])
+    return launch.world_size in (1, launch.local_world_size) or is_loopback(_address(launch)[0])
 
 
 def open_store(launch: Launch, timeout: timedelta) -> dist.Store:
@@ -28,7 +28,7 @@ def open_store(launch: Launch, timeout: timedelta) -> dist.Store:
         return dist.HashStore()
     host, port = _address(launch)
     if not _agent_has_store(launch):
-        if is_on_one_host(launch) and (host == "localhost" or not _is_loopback(host)):
+        if is_on_one_host(launch) and (host == "localhost" or not is_loopback(host)):
             host = "127.0.0.1"
         if launch.rank == 0:
             serve(host, port, os.getpid())
@@ -46,20 +46,12 @@ def _address(launch: Launch) -> tuple[str, int]:
     return launch.rendezvous() if launch.launcher == "torchrun" else launch.free_rendezvous()
 
 
-def _is_loopback(host: str) -> bool:
-    """Resolves no names: many hosts map their own name to a loopback address."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 @cache
 def serve(host: str, port: int, process: int) -> dist.TCPStore:
     """Kept for the life of the process, so that a rank that starts again early never meets a closing server."""
     descriptor = None
     try:
-        if _is_loopback(host):  # left to itself, TCPStore listens on every interface
+        if is_loopback(host):  # left to itself, TCPStore listens on every interface
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             descriptor = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN).detach()
         return dist.TCPStore(

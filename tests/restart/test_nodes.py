@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from hyperpar.platform.narrowing import free_ports
+from hyperpar.platform.addresses import free_ports
 from tests.support.chaos import send
 from tests.support.jobs import Node, Redis, wait_until
 

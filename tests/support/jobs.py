@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import hyperpar as hp
-from hyperpar.platform.narrowing import free_ports
+from hyperpar.platform.addresses import free_ports
 from tests.support import trainer
 
 TRAINER = trainer.__file__

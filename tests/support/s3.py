@@ -4,12 +4,10 @@ import atexit
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,15 +15,12 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from hyperpar.platform.addresses import free_ports
+
 BUCKET = "checkpoints"
 KEY, SECRET = "dummy-key", "dummy-secret"
 _PORT_OPTIONS = [f"{service}.port{kind}" for service in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
 _START_SECONDS = 90
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def client(endpoint):

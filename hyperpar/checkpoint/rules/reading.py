@@ -2,7 +2,6 @@
 
 import operator
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,7 +13,8 @@ from hyperpar.checkpoint.rules.joining import Fuse, Stack
 from hyperpar.checkpoint.rules.merging import Merge
 from hyperpar.checkpoint.rules.naming import Offset, Rename
 from hyperpar.checkpoint.rules.splitting import Flat, Interleave, Split, Unstack
-from hyperpar.errors import InvalidValueError, NotFoundError, StorageError
+from hyperpar.errors import InvalidValueError
+from hyperpar.text_files import parse_toml, read_text
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -63,23 +63,8 @@ def _as_builtin(value: Any) -> Any:
 
 
 def _read_file(path: str) -> Rules:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except FileNotFoundError:
-        raise NotFoundError(f"there is no rules file at {path}") from None
-    except OSError as error:
-        raise StorageError(f"cannot read the rules file {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InvalidValueError(f"the rules file {path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        tables = msgspec.convert(tomllib.loads(text), _File).rule
-    except (ValueError, msgspec.ValidationError, RecursionError) as error:
-        raise InvalidValueError(f"{path} is not a UTF-8 TOML file of [[rule]] tables: {error}") from None
+        tables = msgspec.convert(parse_toml(read_text(path, MAX_FILE_BYTES), path), _File).rule
+    except msgspec.ValidationError as error:
+        raise InvalidValueError(f"{path} is not a TOML file of [[rule]] tables: {error}") from None
     return _checked(tables, f" in {path}")

@@ -63,10 +63,6 @@ class Columns:
         return np.where(self.sequence_parallel, self.tp, 1)
 
     @property
-    def expert_dp(self) -> Column:
-        return np.maximum(1, self.dp * self.cp * self.tp / (self.ep * self.etp))
-
-    @property
     def expert_shard(self) -> Column:
         return np.maximum(1, self.dp_shard * self.tp / (self.ep * self.etp))
 

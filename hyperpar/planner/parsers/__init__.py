@@ -8,9 +8,10 @@ from typing import Any
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.planner.parsers import huggingface, maxtext, megatron, mindformers, mindspeed, torchtitan
-from hyperpar.planner.parsers.documents import Config, Parser, Section, parse_json, parse_toml, parse_yaml, read_text
+from hyperpar.planner.parsers.documents import Config, Parser, Section, parse_json, parse_yaml
 from hyperpar.planner.parsers.shell import flags_of, script_words
 from hyperpar.platform.plugins import installed_plugins
+from hyperpar.text_files import parse_toml, read_text
 
 BUILT_IN = [
     Parser("MindFormers", mindformers.recognises, mindformers.parse),

@@ -2,18 +2,15 @@
 
 import json
 import math
-import os
 import re
-import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hyperpar.errors import InvalidValueError, NotFoundError, StorageError
+from hyperpar.errors import InvalidValueError
 from hyperpar.planner.model import Model
 
-MAX_CONFIG_BYTES = 1 << 20
 MAX_LAYERS = 10_000
 _MAX_SIZE = 1 << 32
 _MAX_LENIENT_BYTES = 256 << 10  # the lenient JSON parser is slow
@@ -146,25 +143,6 @@ class Parser:
     """Takes the file's top table (for a script, its flags), and the flags of the launch script, if one was given."""
 
 
-def read_text(path: str | os.PathLike[str], limit: int = MAX_CONFIG_BYTES) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(limit + 1)
-    except FileNotFoundError:
-        raise NotFoundError(f"there is no file at {path}") from None
-    except OSError as error:
-        raise StorageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > limit:
-        raise InvalidValueError(f"{path} is larger than the limit of {limit >> 20} MiB; is it the right file?")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # only names and comments can be other than ASCII
-    if "\0" in text or not text.strip():
-        raise InvalidValueError(f"{path} is {'not text' if text.strip() else 'empty'}; is it the right file?")
-    return re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
-
-
 def parse_json(text: str, path: str) -> Any:
     try:
         try:
@@ -177,18 +155,6 @@ def parse_json(text: str, path: str) -> Any:
             return json5.loads(re.sub(r"(?m)^\s*#.*", "", text), object_pairs_hook=_table)
     except (ValueError, RecursionError) as error:
         raise InvalidValueError(f"{path} is not valid JSON: {str(error).replace('<string>:', 'line ')}") from None
-
-
-def parse_toml(text: str, path: str) -> Any:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidValueError(f"{path} is not valid TOML: {error}") from None
 
 
 def parse_yaml(text: str, path: str) -> Any:

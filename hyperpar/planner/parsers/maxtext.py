@@ -7,8 +7,9 @@ from typing import Any
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.planner.model import Model
-from hyperpar.planner.parsers.documents import MAX_LAYERS, Config, Section, parse_yaml, read_text
+from hyperpar.planner.parsers.documents import MAX_LAYERS, Config, Section, parse_yaml
 from hyperpar.planner.transformer import Experts, Latent, Layer, language_model
+from hyperpar.text_files import read_text
 
 _AXES = {"tp": ("tensor", "tensor_sequence"), "pp": ("pipeline",), "cp": ("context", "sequence"), "ep": ("expert",)}
 _PAIRED_BLOCKS = ("gemma2",)  # a "layer" there is a local and a global one

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from hyperpar.platform.narrowing import free_ports
+from hyperpar.platform.addresses import free_ports
 from hyperpar.platform.registry import backend_named
 from hyperpar.restart.causes import Cause
 from hyperpar.restart.supervisor.attempt import Attempt

@@ -4,12 +4,10 @@ import ast
 import inspect
 from importlib import import_module
 
-import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
 import hyperpar as hp
-import hyperpar_torch
 from hyperpar_torch import internals
 
 
@@ -17,7 +15,7 @@ def classes_named_by_text():
     for node in ast.walk(ast.parse(inspect.getsource(internals))):
         items = node.args if isinstance(node, ast.Call) else node.elts if isinstance(node, ast.Tuple) else []
         texts = [item.value for item in items if isinstance(item, ast.Constant) and isinstance(item.value, str)]
-        if len(texts) > 1 and texts[0].startswith("torch."):
+        if len(texts) > 1 and texts[0].startswith("torch.") and "." not in texts[1]:
             yield texts[0], texts[1]
 
 
@@ -27,9 +25,9 @@ def test_the_classes_that_are_recognised_by_name_exist():
     assert all(map(inspect.isclass, found))
 
 
-@pytest.mark.parametrize("name", hyperpar_torch.hyperpar_backend().preload)
-def test_the_preloaded_modules_exist(name):
-    assert import_module(name).__name__ == name
+def test_what_forking_relies_on_exists():
+    internals.import_slow_modules()
+    assert torch.cuda._is_in_bad_fork() is False
 
 
 def test_modules_and_optimizers_show_their_hooks():

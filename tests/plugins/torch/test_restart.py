@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from hyperpar.platform.narrowing import free_ports
+from hyperpar.platform.addresses import free_ports
 from hyperpar.testing import run_ranks
 from tests.support import chaos
 from tests.support.jobs import TRAINER, Node, Redis, check_survives_faults, check_weights, steps, wait_until
