@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 
+import fsspec
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
 import hyperpar as hp
+from hyperpar.checkpoint.naming import CosmosNaming
 from hyperpar.checkpoint.rules import Cast, Fuse, Transpose
 from hyperpar.cli import main
 
@@ -94,6 +96,25 @@ def test_a_bad_shard_is_named(model, change, cause, index):
         (model / "model.safetensors.index.json").unlink()
     with pytest.raises(hp.HyperparError, match=f"{shard.name}.*{cause}"):
         hp.read(model)
+
+
+def test_other_formats_are_read_from_an_object_store(model, tmp_path):
+    url = f"memory://{tmp_path.name}"
+    for form in ("hf", "dcp", "mindspore"):
+        hp.convert(model, tmp_path / form, to=form)
+        fsspec.filesystem("memory").put(str(tmp_path / form), f"{url}/{form}", recursive=True)
+        hp.convert(f"{url}/{form}", f"{url}/from-{form}")
+        assert lists(hp.read(f"{url}/from-{form}")) == lists(ARRAYS)
+
+
+def test_a_cosmos_run_keeps_files_that_it_did_not_write(tmp_path):
+    with hp.Checkpointer(tmp_path, keep=1, naming=CosmosNaming(hp.get_platform("numpy"))) as checkpoints:
+        checkpoints.save(1, {"model": ARRAYS}, wait=True)
+        (tmp_path / "iter_000000001_ema.pt").touch()
+        checkpoints.save(2, {"model": ARRAYS})
+    kept = ["iter_000000001_ema.pt", "iter_000000002.pt", "iter_000000002_model.pt"]
+    assert sorted(path.name for path in tmp_path.glob("*.pt")) == kept
+    assert hp.read(tmp_path)["model.b"].tolist() == ARRAYS["b"].tolist()
 
 
 def test_an_index_cannot_point_outside(model):

@@ -38,6 +38,28 @@ def test_gpt2_goes_to_tensor_parallel_ranks_to_orbax_and_back(tmp_path):
     assert generated(tmp_path / "back") == generated(tmp_path / "direct") == generated(original)
 
 
+def test_a_whole_run_passes_through_orbax_and_dcp(tmp_path):
+    def build(steps):
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        state = {"model": model, "optimizer": optimizer, "schedule": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+        for _ in range(steps):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            state["schedule"].step()
+        return state
+
+    hp.save(tmp_path / "own", original := build(2))
+    for form in ("orbax", "dcp"):
+        hp.convert(tmp_path / "own", tmp_path / form, to=form)
+        loaded = hp.load(tmp_path / form, build(0))
+        assert repr(loaded["optimizer"].state_dict()["param_groups"]) == repr(
+            original["optimizer"].state_dict()["param_groups"]
+        )
+        torch.testing.assert_close(*(state["optimizer"].state_dict()["state"] for state in (loaded, original)))
+        assert loaded["schedule"].state_dict() == original["schedule"].state_dict()
+
+
 def test_optax_moments_in_orbax_go_into_torch(tmp_path):
     adam, params = optax.adam(0.1), {"w": jax.numpy.ones(3)}
     _, state = adam.update({"w": jax.numpy.arange(3.0)}, adam.init(params))

@@ -126,6 +126,12 @@ def test_faults_are_named(write, config, message):
         placed(write(config))
 
 
+def test_yaml_aliases_that_multiply_are_refused(write):
+    levels = [f"k{n}: &k{n} {{{', '.join(f'{key}: *k{n - 1}' for key in 'abcdefgh')}}}" for n in range(1, 14)]
+    with pytest.raises(hp.HyperparError, match="limit of 1000 tables"):
+        planner.read_config(write("\n".join(["k0: &k0 {a: 1}", *levels]), "many.yaml"))
+
+
 def test_a_part_without_sizes_is_listed_until_it_is_given_them(write, run):
     path = write(multimodal(encoder={"ffn_hidden_size": None}))
     described = json.loads(run("describe", path, "--json").stdout)

@@ -50,6 +50,8 @@ class CosmosSteps(Steps):
     def __init__(self, storage: Storage, naming: CosmosNaming) -> None:
         super().__init__(storage)
         self._naming = naming
+        self._own_keys: set[str] = set()
+        """Files of other keys are someone else's, and are never removed."""
 
     def name(self, step: int) -> str:
         return str(CosmosFile(step))
@@ -92,6 +94,7 @@ class CosmosSteps(Steps):
                 options.after_commit()
 
         trees = ranks.together(describe)
+        self._own_keys |= trees.keys()
         holder = _Whole({key_of(self._naming.file(step, key)): tree for key, tree in trees.items()})
         rules = (self._window(ranks, holder), *options.rules)
         return Save(
@@ -146,7 +149,8 @@ class CosmosSteps(Steps):
 
     def _remove_files(self, step: int) -> None:
         self.storage.delete([self.name(step)])
-        self.storage.delete([str(file) for file in listed(self.storage) if file.iteration == step])
+        own = [file for file in listed(self.storage) if file.iteration == step and file.key in self._own_keys]
+        self.storage.delete(list(map(str, own)))
 
     def _export(self, step: int) -> None:
         source, staging = NativeSource(self._staging(step)), Path(self._staging(step).location)

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from hyperpar import dtypes
+from hyperpar.checkpoint.format.manifest import Origin, Step
 from hyperpar.checkpoint.source import Source, StoredTensor
 from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import DamagedError, UnsupportedFormatError
@@ -16,6 +17,7 @@ from hyperpar.formats.orbax.arrays import ChunkCache, array_spec, reading, tenso
 from hyperpar.layout import Box
 
 TREE, CHECKPOINT, STRINGS = "_METADATA", "_CHECKPOINT_METADATA", "_strings.json"
+SEQUENCE, DICT = 1, 2
 _ARRAYS = "array_metadatas/process_0"
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _UNCHECKED = "Orbax keeps no checksums of array data, so a changed value is noticed only if it breaks decompression"
@@ -23,6 +25,12 @@ _UNCHECKED = "Orbax keeps no checksums of array data, so a changed value is noti
 
 class _Key(msgspec.Struct):
     key: str | int
+    key_type: int = DICT
+
+    @property
+    def step(self) -> Step:
+        is_index = self.key_type == SEQUENCE and str(self.key).isdecimal()
+        return ("list", int(self.key)) if is_index else ("dict", str(self.key))
 
 
 class _Value(msgspec.Struct):
@@ -96,10 +104,14 @@ def _add_tree(source: ChunkedSource, storage: Storage, prefix: str) -> None:
     files, cache, opening = Files(storage), ChunkCache(), {}
     tree, ocdbt = files.json(TREE, _Tree), storage.size("manifest.ocdbt") is not None
     strings = files.json(STRINGS, dict[str, str]) if storage.size(STRINGS) is not None else {}
-    generators = _key_generators(files)
+    generators, origins = _key_generators(files), dict(source.origins)
+    source.origins = origins
     context = tensorstore().Context({"cache_pool": {"total_bytes_limit": 1 << 20}})
     for leaf in tree.tree_metadata.values():
         name, kind = ".".join(str(key.key) for key in leaf.key_metadata), leaf.value_metadata.value_type
+        if any(key.key_type == SEQUENCE for key in leaf.key_metadata) and name not in generators:
+            item: list[Step] = [("dict", prefix.removesuffix("."))] if prefix else []
+            origins[prefix + name] = Origin([*item, *(key.step for key in leaf.key_metadata)])
         if kind == "string" and name in strings:
             source.values[prefix + name] = strings[name]
         elif not leaf.value_metadata.skip_deserialize:

@@ -15,10 +15,9 @@ from hyperpar.checkpoint.state.nests import nest_of
 from hyperpar.errors import StorageError, UnsupportedFormatError
 from hyperpar.formats.chunks import SLAB_BYTES, slabs_of
 from hyperpar.formats.orbax.arrays import array_spec, tensorstore
-from hyperpar.formats.orbax.reading import CHECKPOINT, STRINGS, TREE
+from hyperpar.formats.orbax.reading import CHECKPOINT, DICT, SEQUENCE, STRINGS, TREE
 from hyperpar.layout import Box, Shape
 
-_SEQUENCE, _DICT = 1, 2
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _EMPTY = {type(None): "None", dict: "Dict", list: "List", tuple: "Tuple"}
 
@@ -76,7 +75,7 @@ def _leaves(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:
     if isinstance(node, dict) and node:
         is_list = set(map(str, node)) == set(map(str, range(len(node))))
         for key, child in node.items():
-            yield from _leaves(child, (*keys, (str(key), _SEQUENCE if is_list else _DICT)))
+            yield from _leaves(child, (*keys, (str(key), SEQUENCE if is_list else DICT)))
     elif type(node) in (list, tuple) and node:
         yield from _leaves(dict(enumerate(node)), keys)
     else:

@@ -1,6 +1,7 @@
 """MindSpeed-MM's JSON: finds the modules, puts them in the order that data flows, and reads the run."""
 
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from hyperpar.errors import InvalidValueError
@@ -10,6 +11,7 @@ from hyperpar.planner.parsers.documents import Config, MissingSize, Section, tab
 
 _SIGNS = (*modules.LAYER_KEYS, "hidden_size", "model_id")
 _NO_WEIGHTS = ("diffusion.", "tmp.", "patch.", "tokenizer.", "loss_cfg.")
+_MAX_TABLES = 1000
 _ORDER = ("ae", "text_encoder", "vision", "image", "video", "audio")
 _TMP = {"mbs": "micro_batch", "seqlen": "seq_len", "gbs": "global_batch"} | {
     name: name for name in ("pp", "dp", "tp", "cp", "vpp", "ep", "etp")
@@ -43,10 +45,11 @@ def parse(top: Section, launch: Section) -> Config:
 
 def _module_tables(top: Section) -> list[Section]:
     """A table that holds other modules is none itself, unless it has sizes of its own."""
+    tables = list(islice(tables_in(top), _MAX_TABLES + 1))
+    if len(tables) > _MAX_TABLES:
+        raise InvalidValueError(f"{top.file} has more than the limit of {_MAX_TABLES} tables")
     found = [
-        table
-        for table in tables_in(top)
-        if any(key in table for key in _SIGNS) and not table.path.startswith(_NO_WEIGHTS)
+        table for table in tables if any(key in table for key in _SIGNS) and not table.path.startswith(_NO_WEIGHTS)
     ]
     inner = [
         table for table in found if not any(other.path.startswith(table.path) for other in found if other is not table)

@@ -140,7 +140,7 @@ def test_linen_train_state(path):
 
     state = jax.jit(build)()
     hp.save(path, state)
-    assert set(hp.read(path)) >= {"step", "params.kernel", "opt_state.0.mu.kernel", "opt_state.0.count"}
+    assert set(hp.read(path)) >= {"step", "params.kernel", "opt_state.exp_avg.kernel", "opt_state.step.kernel"}
     assert set(names(state)) == {name for name, value in hp.read(path).items() if isinstance(value, np.ndarray)}
     loaded = hp.load(path, jax.eval_shape(build))
     assert jax.tree.structure(loaded) == jax.tree.structure(state)

@@ -36,7 +36,7 @@ def test_a_torchrun_script_runs_unchanged_on_loopback_alone(tmp_path):
         wait_until(lambda: node.console.count("sum 2.0") == 2)
         sockets = [own for process in node.family() for own in process.net_connections()]
         assert {own.laddr.ip for own in sockets if own.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-        assert "torch/lib" not in str(node.process.memory_maps())
+        assert "libtorch" not in str(node.process.memory_maps())
         (tmp_path / "stop").touch()
         assert len({line for line in node.ends_with(0).console.splitlines() if "sum" in line}) == 2
 
