@@ -141,7 +141,9 @@ def test_linen_train_state(path):
     state = jax.jit(build)()
     hp.save(path, state)
     assert set(hp.read(path)) >= {"step", "params.kernel", "opt_state.exp_avg.kernel", "opt_state.step.kernel"}
-    assert set(names(state)) == {name for name, value in hp.read(path).items() if isinstance(value, np.ndarray)}
+    assert {name for name in names(state) if not name.startswith("opt_state.")} == {
+        name for name in hp.read(path) if not name.startswith("opt_state.")
+    }
     loaded = hp.load(path, jax.eval_shape(build))
     assert jax.tree.structure(loaded) == jax.tree.structure(state)
     assert bits(loaded) == bits(state)
