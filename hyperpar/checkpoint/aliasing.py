@@ -7,6 +7,7 @@ from hyperpar.checkpoint.format.manifest import Origin
 from hyperpar.checkpoint.source import Part, Source
 from hyperpar.dtypes import Array
 from hyperpar.layout import Box
+from hyperpar.platform import Parts
 
 
 class Aliased(Source):
@@ -39,6 +40,9 @@ class Aliased(Source):
 
     def read_into(self, name: str, box: Box, out: Array) -> None:
         self._source.read_into(self._names[name], box, out)
+
+    def read_together(self, name: str, parts: Parts) -> None:
+        self._source.read_together(self._names[name], parts)
 
     def parts(self, name: str) -> Iterable[Part]:
         return self._source.parts(self._names[name])

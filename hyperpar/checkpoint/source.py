@@ -12,6 +12,7 @@ from hyperpar import dtypes
 from hyperpar.checkpoint.format.manifest import Origin
 from hyperpar.dtypes import Array
 from hyperpar.layout import Box, Shape
+from hyperpar.platform import Parts
 
 
 class StoredTensor(NamedTuple):
@@ -66,6 +67,10 @@ class Source(ABC):
     @abstractmethod
     def find_damage(self) -> Iterator[str]:
         """Reads everything, and describes each fault."""
+
+    def read_together(self, name: str, parts: Parts) -> None:
+        for box, out in parts:
+            self.read_into(name, box, out)
 
     def merged(self, rules: Sequence[Any], ignore: Callable[[str], bool]) -> "Source":
         """Itself, unless it holds ranks' parts that only rules can join."""

@@ -7,7 +7,7 @@ from hyperpar.platform.padding import gather_padded
 from hyperpar.platform.protocol import Group, Platform, ProcessGroups
 from hyperpar.platform.registry import get_platform, init
 from hyperpar.platform.sharded import Sharded
-from hyperpar.platform.views import Branch, Fill, TensorView
+from hyperpar.platform.views import Branch, Fill, Parts, TensorView
 
 __all__ = [
     "Backend",
@@ -17,6 +17,7 @@ __all__ = [
     "Launch",
     "OptimizerView",
     "ParameterState",
+    "Parts",
     "Platform",
     "ProcessGroups",
     "Progress",

@@ -1,7 +1,7 @@
 """How a backend shows the core what is in a native object: tensors as boxes, containers as named children."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyperpar.dtypes import Array, as_raw
@@ -12,6 +12,9 @@ Fill = Callable[[Box, Array], None]
 
 `out` has the box's size, any strides, and any dtype as wide as the tensor's.
 """
+
+Parts = Sequence[tuple[Box, Array]]
+"""Disjoint boxes of one tensor, each with the array that is to hold it."""
 
 
 class TensorView(ABC):
@@ -62,6 +65,10 @@ class TensorView(ABC):
     @abstractmethod
     def load(self, fill: Fill) -> Any:
         """Gets the data of all of `boxes` from `fill`, whole or in parts, and returns the native tensor."""
+
+    def load_together(self, fill: Callable[[Parts], None]) -> Any:
+        """As `load`. Override it to offer several boxes at once, so that the blocks they share are read once."""
+        return self.load(lambda box, out: fill([(box, out)]))
 
     def mesh_layout(self) -> MeshLayout | None:
         """The sharding in mesh notation; None if there is no mesh, or the notation would not give `boxes`."""

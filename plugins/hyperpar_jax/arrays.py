@@ -12,7 +12,7 @@ from hyperpar import dtypes
 from hyperpar.dtypes import Array
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Box, MeshLayout
-from hyperpar.platform import Fill, TensorView
+from hyperpar.platform import Fill, Parts, TensorView
 from hyperpar_jax import internals
 from hyperpar_jax.shardings import concrete_sharding, default_sharding, mesh_layout_of, placement_of
 
@@ -88,11 +88,17 @@ class ArrayView(TensorView):
         return lambda: np.copyto(out, dtypes.as_raw(jax.device_get(part)))
 
     def load(self, fill: Fill) -> Any:
+        def fill_each(parts: Parts) -> None:
+            for box, out in parts:
+                fill(box, out)
+
+        return self.load_together(fill_each)
+
+    def load_together(self, fill: Callable[[Parts], None]) -> Any:
         self.check_loadable()
         target, placement = self._array, self._placement
         filled = {box: _aligned_empty(box, target.dtype) for box in self.boxes}
-        for box, buffer in filled.items():
-            fill(box, buffer)
+        fill(list(filled.items()))
         loaded: Any = internals.assemble(
             self.shape,
             target.dtype,

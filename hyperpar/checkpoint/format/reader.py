@@ -17,7 +17,7 @@ from hyperpar.checkpoint.storage import Storage
 from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError, InvalidValueError, bullet_list
 from hyperpar.layout import Box
-from hyperpar.platform import codec
+from hyperpar.platform import Parts, codec
 
 _CACHED_BOXES = 1024
 _REMEDY = "Restore the file from a copy, or use another checkpoint"
@@ -60,7 +60,21 @@ class NativeSource(Source):
                 stored = self._stored(name, tile) if served is None else next(served)
                 stored.read_into(region, out if place is None else out[place])
         except DamagedError as error:
-            raise DamagedError(f"tensor {name!r} is damaged: {error}. {_REMEDY}") from None
+            raise _damaged(name, error) from None
+
+    def read_together(self, name: str, parts: Parts) -> None:
+        if len(parts) < 2 or self._ahead is not None:  # a remote file is read in the order that was announced
+            super().read_together(name, parts)
+            return
+        by_tile: dict[Tile, list[tuple[Box, Array]]] = {}
+        for box, out in parts:
+            for tile, region, place in self._reads(self._entries[name][1].tiling, box):
+                by_tile.setdefault(tile, []).append((region, out if place is None else out[place]))
+        try:
+            for tile, regions in by_tile.items():
+                self._stored(name, tile).read_together(regions)
+        except DamagedError as error:
+            raise _damaged(name, error) from None
 
     def parts(self, name: str) -> Iterable[Part]:
         tiles = self._tiles(name, Box.whole(self.tensors[name].shape))
@@ -131,6 +145,10 @@ class NativeSource(Source):
         offset, checksums = self._files.index(tile.file).locate(tile_key(number, tile.number), nbytes)
         file = self._files.open(tile.file)
         return StoredArray(file, offset, tile.box.size, nbytes, self.manifest.block_bytes, checksums)
+
+
+def _damaged(name: str, error: DamagedError) -> DamagedError:
+    return DamagedError(f"tensor {name!r} is damaged: {error}. {_REMEDY}")
 
 
 def _overlaps(tilings: list[Tiling], number: int, box: Box) -> list[tuple[Tile, Box]]:

@@ -11,7 +11,7 @@ from hyperpar.checkpoint.source import Source, StoredTensor
 from hyperpar.dtypes import Array
 from hyperpar.errors import MismatchError
 from hyperpar.layout import Box
-from hyperpar.platform import TensorView
+from hyperpar.platform import Parts, TensorView
 
 _COMPARED_BYTES = 16 << 20
 _NUMBER_KINDS = {bool: "b", int: "iu", float: "f"}
@@ -32,6 +32,10 @@ class Binding(ABC):
     def fill(self, box: Box, out: Array) -> None:
         """`out` has a raw dtype, and is not empty."""
 
+    def fill_together(self, parts: Parts) -> None:
+        for box, out in parts:
+            self.fill(box, out)
+
 
 def check_stored(found: StoredTensor, expected: StoredTensor, subject: str) -> None:
     if found != expected:
@@ -49,6 +53,9 @@ class DirectBinding(Binding):
 
     def fill(self, box: Box, out: Array) -> None:
         self._source.read_into(self.stored[0], box, out)
+
+    def fill_together(self, parts: Parts) -> None:
+        self._source.read_together(self.stored[0], parts)
 
 
 class NumberBinding(Binding):

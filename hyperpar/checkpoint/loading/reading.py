@@ -8,9 +8,8 @@ from hyperpar.checkpoint.loading.binding import Binding
 from hyperpar.checkpoint.loading.matching import Matching
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.template import Template
-from hyperpar.dtypes import Array
 from hyperpar.errors import PlatformError
-from hyperpar.layout import Box
+from hyperpar.platform import Parts
 
 
 def read_leaves(template: Template, matching: Matching, source: Source) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def read_leaves(template: Template, matching: Matching, source: Source) -> dict[
         for read in binding.reads(box)
     )
     leaves = {
-        name: tensors[name].load(partial(_fill, binding, dtypes.itemsize(tensors[name].dtype)))
+        name: tensors[name].load_together(partial(_fill, binding, dtypes.itemsize(tensors[name].dtype)))
         for name, binding in bindings.items()
     }
     # An alias may be another object over the same memory; it stays, unless that memory could not be written.
@@ -35,10 +34,10 @@ def read_leaves(template: Template, matching: Matching, source: Source) -> dict[
     return leaves | matching.values
 
 
-def _fill(binding: Binding, itemsize: int, box: Box, out: Array) -> None:
-    if out.shape != box.size or out.itemsize != itemsize:
-        raise PlatformError(
-            f"the backend gave {out.dtype}{list(out.shape)} to hold {box}; this is a fault in its plugin"
-        )
-    if out.size:
-        binding.fill(box, dtypes.as_raw(out))
+def _fill(binding: Binding, itemsize: int, parts: Parts) -> None:
+    for box, out in parts:
+        if out.shape != box.size or out.itemsize != itemsize:
+            raise PlatformError(
+                f"the backend gave {out.dtype}{list(out.shape)} to hold {box}; this is a fault in its plugin"
+            )
+    binding.fill_together([(box, dtypes.as_raw(out)) for box, out in parts if out.size])

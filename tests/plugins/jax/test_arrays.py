@@ -6,6 +6,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hyperpar as hp
+from hyperpar.checkpoint.storage import open_storage
 from hyperpar.layout import Box
 from hyperpar.testing import check_platform
 from tests.plugins.jax.shardings import assert_holds, check_views, filler, place, random_bits
@@ -163,3 +164,14 @@ def test_mesh_notation(platform, mesh):
     ).mesh_layout()
     assert (layout.device_matrix, layout.tensor_map, layout.alias_name) == ((4, 2), ((0, 1), ()), ("dp", "tp"))
     assert platform.view_tensor(jnp.zeros(2)).mesh_layout() is None
+
+
+@pytest.mark.parametrize("shape", [(16, 8), (1024, 512), (2, 256, 512)])
+def test_devices_that_cut_a_stored_tile_by_columns_share_one_read(tmp_path, mesh, shape):
+    values = random_bits(shape, "float32")
+    hp.save(tmp_path, {"w": values})
+    sharding = NamedSharding(mesh, P(*[None] * (len(shape) - 1), ("dp", "tp")))
+    storage = open_storage(tmp_path)
+    loaded = hp.load(storage, {"w": jax.ShapeDtypeStruct(shape, "float32", sharding=sharding)})
+    assert np.asarray(loaded["w"]).tobytes() == values.tobytes()
+    assert storage.traffic.totals().bytes_read < 1.3 * values.nbytes + 1000
