@@ -46,6 +46,8 @@ def _tensor_json(source: Source, name: str, boxes: bool) -> dict[str, Any]:
     described["ranks"] = sorted({part.rank for part in parts if part.rank is not None})
     if name in source.ties:
         described["tied_to"] = source.ties[name]
+    if name in source.per_rank:
+        described["per_rank"] = len(source.per_rank[name])
     if boxes:
         described["boxes"] = [{**part.box._asdict(), "file": part.file, "rank": part.rank} for part in parts]
     return described
@@ -55,6 +57,9 @@ def _tensor_rows(source: Source, name: str, boxes: bool) -> list[list[object]]:
     tensor = source.tensors[name]
     if name in source.ties:
         return [[name, list(tensor.shape), tensor.dtype, "", f"tied to {source.ties[name]}"]]
+    if name in source.per_rank:
+        owners = counted(len(source.per_rank[name]), "rank")
+        return [[name, "", "PerRank", byte_size(tensor.nbytes), f"values of {owners}"]]
     parts = list(source.parts(name))
     ranks = [part.rank for part in parts if part.rank is not None]
     stored = f"{len(parts)} {'box' if len(parts) == 1 else 'boxes'}" + (f" from {name_ranks(ranks)}" if ranks else "")

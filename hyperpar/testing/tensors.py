@@ -42,7 +42,9 @@ def check_parameters(platform: Platform, model: Any) -> None:
     names = [name for name, _ in parameters]
     if not names or not all(isinstance(name, str) and name for name in names) or len(set(names)) != len(names):
         raise AssertionError(f"expected one or more distinct names, found {names}")
-    if len({id(tensor) for _, tensor in parameters}) != len(names):
+    # Two places that hold one immutable array are two parameters: an update parts them.
+    mutable = [id(tensor) for _, tensor in parameters if not view_of(platform, tensor).immutable]
+    if len(set(mutable)) != len(mutable):
         raise AssertionError(f"expected a tied parameter to appear once, found it repeated among {names}")
     expect_equal("the names on a second call", [name for name, _ in platform.named_parameters(model)], names)
     for name, tensor in parameters:

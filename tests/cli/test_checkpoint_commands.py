@@ -35,6 +35,12 @@ def test_inspect(saved):
     assert result["tensors"]["w"] == {"shape": [4, 6], "dtype": "float32", "bytes": 96, "ranks": [0, 1]}
 
 
+def test_inspect_tells_each_ranks_own_values_from_tensors(tmp_path):
+    run_world(2, lambda rank: hp.save(tmp_path, {"position": hp.PerRank(rank)}))
+    assert "values of 2 ranks" in run("inspect", tmp_path).stdout
+    assert json.loads(run("inspect", tmp_path, "--json").stdout)["tensors"]["position"]["per_rank"] == 2
+
+
 def test_names_stay_text(tmp_path):
     hp.save(tmp_path, {"[bold]x[/nope] :smile:\x1b[2J": np.ones(1)})
     assert r"[bold]x[/nope] :smile:\x1b[2J" in run("inspect", tmp_path).stdout

@@ -61,8 +61,7 @@ def test_nodes_join_and_a_spare_steps_in(add, tmp_path):
     options = ["--nnodes", "1:2", "--max-restarts", 0]
     sees(first := add("a", *options), "world 1")
     sees(second := add("b", *options), "world 2 attempt 1")
-    spare = add("c", *options)
-    time.sleep(2)
+    sees(spare := add("c", *options), "waits as a spare")
     assert not spare.events("worker_started")
     first.process.kill()
     sees(spare, "world 2 attempt 2")

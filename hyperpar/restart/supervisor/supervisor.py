@@ -40,7 +40,7 @@ class Supervisor:
         self._signal: int | None = None
         self._deadline: float | None = None
         """When workers that have been asked to stop, or have finished, are killed."""
-        self._has_joined = False
+        self._has_joined = self._is_spare = False
         self._shown = 0
         self._shared_at = self._reached_at = self._waiting_since = time.monotonic()
         self._down_since: float | None = None
@@ -187,6 +187,9 @@ class Supervisor:
             return None if is_leaving else int(job.phase == "failed")
         if attempt is None and job.phase == "running" and job.has_member(self._id) and self._unreported is None:
             self._start(job)
+        was_spare, self._is_spare = self._is_spare, job.phase == "running" and not job.has_member(self._id)
+        if self._is_spare and not was_spare:
+            self._records.event("spare", "the job has the nodes that it can use; this one waits as a spare")
         if job.phase != "forming":
             self._waiting_since = now
         elif now - self._waiting_since > self._options.rendezvous_timeout:

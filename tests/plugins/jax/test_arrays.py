@@ -23,7 +23,7 @@ def mesh():
 
 
 def test_conformance_alone(tmp_path):
-    supported = check_platform("jax", tmp_path, model={"layers": [{"w": jnp.ones((2, 3))}]})
+    supported = check_platform("jax", tmp_path, model={"layers": [{"w": jnp.ones((2, 3))}] * 2})
     assert {"bfloat16", "float8_e4m3fn", "complex64"} <= set(supported)
     assert "int64" not in supported
 
