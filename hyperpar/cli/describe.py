@@ -23,7 +23,8 @@ def describe(path: str, as_json: bool, **options: Any) -> None:
     uncosted = {module.name: module.uncosted for module in config.model.modules if module.uncosted}
     if as_json:
         summary = {"format": config.format, "parameters": config.model.parameters, "modules": modules}
-        print_json(summary | {"uncosted": uncosted, "run": config.settings, "defaulted": config.defaulted})
+        caveats = {"uncosted": uncosted, "defaulted": config.defaulted, "notes": config.notes}
+        print_json(summary | caveats | {"run": config.settings})
         return
     print_line(f"{path}: {config.format}, {'at least ' * bool(uncosted)}{config.model.parameters:,} parameters")
     rows = (
@@ -39,4 +40,4 @@ def describe(path: str, as_json: bool, **options: Any) -> None:
     print_table(["module", "layers", "parameters", "", "partition"], rows, right=["layers", "parameters"])
     if config.settings:
         print_line("run: " + ", ".join(f"{key}={value}" for key, value in config.settings.items()))
-    print_caveats(uncosted, config.defaulted)
+    print_caveats(uncosted, config.defaulted, config.notes)

@@ -8,7 +8,7 @@ from hyperpar import planner
 from hyperpar.cli import chart, planning
 from hyperpar.cli.output import BadInput, byte_size, json_option, print_json, print_line, print_table
 from hyperpar.planner.calibration import predict
-from hyperpar.planner.run import complete_run
+from hyperpar.planner.run import complete_run, faults
 from hyperpar.planner.tables import Row, grouped, read_table
 
 
@@ -46,13 +46,13 @@ def estimate(path: str | None, runs: str | None, hardware_files: list[str], as_j
     if chart_path:
         chart.draw(result, chart_path)
     if as_json:
-        print_json(planning.estimate_json(result) | {"defaulted": defaulted})
+        print_json(planning.estimate_json(result) | {"defaulted": defaulted, "notes": config.notes})
         return
     sizes = ", ".join(f"{name} {getattr(run, name)}" for name in ("dp", "tp", "pp", "cp", "ep"))
     print_line(f"{run.devices} x {device.name}: {sizes}; {run.global_batch} sequences of {run.seq_len}")
     print_line()
     planning.print_estimate(result)
-    planning.print_caveats(result.uncosted, defaulted)
+    planning.print_caveats(result.uncosted, defaulted, config.notes)
 
 
 def _estimate_table(path: str, catalog: planner.Catalog, as_json: bool) -> None:
@@ -71,7 +71,8 @@ def _estimate_table(path: str, catalog: planner.Catalog, as_json: bool) -> None:
         result = {"step_seconds": seconds, "peak_bytes": round(peak), "fits": needed <= row.hardware.capacity_bytes}
         result["mfu"] = flops / seconds / (row.run.devices * row.hardware.tflops * 1e12)
         uncosted = [module.name for module in row.model.modules if module.uncosted]
-        results.append({"id": row.id, **result, "defaulted": row.defaulted, "uncosted": uncosted})
+        caveats = {"defaulted": row.defaulted, "uncosted": uncosted, "faults": faults(row.model, row.run)}
+        results.append({"id": row.id, **result, **caveats})
     good = [result for result in results if "error" not in result]
     if as_json:
         print_json({"runs": results})
@@ -81,6 +82,7 @@ def _estimate_table(path: str, catalog: planner.Catalog, as_json: bool) -> None:
             for run in good
         )
         print_table(["id", "seconds", "peak", "fits"], cells, right=["seconds", "peak"])
+        planning.print_row_caveats(rows)
     if len(good) < len(results):
         errors = [result["error"] for result in results if "error" in result]
         raise BadInput(f"{len(errors)} of {len(results)} rows could not be estimated; the first: {errors[0]}")

@@ -25,8 +25,8 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def print_line(text: str = "") -> None:
-    click.echo(printable(text))
+def print_line(text: str = "", *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
 
 
 def print_json(result: Any) -> None:

@@ -1,6 +1,7 @@
 """`hyperpar plan`."""
 
 import shlex
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -8,6 +9,7 @@ import click
 from hyperpar import planner
 from hyperpar.cli import chart, planning
 from hyperpar.cli.output import ANSWER_IS_NO, json_option, print_json, print_line, print_table
+from hyperpar.errors import InvalidValueError
 from hyperpar.planner.search import KINDS
 
 _FROM_FILE = ("dtype", "flash_attention", "runtime", "tp_overlap")
@@ -46,14 +48,16 @@ def plan(path: str, hardware_files: list[str], kinds: str, top: int, emit: Any, 
     if as_json:
         plans = [planning.estimate_json(result) | {"flags": _flags(result)} for result in found.best]
         summary = {"evaluated": found.evaluated, "fitting": found.fitting, "plans": plans}
-        print_json(summary | {"why_none": found.why_none, "defaulted": defaulted})
+        print_json(summary | {"why_none": found.why_none, "defaulted": defaulted, "notes": config.notes})
     elif found.why_none:
         print_line(found.why_none)
     elif emit:
         click.echo(_groups(best) if emit == "groups" else shlex.join(planner.launch_flags(best, emit)))
+        _print_partitions(best, err=True)
+        planning.print_caveats(best.uncosted, defaulted, config.notes, err=True)
     else:
         _print_plans(found)
-        planning.print_caveats(best.uncosted, defaulted)
+        planning.print_caveats(best.uncosted, defaulted, config.notes)
     if not found.best:
         raise SystemExit(ANSWER_IS_NO)
 
@@ -86,8 +90,12 @@ def _print_plans(found: planner.Plans) -> None:
     planning.print_estimate(best)
     print_line()
     print_line(f"flags: {shlex.join(_flags(best))}")
-    print_line(f"groups: {_groups(best)}")
+    with suppress(InvalidValueError):  # experts that spread over tp or cp make no tree
+        print_line(f"groups: {_groups(best)}")
+    _print_partitions(best)
+
+
+def _print_partitions(best: planner.Estimate, *, err: bool = False) -> None:
     for name, partition in best.partitions.items() if len(best.partitions) > 1 and best.run.pp > 1 else ():
-        print_line(
-            f"{name}.pipeline_num_layers: {list(partition[0]) if len(partition) == 1 else list(map(list, partition))}"
-        )
+        layers = list(partition[0]) if len(partition) == 1 else list(map(list, partition))
+        print_line(f"{name}.pipeline_num_layers: {layers}", err=err)

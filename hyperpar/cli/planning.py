@@ -1,7 +1,8 @@
 """The options and the rendering that the planner's commands share."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from hyperpar.cli.output import byte_size, print_line, print_table
 from hyperpar.errors import InvalidValueError
 from hyperpar.planner import Config, Estimate, Model, read_config
 from hyperpar.planner.partition import offsets
+from hyperpar.planner.run import faults
+from hyperpar.planner.tables import Row
 
 Decorator = Callable[[Any], Any]
 COUNT = click.IntRange(1)
@@ -160,11 +163,24 @@ def print_estimate(result: Estimate) -> None:
     )
 
 
-def print_caveats(uncosted: Mapping[str, str], defaulted: Mapping[str, Any]) -> None:
+def print_caveats(
+    uncosted: Mapping[str, str], defaulted: Mapping[str, Any], notes: Sequence[str], *, err: bool = False
+) -> None:
     for name, reason in uncosted.items():
-        print_line(f"not costed, so left out of these figures: {name}, as {reason}")
+        print_line(f"not costed, so left out of these figures: {name}, as {reason}", err=err)
+    for note in notes:
+        print_line(f"note: {note}", err=err)
     if defaulted:
-        print_line("defaulted: " + ", ".join(f"{key}={value}" for key, value in defaulted.items()))
+        print_line("defaulted: " + ", ".join(f"{key}={value}" for key, value in defaulted.items()), err=err)
+
+
+def print_row_caveats(rows: Sequence[Row], *, err: bool = False) -> None:
+    """Defaults show up a misspelt column. A row with faults is kept, as some runtime may have run it."""
+    for row in rows:
+        if problems := faults(row.model, row.run):
+            print_line(f"note: row {row.id} may not be possible: {'; '.join(problems)}", err=err)
+    counts = Counter(key for row in rows for key in row.defaulted)
+    print_line("defaulted, with the number of rows: " + ", ".join(f"{key} {n}" for key, n in counts.items()), err=err)
 
 
 def _bar(sizes: list[Any], whole: float) -> str:

@@ -36,6 +36,7 @@ TIME_CONSTANTS = (
 MEMORY_CONSTANTS = ("activation_scale", "working_layers", "logit_bytes", "gradient_scratch")
 _NOISE = 0.03  # errors beyond this count in proportion, not squared, so that odd runs do not steer the fit
 _PULL = 0.04  # towards the starting values, which holds the constants that the runs say little about
+_BLIND_PULL = 0.4  # at one sequence length, attention's efficiency could stand in for any cost that falls with width
 _CEILINGS = {"efficiency": 1, "overlap": 1, "scaling": 1, "speedup": 2}
 _ITERATIONS = 40
 _STEP = 1e-3
@@ -105,22 +106,25 @@ def _fit(
     )
     ceiling = np.log([_CEILINGS.get(name.rpartition("_")[2], np.inf) for name in names])
 
+    is_one_length = len({rows[at].run.seq_len for at in known.tolist()}) == 1
+    pull = np.square([_BLIND_PULL if is_one_length and name == "attention_efficiency" else _PULL for name in names])
+
     def errors(logs: Any) -> Any:
         constants = with_values(start, dict(zip(names, np.exp(logs).tolist(), strict=True)))
         return np.log(getattr(predict(groups, lambda group: constants), quantity) / targets[known])
 
     def loss(logs: Any, found: Any) -> float:
-        return float((2 * _NOISE * np.hypot(found, _NOISE)).sum() + _PULL**2 * np.square(logs - first).sum())
+        return float((2 * _NOISE * np.hypot(found, _NOISE)).sum() + pull @ np.square(logs - first))
 
     logs, found, damping = first, errors(first), 1e-2
     for _ in range(_ITERATIONS):
         slopes = np.stack([(found - errors(logs - _STEP * axis)) / _STEP for axis in np.eye(len(names))], axis=1)
         weighted = slopes.T * _NOISE / np.hypot(found, _NOISE)
-        gradient = weighted @ found + _PULL**2 * (logs - first)
+        gradient = weighted @ found + pull * (logs - first)
         is_free = ~((logs >= ceiling) & (gradient < 0))
         curvature = weighted @ slopes * np.outer(is_free, is_free)
         for _ in range(8):
-            move = np.linalg.solve(curvature + (_PULL**2 + damping) * np.eye(len(names)), gradient * is_free)
+            move = np.linalg.solve(curvature + np.diag(pull + damping), gradient * is_free)
             trial = np.minimum(logs - np.clip(move, -1, 1), ceiling)
             if loss(trial, trial_errors := errors(trial)) < loss(logs, found) * (1 - 1e-6):
                 logs, found, damping = trial, trial_errors, damping / 4

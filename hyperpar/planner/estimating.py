@@ -38,6 +38,8 @@ class Estimate:
     has_experts: bool
     uncosted: dict[str, str]
     """The modules that these figures leave out, and why."""
+    prediction_layers: int = 0
+    """Of multi-token prediction, on the last stage."""
 
     @property
     def step_seconds(self) -> float:
@@ -113,4 +115,5 @@ def estimate_of(
     }
     has_experts = any(block.routing[0] for block in pipeline.model.distinct_blocks)
     time = {name: float(values[row, 0]) for name, values in costs.time.items()}
-    return Estimate(run, hardware, stages, partitions, time, float(costs.flops[row]), has_experts, uncosted)
+    predictors = sum(bool(block.attention) for block in pipeline.model.main.after)
+    return Estimate(run, hardware, stages, partitions, time, float(costs.flops[row]), has_experts, uncosted, predictors)

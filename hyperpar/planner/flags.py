@@ -10,6 +10,7 @@ _STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
 def launch_flags(plan: Estimate, dialect: Literal["megatron", "mindspeed"] = "megatron") -> list[str]:
     """A multimodal model's partitions belong in its JSON file instead; they are in `plan.partitions`."""
     run = plan.run
+    splits_sequences = run.sequence_parallel and run.tp > 1
     flags: dict[str, object] = {
         "tensor-model-parallel-size": run.tp,
         "pipeline-model-parallel-size": run.pp,
@@ -17,17 +18,21 @@ def launch_flags(plan: Estimate, dialect: Literal["megatron", "mindspeed"] = "me
         "micro-batch-size": run.micro_batch,
         "global-batch-size": run.global_batch,
         "seq-length": run.seq_len,
-        "sequence-parallel": run.sequence_parallel and run.tp > 1,
+        "sequence-parallel": splits_sequences,
         "use-flash-attn": run.flash_attention,
+        "attention-backend": not run.flash_attention and dialect == "megatron" and "unfused",
         "bf16": run.dtype in ("bf16", "fp8"),
         "fp16": run.dtype == "fp16",
         "fp8-format": run.dtype == "fp8" and "hybrid",
         "use-distributed-optimizer": run.zero > 0,
-        "use-mc2" if dialect == "mindspeed" else "tp-comm-overlap": run.tp_overlap,
+        "use-mc2" if dialect == "mindspeed" else "tp-comm-overlap": run.tp_overlap and splits_sequences,
     }
     if run.zero in _STRATEGIES:
         flags["use-custom-fsdp" if dialect == "mindspeed" else "use-megatron-fsdp"] = True
         flags["data-parallel-sharding-strategy"] = _STRATEGIES[run.zero]
+        flags["ckpt-format"] = dialect == "megatron" and "fsdp_dtensor"
+    if run.dp_shard not in (None, run.dp * run.cp):
+        flags["num-distributed-optimizer-instances"] = run.dp * run.cp // (run.dp_shard or 1)
     if run.ep > 1 or run.etp != run.tp:
         flags |= (
             {"expert-model-parallel-size": run.ep, "expert-tensor-parallel-size": run.etp} if plan.has_experts else {}
@@ -54,4 +59,5 @@ def _pipeline(plan: Estimate, dialect: str) -> dict[str, object]:
         return {"num-layers-per-virtual-pipeline-stage": plan.run.vpp > 1 and slots[0]}
     if dialect == "mindspeed":
         return {"num-layer-list": ",".join(map(str, slots))}
-    return {"pipeline-model-parallel-layout": "E" + "|".join(f"t*{count}" if count else "" for count in slots) + "L"}
+    layers = "|".join(f"t*{count}" if count else "" for count in slots)
+    return {"pipeline-model-parallel-layout": f"E{layers}{'m' * plan.prediction_layers}L"}

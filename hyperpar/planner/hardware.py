@@ -33,7 +33,7 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     runtime: str = "megatron"
     """The one assumed for a config that implies none."""
     family: str = ""
-    """Devices of one family share fitted constants."""
+    """Devices of one family share fitted constants, unless some are given under a device's own name."""
     aliases: tuple[str, ...] = ()
     source: str = ""
 
@@ -121,11 +121,12 @@ class Catalog:
         return found[0]
 
     def is_fitted(self, hardware: Hardware, runtime: str) -> bool:
-        return (self.runtime_name(runtime), hardware.family) in self._fitted
+        return any((self.runtime_name(runtime), key) in self._fitted for key in (hardware.family, hardware.name))
 
     def constants(self, hardware: Hardware, runtime: str) -> Constants:
         runtime = self.runtime_name(runtime)
         fields = self._runtimes[runtime] | self._fitted.get((runtime, hardware.family), {})
+        fields |= self._fitted.get((runtime, hardware.name), {})
         fields = {key: value for key, value in fields.items() if key != "aliases"}
         return _convert(fields, Constants, f"the constants of {runtime} on {hardware.name}")
 

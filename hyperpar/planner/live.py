@@ -1,6 +1,7 @@
 """Describes a live model of any framework, from its parameters' names and shapes."""
 
 import re
+from collections import Counter
 from math import prod
 from typing import Any
 
@@ -11,17 +12,22 @@ from hyperpar.platform import get_platform
 _LAYER = re.compile(r"(.*?)[._]?(?<![^._])(\d+)\.(.*)")
 _TABLE = re.compile(r"emb|wte|wpe|token|position", re.IGNORECASE)
 _ATTENTION = re.compile(r"att(n|ention)|qkv|query|q_proj", re.IGNORECASE)
+_EXPERT = re.compile(r"(.*experts?)[._](?:(\d+)\.)?(.*)", re.IGNORECASE)
 _USUAL_HEAD_SIZE = 64
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-def describe_model(model: Any, *, heads: int | None = None) -> Model:
-    """The count of parameters is exact. Costs assume that each matrix is applied once to every token.
+def describe_model(model: Any, *, heads: int | None = None, top_k: int | None = None) -> Model:
+    """The count of parameters is exact. Costs assume that each matrix but an expert's is applied to every token.
 
     Args:
         heads: The number of attention heads, which shapes do not tell; by default, one for every 64 of the width.
+        top_k: How many experts each token goes to; by default, what a transformers model's `config` says.
     """
+    config = getattr(model, "config", None)
+    config = getattr(config, "text_config", config)
+    top_k = top_k or getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
     platform, stacks, rest = get_platform(model), dict[str, dict[int, Shapes]](), Shapes()
     for name, tensor in platform.named_parameters(model):
         view = platform.view_tensor(tensor)
@@ -36,11 +42,11 @@ def describe_model(model: Any, *, heads: int | None = None) -> Model:
         stacks, rest = {"model": {0: rest}}, {}
     main = max(stacks, key=lambda name: sum(prod(shape) for layer in stacks[name].values() for shape in layer.values()))
     modules = [
-        Module(name, tuple(_layer(shapes, heads) for _, shapes in sorted(layers.items())), "encoder")
+        Module(name, tuple(_layer(shapes, heads, top_k) for _, shapes in sorted(layers.items())), "encoder")
         for name, layers in stacks.items()
         if name != main
     ]
-    layers = tuple(_layer(shapes, heads) for _, shapes in sorted(stacks[main].items()))
+    layers = tuple(_layer(shapes, heads, top_k) for _, shapes in sorted(stacks[main].items()))
     return Model((*modules, Module(main, layers, "main", *_ends(rest, layers[0].hidden_size))))
 
 
@@ -50,13 +56,29 @@ def _weight(shape: tuple[int, ...], uses: float = 1) -> Weight:
     return Weight(max(shape), prod(shape) // max(1, max(shape)), 0, uses)
 
 
-def _layer(shapes: Shapes, heads: int | None) -> Block:
-    weights = tuple(map(_weight, shapes.values()))
+def _layer_weights(shapes: Shapes, top_k: int | None) -> tuple[Weight, ...]:
+    """Experts' weights are either numbered, or stacked along a first dim."""
+    dense, routed = [], Counter[tuple[str, str, tuple[int, ...]]]()
+    for name, shape in shapes.items():
+        match = None if "shared" in name.lower() else _EXPERT.fullmatch(name)
+        if match and match[2]:
+            routed[match[1], match[3], shape] += 1
+        elif match and (len(shape) == 3 or (len(shape) == 2 and "bias" in name)):
+            routed[match[1], match[3], shape[1:]] += shape[0]
+        else:
+            dense.append(_weight(shape))
+    if routed and not top_k:
+        raise InvalidValueError("this model has experts; pass top_k, the number that each token goes to")
+    return (*dense, *(_weight(key[2], top_k or 0)._replace(experts=count) for key, count in routed.items()))
+
+
+def _layer(shapes: Shapes, heads: int | None, top_k: int | None) -> Block:
+    weights = _layer_weights(shapes, top_k)
     matrices = [weight for weight in weights if weight.uses]
     hidden = max((weight.inputs for weight in matrices), default=1)
     count = heads or max(1, hidden // _USUAL_HEAD_SIZE)
     attention = (Attention(count, count, hidden // count, hidden // count),) * any(map(_ATTENTION.search, shapes))
-    return Block(weights, hidden, attention, 4 * hidden, sum(weight.outputs for weight in matrices), 0, 2)
+    return Block(weights, hidden, attention, 4 * hidden, sum(weight.uses * weight.outputs for weight in matrices), 0, 2)
 
 
 def _ends(shapes: Shapes, hidden: int) -> tuple[tuple[Block], tuple[Block]]:

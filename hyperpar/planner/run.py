@@ -11,7 +11,7 @@ from hyperpar.planner.model import Model
 
 MAX_DEVICES = 1 << 20
 MAX_STAGES = 1024
-_ENDS = 2  # the embedding and the head may each have a stage
+END_STAGES = 2  # the embedding and the head may each have a stage
 Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_DEVICES)]
 Stages = Annotated[int, msgspec.Meta(ge=1, le=MAX_STAGES)]
 Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
@@ -79,12 +79,13 @@ def checked_run(fields: Mapping[str, Any]) -> Run:
 
 def complete_run(model: Model, given: Mapping[str, Any]) -> tuple[Run, dict[str, Any]]:
     """The run, and the values that were defaulted. Besides its fields, `given` may have `devices`, `replica_batch`
-    (a step's sequences on one data-parallel replica), `device_batch`, `accumulation`, and `layers_per_chunk`."""
+    (a step's sequences on one data-parallel replica), `device_batch`, `accumulation`, `layers_per_chunk`, and
+    `state_copies` (how many groups of data-parallel ranks each hold all of the sharded state)."""
     fields = {key: value for key, value in given.items() if value is not None}
     stated = set(fields)
     devices, replica_batch = fields.pop("devices", None), fields.pop("replica_batch", None)
     device_batch, per_chunk = fields.pop("device_batch", None), fields.pop("layers_per_chunk", None)
-    accumulation = fields.pop("accumulation", 1)
+    accumulation, copies = fields.pop("accumulation", 1), fields.pop("state_copies", 1)
     if "partition" not in fields and (partition := next(filter(None, (m.partition for m in model.modules)), None)):
         fields.setdefault("pp", len(partition[0]))
         fields.setdefault("vpp", len(partition) if fields["pp"] > 1 else 1)
@@ -97,7 +98,12 @@ def complete_run(model: Model, given: Mapping[str, Any]) -> tuple[Run, dict[str,
             f"{'dp ' + str(fields['dp']) + ' x ' if 'dp' in fields else ''}tp {run.tp} x pp {run.pp} x cp {run.cp}"
         )
         raise InvalidValueError(f"{product} does not make {devices} devices; change --devices, or one of those")
-    fields.setdefault("dp", run.ep if run.ep > 1 else 1)
+    fields.setdefault("dp", max(run.ep, copies, (run.dp_shard or 1) // run.cp))
+    if copies > 1 and "dp_shard" not in fields:
+        if (ranks := fields["dp"] * run.cp) % copies:
+            raise InvalidValueError(f"{ranks} data-parallel ranks cannot hold {copies} copies; change --devices")
+        fields["dp_shard"] = ranks // copies
+        stated.add("dp_shard")
     fields.setdefault("etp", run.tp if any(block.routing[0] for block in model.distinct_blocks) else 1)
     if per_chunk is not None and run.pp > 1:
         fields.setdefault("vpp", max(1, len(model.main.layers) // run.pp // per_chunk))
@@ -127,7 +133,7 @@ def faults(model: Model, run: Run) -> list[str]:
         found.append(f"dp_shard {run.dp_shard} does not divide dp {run.dp} x cp {run.cp}")
     if run.vpp > 1 and run.pp == 1:
         found.append(f"vpp {run.vpp} needs more than one pipeline stage")
-    if run.pp * run.vpp > (layers := sum(len(module.layers) for module in model.modules)) + _ENDS:
+    if run.pp * run.vpp > (layers := sum(len(module.layers) for module in model.modules)) + END_STAGES:
         found.append(f"pp {run.pp} x vpp {run.vpp} is too many for {layers} layers")
     if run.seq_len % run.cp:
         found.append(f"cp {run.cp} does not divide the sequence length {run.seq_len}")

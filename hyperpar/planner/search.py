@@ -16,7 +16,7 @@ from hyperpar.planner.estimating import Estimate, check_hooks, estimate
 from hyperpar.planner.hardware import Catalog, Constants, Hardware
 from hyperpar.planner.model import Model, Partition
 from hyperpar.planner.partition import partitions_of
-from hyperpar.planner.run import MAX_DEVICES, MAX_STAGES, Run, checked_run
+from hyperpar.planner.run import END_STAGES, MAX_DEVICES, MAX_STAGES, Run, checked_run
 
 KINDS = ("dp", "zero1", "zero2", "fsdp", "tp", "pp", "vpp", "cp", "ep", "recompute")
 _ZERO_STAGES = {"dp": 0, "zero1": 1, "zero2": 2, "fsdp": 3}
@@ -55,6 +55,8 @@ def plan(
     if not 1 <= devices <= MAX_DEVICES:
         raise InvalidValueError(f"expected 1 to {MAX_DEVICES} devices, found {devices}")
     check_hooks(model, hooks)
+    if isinstance(fixed.get("partition"), list | tuple):
+        fixed.setdefault("pp", len(fixed["partition"]))
     base = checked_run({"runtime": device.runtime} | fixed | {"global_batch": global_batch, "seq_len": seq_len})
     search = _Search(model, base, devices, set(kinds), fixed, device, catalog.constants(device, base.runtime), hooks)
     ranked, smallest, evaluated, fitting = [], [], 0, 0
@@ -99,7 +101,7 @@ class _Search:
             table = dict(zip(_SEARCHED, options.T[:, :, None], strict=True))
             runs = Columns.of([with_fields(self.base, pp=pp)]).take(np.zeros(len(options), int))
             runs = replace(runs, **table, dp_shard=table["dp"] * table["cp"])
-            for vpp in self._sizes("vpp", layers // pp if pp > 1 and not layers % pp else 1, _MAX_CHUNKS):
+            for vpp in self._chunks(pp, layers):
                 usable = runs if vpp == 1 else runs.take(runs.micro_batches[:, 0] % pp == 0)
                 splits: dict[tuple[Partition, ...], Run] = {}
                 for style in [self.base.partition] if self.base.partition else ["even", "balanced"]:
@@ -113,6 +115,12 @@ class _Search:
         if name in self.fixed:
             return [self.fixed[name]] if whole % self.fixed[name] == 0 else []
         return [size for size in _divisors(whole) if size <= most] if name in self.kinds or name not in KINDS else [1]
+
+    def _chunks(self, pp: int, layers: int) -> list[int]:
+        """Chunks of unequal sizes are tried only when asked for."""
+        if (vpp := self.fixed.get("vpp", 1)) > 1:
+            return [vpp] if pp > 1 and pp * vpp <= layers + END_STAGES else []
+        return self._sizes("vpp", layers // pp if pp > 1 and not layers % pp else 1, _MAX_CHUNKS)
 
     def _options(self, pp: int) -> Iterator[tuple[int, ...]]:
         heads, experts, expert_size = self._divisible()
@@ -134,10 +142,11 @@ class _Search:
                     size for size in self._sizes("etp", gcd(tp, expert_size)) if size in (1, tp) or "etp" in self.fixed
                 ]
                 micro_batches = self._sizes("micro_batch", batch // dp, _MAX_MICRO_BATCH)
-                for rest in product(
-                    self._sizes("ep", gcd(dp, experts)), etps, micro_batches, zeros[: None if dp * cp > 1 else 1]
-                ):
-                    yield dp, tp, cp, *rest
+                # A tree of groups needs ep to divide dp, so experts spread over cp and tp only when asked to.
+                eps = self._sizes("ep", experts if "ep" in self.fixed else gcd(dp, experts))
+                for ep, etp, *rest in product(eps, etps, micro_batches, zeros[: None if dp * cp > 1 else 1]):
+                    if dp * cp * tp % (ep * etp) == 0:
+                        yield dp, tp, cp, ep, etp, *rest
 
     def _divisible(self) -> tuple[int, int, int]:
         """What tp, ep and etp must divide."""
@@ -177,7 +186,8 @@ class _Search:
         return (
             f"no layout is legal: dp x tp x pp x cp must make {self.devices} devices, where dp divides the "
             f"global batch {self.base.global_batch}, tp divides {self._divisible()[0]} (the heads and widths), "
-            f"pp is at most {len(self.model.main.layers)} (the layers), and 2 x cp divides {self.base.seq_len}{held}"
+            f"pp is at most {len(self.model.main.layers)} (the layers), 2 x cp divides {self.base.seq_len}, "
+            f"ep divides the experts, and with vpp, pp divides the number of micro-batches{held}"
         )
 
 

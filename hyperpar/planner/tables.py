@@ -121,7 +121,8 @@ def _records(path: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _row(name: str, cells: Section, path: str | os.PathLike[str], catalog: Catalog) -> Row:
     hardware = catalog.hardware(cells.text("hardware"))
-    words = [f"--{word}" for word in cells.text("flags", default="").split()]
+    words = cells.text("flags", default="").split()
+    words = words if words and words[0].startswith("--") else [f"--{word}" for word in words]
     flags = Section(flags_of(words), cells.file)
     settings = {field: cells.size(column, default=None) for column, field in _SIZES.items()}
     settings |= {

@@ -104,3 +104,16 @@ def test_a_live_model_is_described_alike_on_every_platform():
         len({planner.estimate(model, planner.Run(seq_len=8, global_batch=8), "A100").peak_bytes for model in described})
         == 1
     )
+
+
+def test_a_live_model_with_experts_costs_what_its_config_does(tmp_path):
+    config = transformers.MixtralConfig(num_hidden_layers=2, hidden_size=1024, intermediate_size=4096, vocab_size=1000)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    live, read = (
+        planner.estimate(own, planner.Run(seq_len=2048, global_batch=8, dp=8, ep=8), "A100")
+        for own in (planner.describe_model(model, heads=32), planner.read_config(tmp_path).model)
+    )
+    assert live.flops == pytest.approx(read.flops, rel=0.01)
+    assert live.stages[0].memory["parameters"] == read.stages[0].memory["parameters"]

@@ -10,7 +10,7 @@ import pytest
 
 import hyperpar as hp
 from hyperpar import planner
-from hyperpar.planner import Run
+from hyperpar.planner import Catalog, Run
 
 BASE = Run(seq_len=4096, global_batch=64, dp=4, tp=2)
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
@@ -151,3 +151,48 @@ def test_published_step_times_are_met(data, run, table, limit):
         measured = np.array([float(row["step_s"]) for row in csv.DictReader(file)])
     predicted = [row["step_seconds"] for row in json.loads(run("estimate", "--runs", path, "--json").stdout)["runs"]]
     assert np.abs(predicted / measured - 1).mean() < limit
+
+
+def test_long_sequences_gain_from_faster_hardware(llama):
+    model, run = planner.read_config(llama).model, Run(seq_len=131072, global_batch=8, tp=8, recompute="full")
+    old, new = (planner.estimate(model, run, name).step_seconds for name in ("A100-80GB", "H100"))
+    assert old > 2 * new
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fixed"),
+    [
+        (MIXTRAL, {"ep": 8, "tp": 4, "etp": 1}),
+        ({"num_hidden_layers": 30}, {"pp": 4, "vpp": 2}),
+        (None, {"partition": (6, 9, 9, 8)}),
+    ],
+)
+def test_a_legal_layout_that_is_asked_for_is_planned(llama, overrides, fixed):
+    model = planner.read_config(llama, overrides=overrides).model
+    best = planner.plan(model, "H100", devices=16, global_batch=16, seq_len=4096, fixed=fixed).best[0]
+    assert {key: getattr(best.run, key) for key in fixed} == fixed
+
+
+def test_flags_meet_megatrons_assertions(llama):
+    def flags(overrides=None, **changes):
+        return shlex.join(planner.launch_flags(estimate(llama, overrides, **changes)))
+
+    assert "--ckpt-format fsdp_dtensor" in flags(zero=3)
+    assert "--attention-backend unfused" in flags(flash_attention=False)
+    assert "--tp-comm-overlap" not in flags(tp_overlap=True, sequence_parallel=False)
+    assert "'Et*17|t*15mL'" in flags({"mtp_num_layers": 1}, pp=2, partition=(17, 15))
+
+
+def test_emitted_flags_come_with_their_caveats(llama, run):
+    job = ["--hardware", "H100", "--devices", 8, "--global-batch", 8, "--seq-len", 4096]
+    result = run("plan", llama, *job, "--set", "num_layerz=2", "--emit", "megatron")
+    assert (len(result.stdout.splitlines()), "num_layerz changes nothing" in result.stderr) == (1, True)
+
+
+def test_calibration_is_for_the_named_hardware_and_refuses_fractions(write, run):
+    rows = "hardware,layers,hidden,heads,seq,gbs,mfu_pct\nH200,8,1024,8,2048,8,"
+    fitted = write(run("calibrate", write(rows + "12", "runs.csv")).stdout, "fitted.toml")
+    for name, is_changed in (("H200", True), ("H100", False)):
+        before, after = (own.constants(own.hardware(name), "megatron") for own in (Catalog(), Catalog(fitted)))
+        assert (before != after) == is_changed
+    assert "write 42 for 0.42" in run("calibrate", write(rows + "0.42", "runs.csv")).stderr

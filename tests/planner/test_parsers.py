@@ -153,3 +153,20 @@ def test_every_published_config_is_estimated_or_called_a_stub(data, run):
     refused = {name: result.stderr for name, result in results.items() if result.exit_code}
     assert len(refused) == 3, refused
     assert all("is a stub" in message for message in refused.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "shard"),
+    [
+        ("train.yml", {}, None),
+        ("train.yml", {"ici_fsdp_parallelism": 1, "ici_data_parallelism": -1}, 1),
+        ("train.yml", {"ici_fsdp_parallelism": 4, "dcn_data_parallelism": 4}, 4),
+        ("train.yml", {"dcn_data_parallelism": -1, "num_slices": 4}, 8),
+        ("train.toml", {"parallelism.data_parallel_replicate_degree": 8}, 2),
+        ("train.sh", {"num-distributed-optimizer-instances": 4}, 4),
+    ],
+)
+def test_replicated_state_is_not_taken_for_sharded(write, name, overrides, shard):
+    config = planner.read_config(write(SAME_MODEL[name], name), overrides=overrides)
+    run, _ = complete_run(config.model, {**config.settings, "devices": 64})
+    assert (run.dp, run.dp_shard) == (16, shard)

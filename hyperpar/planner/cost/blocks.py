@@ -106,7 +106,7 @@ def _weights(block: Block, tokens: Column, runs: Columns, constants: Constants) 
 
 def _communication(block: Block, tokens: Column, runs: Columns, network: Network) -> Column:
     hidden = tokens * block.hidden_size * runs.element_bytes
-    exposed = 1 - runs.tp_overlap * network.constants.tp_overlap
+    exposed = 1 - runs.tp_overlap * runs.sequence_parallel * network.constants.tp_overlap
     seconds = block.reductions * 2 * network.gather(hidden, runs.tp) * exposed
     for heads in block.attention:
         width = (heads.heads + heads.kv_heads) * (heads.key_size + heads.value_size)

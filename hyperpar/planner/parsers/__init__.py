@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.planner.parsers import huggingface, maxtext, megatron, mindformers, mindspeed, torchtitan
 from hyperpar.planner.parsers.documents import Config, Parser, Section, parse_json, parse_yaml
-from hyperpar.planner.parsers.shell import flags_of, script_words
+from hyperpar.planner.parsers.shell import flags_of, has_unread_words, script_words
 from hyperpar.platform.plugins import installed_plugins
 from hyperpar.text_files import parse_toml, read_text
 
@@ -37,15 +38,30 @@ def read_config(
         launch_flags: More such flags.
         overrides: Values to put into the file, by dotted key.
     """
-    file = os.path.join(path, "config.json") if os.path.isdir(path) else os.fspath(path)
-    values = _document(file)
-    words = script_words(read_text(launch)) if launch is not None else []
-    flags = flags_of([*words, *launch_flags])
+    overrides = overrides or {}
+    config, idle = _read(path, launch, launch_flags, overrides), []
+    for key in overrides:
+        with suppress(InvalidValueError):
+            if config == _read(path, launch, launch_flags, {own: overrides[own] for own in overrides if own != key}):
+                idle.append(f"setting {key} changes nothing; check its spelling against the file's keys")
+    return replace(config, notes=(*config.notes, *idle))
+
+
+def _read(
+    path: str | os.PathLike[str],
+    launch: str | os.PathLike[str] | None,
+    launch_flags: Sequence[str],
+    overrides: Mapping[str, Any],
+) -> Config:
+    file, notes = os.path.join(path, "config.json") if os.path.isdir(path) else os.fspath(path), list[str]()
+    values = _document(file, notes)
+    flags = _script_flags(read_text(launch), str(launch), notes) if launch is not None else {}
+    flags |= flags_of(launch_flags)
     if isinstance(model_file := values.get("mm-model"), str) and "num-layers" not in values:
         file, flags = _beside(file, model_file), values | flags
-        values = _document(file)
-    for key, value in (overrides or {}).items():
-        _put(values, key, value, file)
+        values = _document(file, notes)
+    for key, value in overrides.items():
+        _put(flags if key in flags and key not in values else values, key, value, file)
     top, script = Section(values, file), Section(flags, str(launch or path))
     declared: list[Parser] = [
         parser for _, own in installed_plugins().collect("hyperpar_parsers", list) for parser in own
@@ -62,16 +78,23 @@ def read_config(
             raise InvalidValueError(f"{file} has {key} {settings[key]}, but {script.file} has {value}; make them agree")
         settings[key] = settings.get(key) if value is None else value
     stated = {key: value for key, value in settings.items() if value is not None}
-    return replace(config, settings=stated, defaulted={**top.defaulted, **config.defaulted}, format=parser.name)
+    defaulted, notes = {**top.defaulted, **config.defaulted}, [*notes, *top.notes, *script.notes, *config.notes]
+    return replace(config, settings=stated, defaulted=defaulted, format=parser.name, notes=tuple(dict.fromkeys(notes)))
 
 
-def _document(file: str) -> dict[str, Any]:
+def _script_flags(text: str, file: str, notes: list[str]) -> dict[str, Any]:
+    if has_unread_words(words := script_words(text)):
+        notes.append(f"{file} passes on words from outside itself; any flags among them were not read")
+    return flags_of(words)
+
+
+def _document(file: str, notes: list[str]) -> dict[str, Any]:
     text, suffix = read_text(file), os.path.splitext(file)[1].lower()
     body = re.sub(r"(?m)^\s*(#|//).*", "", text).lstrip()
     if suffix in (".json", ".jsonc", ".json5") or (suffix not in (".yaml", ".yml") and body.startswith(("{", "/*"))):
         values = parse_json(text, file)
     elif suffix not in (".yaml", ".yml", ".toml") and re.search(r"(?<![\w-])--[a-z]", body):
-        values = flags_of(script_words(text))
+        values = _script_flags(text, file, notes)
     elif suffix == ".toml" or (suffix not in (".yaml", ".yml") and re.search(r"(?m)^\[\w", body)):
         values = parse_toml(text, file)
     else:

@@ -26,6 +26,7 @@ class Unknown:
     """A value that the file does not settle. It is an error only if it is needed."""
 
     reason: str
+    may_be_absent: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Config:
     defaulted: Mapping[str, Any] = field(default_factory=dict)
     """What was assumed of the model."""
     format: str = ""
+    notes: tuple[str, ...] = ()
+    """What the file asks for, or may, that the figures do not reflect."""
 
 
 class Section:
@@ -46,6 +49,7 @@ class Section:
     ) -> None:
         self.values, self.file, self.path, self._remedy = values, file, path, remedy
         self.defaulted: dict[str, Any] = {}
+        self.notes: list[str] = []
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -61,7 +65,7 @@ class Section:
     def beside(self, values: Mapping[str, Any], path: str | None = None) -> "Section":
         """Other values, reported as part of the same file."""
         other = Section(values, self.file, self.path if path is None else path, self._remedy)
-        other.defaulted = self.defaulted
+        other.defaulted, other.notes = self.defaulted, self.notes
         return other
 
     def size(self, *keys: str, default: Any = ..., least: int = 1) -> Any:
@@ -109,6 +113,12 @@ class Section:
 
     def has_norm_bias(self, default: str | None) -> bool:
         return bool(self.choice("normalization", ("layernorm", "rmsnorm"), default) == "layernorm")
+
+    def note_unmodelled(self, *keys: str, unless: tuple[str, ...] = ()) -> None:
+        """For keys that change the cost in ways the formulas lack. `unless` adds to the values that turn them off."""
+        for key in keys:
+            if key in self and str(self.values[key]).strip().lower() not in ("", "none", *_FALSE, *unless):
+                self.notes.append(f"{self.path}{key} is not modelled")
 
     def invalid(self, key: str, expected: str) -> InvalidValueError:
         return InvalidValueError(

@@ -12,6 +12,7 @@ from hyperpar.planner.transformer import Experts, Latent, Layer, language_model
 from hyperpar.text_files import read_text
 
 _AXES = {"tp": ("tensor", "tensor_sequence"), "pp": ("pipeline",), "cp": ("context", "sequence"), "ep": ("expert",)}
+_MODEL_AXES = ("fsdp", "fsdp_transpose", *(axis for axes in _AXES.values() for axis in axes))
 _PAIRED_BLOCKS = ("gemma2",)  # a "layer" there is a local and a global one
 
 
@@ -84,13 +85,11 @@ def _included(top: Section, places: list[str], what: str) -> dict[str, Any]:
 
 
 def _settings(top: Section) -> dict[str, Any]:
-    def degree(axis: str) -> int:
-        return prod(
-            max(1, top.size(f"{where}_{axis}_parallelism", default=None, least=-1) or 1) for where in ("ici", "dcn")
-        )
-
+    top.note_unmodelled("quantization", "optimizer_memory_host_offload", "parameter_memory_host_offload")
+    top.note_unmodelled("weight_dtype", "grad_dtype", "mu_dtype", unless=("float32",))
+    top.note_unmodelled("opt_type", unless=("adamw", "adam_pax"))
     policy, batch = top.text("remat_policy", default=None) or "full", top.number("per_device_batch_size", default=None)
-    return {name: prod(map(degree, axes)) for name, axes in _AXES.items()} | {
+    return _layout(top) | {
         "seq_len": top.size("max_target_length", default=None),
         "device_batch": batch,
         "accumulation": top.size("gradient_accumulation_steps", default=None),
@@ -99,6 +98,33 @@ def _settings(top: Section) -> dict[str, Any]:
         else "selective"
         if policy.startswith(("minimal", "save_dot"))
         else "full",
+        "flash_attention": False if top.text("attention", default=None) == "dot_product" else None,
+        "dtype": "fp32" if top.text("dtype", default=None) == "float32" else None,
         "zero": 3,
         "runtime": "maxtext",
     }
+
+
+def _layout(top: Section) -> dict[str, Any]:
+    """An axis of -1 takes the devices that are left: of a slice (ici), or of the slices (dcn)."""
+    slices = top.size("num_slices", default=None, least=-1) or -1
+
+    def degrees(axes: tuple[str, ...]) -> dict[str, int]:
+        keys = [f"{where}_{axis}_parallelism" for axis in axes for where in ("ici", "dcn")]
+        return {key: top.size(key, default=None, least=-1) or 1 for key in keys}
+
+    layout: dict[str, Any] = {}
+    for name, axes in _AXES.items():
+        if inferred := [key for key, size in degrees(axes).items() if size < 0]:
+            raise top.invalid(inferred[0], "a size, since only the fsdp and data axes are inferred")
+        layout[name] = prod(degrees(axes).values())
+    data, shards = degrees(("data",)), degrees(("fsdp", "fsdp_transpose"))
+    if "ici_fsdp_parallelism" not in top and data["ici_data_parallelism"] > 0:
+        shards["ici_fsdp_parallelism"] = -1
+    if min(shards.values()) > 0:
+        return layout | {"dp_shard": prod(shards.values()) * layout["ep"] * layout["cp"]}
+    if data["dcn_data_parallelism"] < 0:
+        others = prod(size for key, size in degrees(_MODEL_AXES).items() if key.startswith("dcn") and size > 0)
+        data["dcn_data_parallelism"] = slices // others if slices > 0 else top.defaulted.setdefault("num_slices", 1)
+    copies = prod(max(1, size) for size in data.values())
+    return layout | {"state_copies": copies if copies > 1 else None}

@@ -19,9 +19,33 @@ _SIZES = {
     "global_batch": "global-batch-size",
     "seq_len": "seq-length",
     "layers_per_chunk": "num-layers-per-virtual-pipeline-stage",
+    "state_copies": "num-distributed-optimizer-instances",
 }
 _POSITIONS = ("learned_absolute", "rope", "mrope", "yarn", "alibi", "relative", "none")
 _ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+_UNMODELLED = (
+    "optimizer-cpu-offload",
+    "cpu-offloading-num-layers",
+    "fine-grained-activation-offloading",
+    "use-precision-aware-optimizer",
+    "grad-reduce-in-bf16",
+    "fp8-param-gather",
+    "distribute-saved-activations",
+    "moe-layer-recompute",
+    "moe-expert-capacity-factor",
+    "window-size",
+    "lora-r",
+    "lora-target-modules",
+    "swap-attention",
+    "swap-optimizer",
+    "reuse-fp32-param",
+    "recompute-activation-function",
+    "recompute-norm",
+    "noop-layers",
+    "hybrid-override-pattern",
+    "account-for-embedding-in-pipeline-split",
+    "account-for-loss-in-pipeline-split",
+)
 
 
 def recognises(top: Section) -> bool:
@@ -70,6 +94,9 @@ def parse(flags: Section, launch: Section) -> Config:
 def is_on(flags: Section, *names: str) -> bool:
     """A switch takes no value, so a word that follows it belongs to something else."""
     values = [flags.values[name] for name in names if name in flags]
+    for name in names:
+        if isinstance(value := flags.values.get(name), Unknown) and value.may_be_absent:
+            flags.flag(name)  # raises
     return any(str(value).lower() not in ("false", "0") for value in values)
 
 
@@ -90,6 +117,9 @@ def with_latent(layer: Layer, flags: Section) -> Layer:
 
 
 def settings(flags: Section, model: Model) -> Mapping[str, Any]:
+    flags.note_unmodelled(*_UNMODELLED)
+    flags.note_unmodelled("recompute-modules", unless=("core_attn",))
+    flags.note_unmodelled("optimizer", unless=("adam", "adamw"))
     found = {name: flags.size(flag, default=None) for name, flag in _SIZES.items()}
     found["vpp"] = flags.size(
         "virtual-pipeline-model-parallel-size", "num-virtual-stages-per-pipeline-rank", default=None
@@ -109,11 +139,12 @@ def settings(flags: Section, model: Model) -> Mapping[str, Any]:
             found["vpp"] or max(1, layers // (chunk or layers or 1))
         )
     is_fused = flags.text("transformer-impl", default=None) == "transformer_engine" or is_on(flags, "use-flash-attn")
-    dtype = "fp8" if "fp8-format" in flags else next((name for name in ("bf16", "fp16") if is_on(flags, name)), None)
+    dtype = next((name for name in ("fp8-format", "bf16", "fp16") if is_on(flags, name)), None)
+    is_unfused = flags.text("attention-backend", default=None) in ("unfused", "local")
     return found | {
         "sequence_parallel": is_on(flags, "sequence-parallel"),
-        "flash_attention": False if flags.values.get("attention-backend") in ("unfused", "local") else is_fused or None,
-        "dtype": dtype,
+        "flash_attention": False if is_unfused else is_fused or None,
+        "dtype": dtype and dtype.removesuffix("-format"),
         "tp_overlap": overlaps_tp(flags),
     }
 

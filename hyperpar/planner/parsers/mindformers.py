@@ -45,8 +45,13 @@ def parse(top: Section, launch: Section) -> Config:
     steps = parallel.size("micro_batch_num", default=None) if stages > 1 else None
     steps = steps or top.section("runner_config").size("gradient_accumulation_steps", default=None) or 1
     sharded = top.section("parallel").flag("enable_parallel_optimizer", default=None)
+    sharding = top.section("parallel", "parallel_optimizer_config")
+    sharding.note_unmodelled("gradient_accumulation_shard")
+    config.note_unmodelled("pet_config")
+    shard = sharding.size("optimizer_weight_shard_size", default=None, least=-1) or -1
     settings |= _recomputation(top.section("recompute_config"), stages) | {
         "vpp": chunks,
+        "dp_shard": shard if shard > 0 and sharded else None,
         "etp": moe.size("expert_model_parallel", default=None),
         "seq_len": config.size("seq_length", default=None),
         "micro_batch": batch,

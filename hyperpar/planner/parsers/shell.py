@@ -3,13 +3,17 @@
 import ast
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import dropwhile, pairwise, takewhile
 from typing import Any
 
 from hyperpar.errors import InvalidValueError
+from hyperpar.planner.parsers.branches import Branches
 from hyperpar.planner.parsers.documents import Unknown
 
 _UNSETTLED = "\N{REPLACEMENT CHARACTER}"
+_OPTIONAL = "\N{OBJECT REPLACEMENT CHARACTER}"  # the value of a flag that a branch may add, drop or change
 _MAX_EXPANDED_CHARS = 1 << 20
 _TOKEN = re.compile(
     r"""(?P<comment>\#[^\n]*)|(?P<end>[\n;|&]+)|(?P<word>(?:\w+\+?=\((?:\#[^\n]*|\$\(\(.*?\)\)|"[^"]*"|[^)"])*\)"""
@@ -19,28 +23,41 @@ _ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^}]*))?\}|\$(\w+)")
 _ARITHMETIC = re.compile(r"\$\(\(((?:[^()]|\([^()]*\))*)\)\)")
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
-_OPENS, _CLOSES = ("if", "case", "for", "while"), ("fi", "esac", "done")
+_DECLARATIONS = ("export", "local", "readonly", "declare", "typeset", "-a", "-i", "-r", "-x", "-g")
+_NOT_LAUNCHES = ("echo", "printf", "pip", "mkdir")
 
 
 def script_words(text: str) -> list[str]:
     """The words of the commands that have flags; if there are none, those of the variables."""
     variables: dict[str, str] = {}
-    words: list[str] = []
-    depth = 0
-    for command in _commands(text.replace("\\\n", " ")):
-        depth += (command[0] in _OPENS) - (command[0] in _CLOSES)
-        while command and command[0] in ("export", "local", "readonly", "then", "else", "do"):
-            command = command[1:]
-        while command and (match := _ASSIGNMENT.fullmatch(command[0])):
-            name, text = match[1], match[3]
-            text = re.sub(r"#[^\n]*", "", text[1:-1]) if text.startswith("(") else text
-            value = (f"{variables.get(name, '')} " if match[2] else "") + _expand(text, variables)
-            is_conditional = depth > 0 and variables.get(name, value) != value
-            variables[name], command = _either(variables[name], value) if is_conditional else value, command[1:]
-        if command and command[0] not in ("echo", "printf", "pip", "mkdir"):
-            expanded = _expand(" ".join(command), variables)
-            words += expanded.split() if "--" in expanded else []
-    return words or " ".join(variables.values()).split()
+    launches: list[str] = []
+
+    def value_of(word: str, may_be_unset: bool) -> str | None:
+        unset = {match[1] or match[3]: "" for match in _VARIABLE.finditer(word) if may_be_unset}
+        value = _expand(word, ChainMap(variables, {name: "" for name in unset if not name.isdecimal()}))
+        return None if _UNSETTLED in value or _OPTIONAL in value else value
+
+    branches = Branches(value_of)
+    for words, separator in _commands(text.replace("\\\n", " ")):
+        command = list(dropwhile(_DECLARATIONS.__contains__, branches.follow(words, separator)))
+        if (runs := branches.runs) is False:
+            continue
+        assignments = list(takewhile(bool, map(_ASSIGNMENT.fullmatch, command)))
+        for name, appends, given in (match.groups() for match in assignments if match):
+            given = re.sub(r"#[^\n]*", "", given[1:-1]) if given.startswith("(") else given
+            value = (f"{variables.get(name, '')} " if appends else "") + _expand(given, variables)
+            otherwise = value if runs else variables.get(name, "" if branches.is_optional else value)
+            variables[name] = _either(otherwise, value)
+        command = command[len(assignments) :]
+        if command and command[0] not in _NOT_LAUNCHES and "--" in (launch := _expand(" ".join(command), variables)):
+            is_alternative = not runs and launches and flags_of(launches[-1].split()).keys() & flags_of(launch.split())
+            launches.append(_either(launches.pop(), launch) if is_alternative else launch)
+    return " ".join(launches or variables.values()).split()
+
+
+def has_unread_words(words: Sequence[str]) -> bool:
+    """Whether flags may come from outside the script, as with "$@" or a variable of a sourced file."""
+    return any(word == _UNSETTLED and not before.startswith("--") for before, word in pairwise(words))
 
 
 def flags_of(words: Sequence[str]) -> dict[str, Any]:
@@ -51,31 +68,39 @@ def flags_of(words: Sequence[str]) -> dict[str, Any]:
             name, equals, value = word[2:].partition("=")
             has_value = equals or not (following.startswith(("--", ">", "2>")) or following.endswith(".py"))
             value = value if equals else following
-            unknown = Unknown("depends on a variable, a command or a condition that the script does not settle")
-            flags[name.replace("_", "-")] = (unknown if _UNSETTLED in value else value) if has_value else True
+            flags[name.replace("_", "-")] = _value(value) if has_value else True
     return flags
+
+
+def _value(word: str) -> str | Unknown:
+    if _UNSETTLED in word or _OPTIONAL in word:
+        reason = "depends on a variable, a command or a condition that the script does not settle"
+        return Unknown(reason, may_be_absent=_OPTIONAL in word)
+    return word
 
 
 def _either(first: str, second: str) -> str:
     """A variable that a branch may change. The flags on which the two values differ are unsettled."""
+    if first == second:
+        return first
     ours, theirs = flags_of(first.split()), flags_of(second.split())
     if not ours and not theirs:
         return _UNSETTLED
-    differing = [f"--{name}={_UNSETTLED}" for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    differing = [f"--{name}={_OPTIONAL}" for name in ours | theirs if ours.get(name) != theirs.get(name)]
     return " ".join([second, *differing])
 
 
-def _commands(text: str) -> Iterator[list[str]]:
+def _commands(text: str) -> Iterator[tuple[list[str], str]]:
     command: list[str] = []
     for token in _TOKEN.finditer(text + "\n"):
         if token["word"]:
             command.append(token["word"])
-        elif token["end"] and command:
-            yield command
+        elif token["end"] and (command or ";;" in token["end"]):
+            yield command, token["end"]
             command = []
 
 
-def _expand(text: str, variables: dict[str, str]) -> str:
+def _expand(text: str, variables: Mapping[str, str]) -> str:
     budget = _MAX_EXPANDED_CHARS
 
     def value_of(match: re.Match[str]) -> str:
@@ -91,7 +116,7 @@ def _expand(text: str, variables: dict[str, str]) -> str:
     return re.sub(r"[\"']", "", text)
 
 
-def _calculate(expression: str, variables: dict[str, str]) -> str:
+def _calculate(expression: str, variables: Mapping[str, str]) -> str:
     def evaluate(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
             return int(_OPERATORS[type(node.op)](evaluate(node.left), evaluate(node.right)))

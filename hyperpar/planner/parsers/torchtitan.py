@@ -64,9 +64,16 @@ def parse(top: Section, launch: Section) -> Config:
         raise MissingSize(f"the sizes of {name} {flavor} are not known, and {error}") from None
     settings = {key: parallel.size(f"{kind}_parallel_degree", default=None) for key, kind in _DEGREES.items()}
     shard = parallel.size("data_parallel_shard_degree", default=None, least=-1) or -1
-    if shard > 0:
-        settings["dp"] = shard * (parallel.size("data_parallel_replicate_degree", default=None) or 1)
-        settings["dp_shard"] = shard * (settings["cp"] or 1) if settings["dp"] != shard else None
+    copies = parallel.size("data_parallel_replicate_degree", default=None) or 1
+    settings |= {"dp": shard * copies if shard > 0 else None, "state_copies": copies if copies > 1 else None}
+    parallel.note_unmodelled("fsdp_reshard_after_forward", unless=("default", "always"))
+    training.note_unmodelled("enable_cpu_offload")
+    training.note_unmodelled("dtype", unless=("float32",))
+    checkpointing = top.section("activation_checkpoint")
+    recompute = (checkpointing.text("mode", default=None) or "selective").lower()
+    if recompute == "selective":
+        checkpointing.note_unmodelled("selective_ac_option", unless=("op",))
+    is_fp32 = training.text("mixed_precision_param", default=None) == "float32"
     local, batch = (
         training.size("local_batch_size", "batch_size", default=None),
         training.size("global_batch_size", default=None, least=-1),
@@ -88,9 +95,9 @@ def parse(top: Section, launch: Section) -> Config:
             "global_batch": batch if batch and batch > 0 else None,
             "vpp": 2 if is_pipelined and "interleaved" in schedule else None,
             "schedule": "gpipe" if schedule == "gpipe" else None,
-            "recompute": (top.section("activation_checkpoint").text("mode", default=None) or "selective").lower(),
+            "recompute": recompute,
             "tp_overlap": parallel.flag("enable_async_tensor_parallel", default=None),
-            "dtype": "fp8" if "float8" in converters else None,
+            "dtype": "fp8" if "float8" in converters else "fp32" if is_fp32 else None,
             "zero": 3,
             "runtime": "torchtitan",
         },
