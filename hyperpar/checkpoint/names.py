@@ -8,7 +8,9 @@ from hyperpar.errors import InvalidValueError
 
 # Wrappers write these into the keys of a state dict, and the checkpoint may be read where their framework is absent.
 _WRAPPER_PARTS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-_VARIABLE_SUFFIX = re.compile(r"(\.value)+$")  # how Orbax names the array in an NNX variable
+_VARIABLE_SUFFIX = re.compile(
+    r"(\.value)+(?=(\.key_data|\.key_impl)?$)"
+)  # how Orbax names the array in an NNX variable
 
 
 class NameFilter:
@@ -29,6 +31,14 @@ def match_unwrapped(wanted: Iterable[str], available: Iterable[str]) -> dict[str
     """Pairs names that differ only by wrappers' prefixes, where there is just one way to."""
     ours, theirs = _by_unwrapped(wanted), _by_unwrapped(available)
     return {names[0]: theirs[bare][0] for bare, names in ours.items() if len(names) == len(theirs.get(bare, ())) == 1}
+
+
+def wrapper_in(name: str) -> str | None:
+    """`module` counts only at the start, as models use that name themselves."""
+    first, *rest = name.split(".")
+    return next(
+        (part for part in (first, *(part for part in rest if part != "module")) if part in _WRAPPER_PARTS), None
+    )
 
 
 def suggestion(name: str, candidates: Collection[str]) -> str:

@@ -54,6 +54,8 @@ class Source(ABC):
     """Differs between checkpoints, so that ranks can tell that they opened the same one."""
     unchecked: str | None = None
     """What `find_damage` cannot notice, for people."""
+    unread: Sequence[str] = ()
+    """Parts of the checkpoint that hyperpar cannot read, and so does not show."""
     keeps_vacancies = False
     """Whether None and empty containers are always stored. If not, their absence means nothing."""
 

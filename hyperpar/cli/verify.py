@@ -18,7 +18,9 @@ def verify(path: str, as_json: bool) -> None:
         problems, tensors, unchecked = [str(error)], 0, None
     else:
         path, problems, tensors = source.location, list(source.find_damage()), len(source.tensors)
-        unchecked = source.unchecked
+        unchecked = (
+            "; ".join(filter(None, [source.unchecked, *(f"{part} is not read" for part in source.unread)])) or None
+        )
     if as_json:
         print_json({"path": path, "ok": not problems, "problems": problems, "unchecked": unchecked})
     elif problems:

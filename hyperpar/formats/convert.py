@@ -11,7 +11,7 @@ from pathlib import Path
 from hyperpar.checkpoint.aliasing import Aliased, names_of
 from hyperpar.checkpoint.foreign import Export, Format, format_named
 from hyperpar.checkpoint.locate import open_source
-from hyperpar.checkpoint.names import NameFilter
+from hyperpar.checkpoint.names import NameFilter, wrapper_in
 from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.checkpoint.source import Source
@@ -26,7 +26,8 @@ from hyperpar.platform.collectives import Alone
 NATIVE = "hyperpar"
 _ASSET = re.compile(
     r"(\w+_)?config\.json|(\w+_)?tokenizer[\w.]*|(special_tokens_map|added_tokens|normalizer|tekken)\.json"
-    r"|vocab\.\w+|merges\.txt|chat_template\.\w+|[\w.]+\.(model|tiktoken|spm)"
+    r"|(modeling|configuration|tokenization|(\w+_)?processing)_\w+\.py|bpe\.codes"
+    r"|vocab[\w-]*\.\w+|merges\.txt|chat_template\.\w+|[\w.]+\.(model|tiktoken|spm)"
 )
 
 
@@ -89,7 +90,10 @@ def convert(
     if not dry_run:
         _write(kept, target, form, carried, shard_bytes)
     tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in kept.tensors.items()}
-    return Conversion(opened.format, tensors, total, left_out, list(carried), converted.notes)
+    notes = [*converted.notes, *(f"{part} cannot be read, and is left out" for part in opened.unread)]
+    if to == "hf" and (wrapper := next(filter(None, map(wrapper_in, tensors)), None)):
+        notes.append(f"transformers will not know names with the wrapper's {wrapper!r}; use --select, or a rename rule")
+    return Conversion(opened.format, tensors, total, left_out, list(carried), notes)
 
 
 def _writable(name: str) -> Format | None:

@@ -19,10 +19,13 @@ from hyperpar.formats.mindspore_ckpt import open_ckpt_file
 from hyperpar.formats.pytorch.saved import open_saved
 from hyperpar.formats.safetensors_file import DTYPE_CODES, open_safetensors
 
-_PREFERRED = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
+_PREFERRED = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SUFFIXES = (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt", ".pth", ".ckpt")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|lm_head\.decoder|predictions\.decoder)\.weight$")
+
+# Where a config does not say, the model's class does. A copy is the safe side, since a missing layer starts at random.
+_TIED_BY_DEFAULT = ("gpt2", "gpt_neo", "gpt_bigcode", "bert", "roberta", "bloom", "opt", "t5", "gemma", "gemma2")
 
 
 class _Index(msgspec.Struct):
@@ -35,6 +38,11 @@ def open_weights(storage: Storage, file: str | None) -> Source | None:
         return _open_index(files, file) if file.endswith(".index.json") else open_safetensors(files, file)
     names = storage.names()
     found = [name for name in _PREFERRED if name in names][:1]
+    if found and (index := f"{found[0]}.index.json") in names and set(_shards_of(files, index).values()) <= set(names):
+        raise UnsupportedFormatError(
+            f"{storage.location} has both {found[0]} and the shards of {index}, from different saves; "
+            "give the path of one, or remove the older"
+        )
     for suffix in _SUFFIXES:
         found = found or [name for name in names if name.endswith(suffix) and not name.startswith(".")]
     if not found:
@@ -59,8 +67,12 @@ def open_any_file(files: Files, name: str) -> ChunkedSource:
     return source
 
 
+def _shards_of(files: Files, index: str) -> dict[str, str]:
+    return files.json(index, _Index).weight_map
+
+
 def _open_index(files: Files, name: str) -> Source:
-    weight_map = files.json(name, _Index).weight_map
+    weight_map = _shards_of(files, name)
     source = _open_shards(files, sorted(set(weight_map.values())))
     if absent := [key for key in weight_map if key not in source.tensors]:
         raise DamagedError(
@@ -108,9 +120,12 @@ def write(export: Export) -> None:
 def _tied_output_layers(source: Source, directory: Path) -> dict[str, str]:
     """transformers ties these again as it loads. It cannot know of other ties, so they are written as copies."""
     try:
-        if json.loads((directory / "config.json").read_bytes())["tie_word_embeddings"] is False:
+        config = json.loads((directory / "config.json").read_bytes())
+        if not config.get(
+            "tie_word_embeddings", config["model_type"] in _TIED_BY_DEFAULT if "model_type" in config else True
+        ):
             return {}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, AttributeError, TypeError):
         pass
     groups: dict[str, list[str]] = {}
     for alias, name in source.ties.items():

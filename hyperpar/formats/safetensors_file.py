@@ -54,6 +54,11 @@ def open_safetensors(files: Files, name: str) -> ChunkedSource | None:
         raise DamagedError(f"{file.path} is damaged: expected {start + end} bytes, found {file.size}")
     # `safetensors.torch.save_model` notes each name that it dropped, and the one that it kept.
     for alias, kept in metadata.items() if isinstance(metadata, dict) else ():
-        if isinstance(kept, str) and kept in entries and alias not in entries and alias != "format":
+        if isinstance(kept, str) and kept in entries and alias not in entries and _is_named_like(alias, kept):
             source.add_tie(alias, kept)
     return source
+
+
+def _is_named_like(alias: str, kept: str) -> bool:
+    """Other metadata may mention a tensor, and a dropped name may have been a view of only a part."""
+    return alias.endswith((".weight", f".{kept.rpartition('.')[2]}"))

@@ -42,6 +42,8 @@ class Restored(NamedTuple):
     step: int | None
     """The greatest of the parameters' steps."""
     shared: Mapping[str, Any]
+    other_counters: Mapping[str, Any] = MappingProxyType({})
+    """Those of another kind of optimizer, for a backend whose counters' names say what they are."""
 
 
 class OptimizerView(ABC):

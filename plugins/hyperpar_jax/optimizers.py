@@ -1,5 +1,6 @@
 """Optax states and `nnx.Optimizer`, by parameter. Optax is never imported here: its states are known by name."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,9 +19,23 @@ _SLOTS = {
     "ScaleByAdamState": _ADAM,
     "ScaleByAmsgradState": _ADAM | {"nu_max": "max_exp_avg_sq"},
     "TraceState": {"trace": "momentum"},
+    # These mean something only to the same transformation. As slots, they follow their parameters' rules.
+    "ScaleByLionState": {"mu": "lion_mu"},
+    "ScaleByRmsState": {"nu": "rms_nu"},
+    "ScaleByRmsWithCountState": {"nu": "rms_nu"},
+    "ScaleByRStdDevState": {"mu": "rms_mu", "nu": "rms_nu"},
+    "ScaleByRStdDevWithCountState": {"mu": "rms_mu", "nu": "rms_nu"},
+    "ScaleByRssState": {"sum_of_squares": "sum_of_squares"},
+    "ScaleByBeliefState": {"mu": "belief_mu", "nu": "belief_nu"},
+    "ScaleByAdaDeltaState": {"e_g": "e_g", "e_x": "e_x"},
+    "MultiStepsState": {"acc_grads": "acc_grads"},
+    "EmaState": {"ema": "ema"},
 }
 _COMMON_NAMES = {"learning_rate": "lr", "b1": "beta1", "b2": "beta2"}
-_STEP_COUNTS = ("count", "step", "gradient_step")
+# Other counts start again now and then, as in reduce_on_plateau and apply_every.
+_STEP_COUNTER = re.compile(
+    r"\w*(Schedule|Inject|Optimizer|MultiSteps|Noise|Conditional|Ema)\w*\.(count|step|gradient_step)"
+)
 
 
 class _Step(NamedTuple):
@@ -121,8 +136,10 @@ class OptaxView(OptimizerView):
             numbers |= {number: stored[name] for name, number in self._injected[group].items() if name in stored}
         if restored.counters is not None:
             numbers |= {self._counters[name]: value for name, value in restored.counters.items()}
-        elif restored.step is not None:
-            numbers |= dict.fromkeys(self._step_counters(), restored.step)
+        else:
+            numbers |= dict.fromkeys(self._step_counters() if restored.step is not None else (), restored.step)
+            stored = restored.other_counters
+            numbers |= {number: stored[name] for name, number in self._counters.items() if name in stored}
         arrays |= {number: _filled(self._leaves[number].array, value) for number, value in numbers.items()}
         return self._with(arrays)
 
@@ -133,7 +150,7 @@ class OptaxView(OptimizerView):
                 name = _dotted(steps[depth + 1 :])
                 if not name or self._slots.setdefault(name, {}).setdefault(slot, number) != number:
                     raise _Unrecognised
-                if slot != "momentum" or name not in self._moment_states:
+                if slot in _ADAM.values() or name not in self._moment_states:
                     self._moment_states[name] = steps[: depth + 1]
                 return True
         return False
@@ -166,7 +183,7 @@ class OptaxView(OptimizerView):
         return self._counts.get(self._moment_states[self._names[position]][-1].place)
 
     def _step_counters(self) -> Iterator[int]:
-        return (number for name, number in self._counters.items() if name.rpartition(".")[2] in _STEP_COUNTS)
+        return (number for name, number in self._counters.items() if _STEP_COUNTER.fullmatch(name))
 
     def _number(self, number: int) -> np.ndarray[Any, Any]:
         if number not in self._numbers:

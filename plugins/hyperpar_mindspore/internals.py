@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mindspore import ParameterTuple
+from mindspore import Parameter
 from mindspore.common import api
 from mindspore.communication import GlobalComm
 
@@ -36,7 +36,11 @@ def own_parameters(cell: Any) -> Mapping[str, Any]:
 def own_parameter_tuples(cell: Any) -> Mapping[str, Any]:
     """Such as an optimizer's moments, which `_params` lists one by one under made-up names."""
     attributes = {**vars(cell), **cell._params_list}
-    return {name: items for name, items in attributes.items() if isinstance(items, ParameterTuple)}
+    return {
+        name: items
+        for name, items in attributes.items()
+        if isinstance(items, list | tuple) and items and all(isinstance(item, Parameter) for item in items)
+    }
 
 
 def own_persistent_buffers(cell: Any) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""Generators and learning-rate schedulers, which hold state but are no Cells and have no `state_dict`."""
+"""Generators, schedulers and loss scalers, which hold state but are no Cells and have no `state_dict`."""
 
 from typing import Any
 
@@ -13,7 +13,9 @@ _SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.SequentialLR, lr_scheduler
 def expand(value: Any) -> Branch | None:
     if isinstance(value, ms.Generator):
         return _expand_generator(value)
-    if isinstance(value, _SCHEDULERS) and not hasattr(value, "state_dict"):
+    if isinstance(value, ms.amp.LossScaleManager):
+        return _expand_numbers(value)
+    if isinstance(value, (*_SCHEDULERS, ms.amp.LossScaler)) and not hasattr(value, "state_dict"):
         return Branch({name: item for name, item in vars(value).items() if _is_state(item)}, lambda loaded: value)
     return None
 
@@ -24,6 +26,14 @@ def _expand_generator(generator: Any) -> Branch:
         return generator
 
     return Branch({"": generator.get_state()}, rebuild)
+
+
+def _expand_numbers(manager: Any) -> Branch:
+    def rebuild(loaded: dict[Any, Any]) -> Any:
+        vars(manager).update(loaded)
+        return manager
+
+    return Branch({name: item for name, item in vars(manager).items() if isinstance(item, int | float)}, rebuild)
 
 
 def _is_state(item: Any) -> bool:

@@ -160,3 +160,26 @@ def test_a_plugin_adds_a_format(tmp_path):
     command = [sys.executable, "-m", "hyperpar", "convert", "own", "out", "--to", "count"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=60)
     assert (tmp_path / "out").read_text() == "3"
+
+
+def test_one_file_beside_shards_is_refused_unless_they_are_gone(model):
+    save_file({"new": np.ones(1)}, model / "model.safetensors")
+    with pytest.raises(hp.HyperparError, match="from different saves"):
+        hp.read(model)
+    (model / "model-00001-of-00003.safetensors").unlink()
+    assert list(hp.read(model)) == ["new"]
+
+
+@pytest.mark.parametrize(("kind", "is_kept"), [("llama", True), ("gpt2", False)])
+def test_an_output_layer_is_dropped_only_if_it_will_be_tied_again(tmp_path, kind, is_kept):
+    hp.save(tmp_path / "own", dict.fromkeys(("embed.weight", "lm_head.weight"), np.ones(2)))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    hp.convert(tmp_path / "own", tmp_path / "hf", to="hf", assets=tmp_path)
+    assert ("lm_head.weight" in load_file(tmp_path / "hf/model.safetensors")) == is_kept
+
+
+def test_metadata_is_no_tensor_and_a_wrappers_prefix_is_noted(tmp_path):
+    save_file({"_orig_mod.w": np.ones(2)}, tmp_path / "m.safetensors", metadata={"quantized": "_orig_mod.w"})
+    result = hp.convert(tmp_path / "m.safetensors", tmp_path / "hf", to="hf")
+    assert list(result.tensors) == ["_orig_mod.w"]
+    assert "'_orig_mod'" in result.notes[0]

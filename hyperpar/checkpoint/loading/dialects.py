@@ -1,7 +1,8 @@
-"""Shows optimizer state that another tool arranged, under the names by parameter that an optimizer here asks for."""
+"""Shows state that another tool arranged under the names that are asked for here, as by parameter for an optimizer."""
 
 import re
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 from hyperpar.checkpoint.aliasing import Aliased, names_of
@@ -15,10 +16,15 @@ from hyperpar.checkpoint.state.optimizers.leaves import Site
 from hyperpar.checkpoint.state.optimizers.record import RECORD, STEP, Form, Record, encode_each, record_text
 from hyperpar.errors import MismatchError
 
-_SIGNS = re.compile(r"(?:^|\.)(?:param_groups|mu|trace|moment1|moments|adam_m)(?:\.|$)")
+_SIGNS = re.compile(
+    r"(?:^|\.)(?:param_groups|mu|nu|trace|sum_of_squares|e_g|acc_grads|ema|moment1|moments|adam_m)(?:\.|$)"
+)
 _OPTAX = re.compile(r"(?P<state>(?:.*?\.)??)(?P<slot>mu|nu|trace)\.(?P<parameter>.+?)(?:\.value)?")
 _MINDSPORE = re.compile(r"(?P<slot>moment1|moment2|moments|adam_m|adam_v)\.(?P<parameter>.+)")
 _MINDSPORE_COUNTERS = ("global_step", "learning_rate", "beta1_power", "beta2_power", "momentum")
+_MINDSPORE_SETTINGS = {"learning_rate": "lr", "momentum": "momentum"}
+# Settings whose presence tells one of torch.optim's optimizers from another.
+_TELLING = {"beta1", "amsgrad", "nesterov", "alpha", "rho", "lr_decay", "momentum_decay", "etas", "history_size"}
 _SLOTS = (
     dict.fromkeys(("mu", "moment1", "adam_m"), "exp_avg")
     | dict.fromkeys(("nu", "moment2", "adam_v"), "exp_avg_sq")
@@ -38,11 +44,15 @@ class Dialects:
         self._values: dict[str, Any] = {}
         self._stored = source
         names = names_of(source)
-        if not any(map(_SIGNS.search, names)):
+        lists = [name for name, value in source.values.items() if _is_list_of_dicts(value)]
+        has_signs = any(map(_SIGNS.search, names))
+        if not (has_signs or lists):
             return
         sites = _Sites(ignore)
         sites.flatten(state)
-        for site in sites.found:
+        for name in lists:
+            self._open_up(name, sites)
+        for site in sites.found if has_signs else ():
             prefix = self._stored_prefix(site)
             inside = [name for name in names if name.startswith(prefix)]
             if any(name.startswith((f"{prefix}{RECORD}.", f"{prefix}exp_avg.")) for name in inside):
@@ -52,7 +62,7 @@ class Dialects:
             elif not rules and _is_stored_as_it_is(sites.objects[site.name], site.name, inside):
                 self.as_stored.add(site.name)
             elif not self._from_optax(prefix, inside) and len(sites.found) == 1:
-                self._from_mindspore(prefix, names)
+                self._from_mindspore(site, prefix, names)
         if self._renamed or self._values:
             kept = {name: name for name in names if name not in self._renamed and name not in self.consumed}
             self.source = Aliased(source, kept | {new: old for old, new in self._renamed.items()}, self._values)
@@ -62,6 +72,14 @@ class Dialects:
         if source is self._stored or not isinstance(source, Aliased):
             return names
         return {old for name in names if (old := source.original(name)) is not None} | self.consumed
+
+    def _open_up(self, name: str, state: FlatState) -> None:
+        """A list of `state_dict`s without tensors is stored as one value, and the state may hold their objects."""
+        if any(own.startswith(f"{name}.") for own in state.values):
+            items = FlatState()
+            items.flatten({f"{name}.{index}": item for index, item in enumerate(self._stored.values[name])})
+            self._values |= items.values
+            self.consumed.add(name)
 
     def _stored_prefix(self, site: Site) -> str:
         name = apply_rules([name_leaf(site.name)], self._rules)[0][0].name if site.name else ""
@@ -80,7 +98,7 @@ class Dialects:
         for group, parameters in zip(groups, self._parameter_names(site, prefix, groups), strict=True):
             settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
             settings |= dict(zip(("beta1", "beta2"), settings.pop("betas", ()), strict=False))
-            is_own = site.view.lazy and ("beta1" in settings) == ("beta1" in site.view.hyperparameters(0))
+            is_own = site.view.lazy and _is_same_rule(settings, site.view.hyperparameters(0))
             for key, parameter in zip(group["params"], parameters, strict=True):
                 own = {_SLOTS.get(slot, slot): name for slot, name in slots.get(str(key), {}).items()}
                 self._renamed |= {name: f"{prefix}{slot}.{parameter}" for slot, name in own.items()}
@@ -123,14 +141,26 @@ class Dialects:
         self.consumed.update(counts if matches else ())
         return bool(matches)
 
-    def _from_mindspore(self, prefix: str, names: list[str]) -> None:
+    def _from_mindspore(self, site: Site, prefix: str, names: list[str]) -> None:
         """A `.ckpt` has one flat list of names."""
-        for name in names:
-            if match := _MINDSPORE.fullmatch(name):
-                self._renamed[name] = f"{prefix}{_SLOTS[match['slot']]}.{match['parameter']}"
-                self.consumed.update(_MINDSPORE_COUNTERS)
-                if "global_step" in names:
-                    self._values[f"{prefix}{STEP}.{match['parameter']}"] = self._number("global_step")
+        source = self._stored
+        scalars = {
+            name: source.read_tensor(name).reshape(())
+            for name in _MINDSPORE_COUNTERS
+            if name in source.tensors and prod(source.tensors[name].shape) == 1
+        }
+        settings = {own: scalars.pop(name) for name, own in _MINDSPORE_SETTINGS.items() if name in scalars}
+        is_own = site.view.kind.startswith("mindspore.") and scalars.keys() == site.view.counters().keys()
+        record = Record(site.view.kind if is_own else "a MindSpore optimizer", encode_each(settings))
+        matches = {name: match for name in names if (match := _MINDSPORE.fullmatch(name))}
+        record.slots = {_SLOTS[match["slot"]]: "like_parameter" for match in matches.values()}
+        record.counters = encode_each(scalars)
+        for name, match in matches.items():
+            self._values[f"{prefix}{RECORD}.{match['parameter']}"] = record_text(record)
+            self._renamed[name] = f"{prefix}{_SLOTS[match['slot']]}.{match['parameter']}"
+            self.consumed.update(_MINDSPORE_COUNTERS)
+            if "global_step" in names:
+                self._values[f"{prefix}{STEP}.{match['parameter']}"] = self._number("global_step")
 
     def _number(self, name: str) -> int:
         source = self._stored
@@ -154,6 +184,15 @@ class _Sites(FlatState):
     def _optimizer_leaves(self, site: Site, path: Path) -> Build:
         self.found.append(site)
         return lambda loaded: None
+
+
+def _is_list_of_dicts(value: Any) -> bool:
+    return type(value) in (list, tuple) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
+def _is_same_rule(stored: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
+    decay = "decoupled_weight_decay"  # AdamW, against Adam; older files do not say
+    return _TELLING & stored.keys() == _TELLING & own.keys() and stored.get(decay, own.get(decay)) == own.get(decay)
 
 
 def _is_stored_as_it_is(optimizer: Any, name: str, stored: list[str]) -> bool:

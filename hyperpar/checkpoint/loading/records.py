@@ -8,6 +8,7 @@ from hyperpar.checkpoint.loading.matching import Matching
 from hyperpar.checkpoint.loading.reading import read_leaves
 from hyperpar.checkpoint.names import NameFilter
 from hyperpar.checkpoint.source import Source
+from hyperpar.checkpoint.state.containers import refill
 from hyperpar.checkpoint.state.per_rank import PerRank
 from hyperpar.checkpoint.state.records import Holder, Record, pack_record, read_record
 from hyperpar.checkpoint.state.template import Template
@@ -95,10 +96,5 @@ def saved_values(source: Source, name: str) -> list[Any]:
 
 
 def _finish(per_rank: PerRank, build: Callable[[], Any]) -> PerRank:
-    own, loaded = per_rank.value, build()
-    if type(own) is type(loaded) is dict and own is not loaded:  # the caller may hold on to it, as with any dict
-        own.clear()
-        own.update(loaded)
-    else:
-        per_rank.value = loaded
+    per_rank.value = refill(per_rank.value, build(), set())
     return per_rank

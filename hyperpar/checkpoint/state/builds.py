@@ -1,7 +1,7 @@
 """A build puts loaded leaves back into the part of a state that they came from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -10,6 +10,8 @@ class Loaded:
     leaves: Mapping[str, Any]
     replaced: int = 0
     """Counts immutable tensors, so that a container can tell whether it holds any."""
+    changed: set[int] = field(default_factory=set)
+    """The ids of containers that were updated in place. One may serve as the template in two places."""
 
 
 Build = Callable[[Loaded], Any]

@@ -5,6 +5,7 @@ import dataclasses
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping, MutableMapping
 from enum import Enum
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,38 @@ def update_in_place(container: Any, children: dict[Any, Any]) -> bool:
         for key, child in children.items():
             container[key] = child
         return True
-    if dataclasses.is_dataclass(container) and not container.__dataclass_params__.frozen:  # type: ignore[union-attr]
+    if _is_mutable_dataclass(container):
         _set_fields(container, children)
         return True
     return False
+
+
+def refill(own: Any, loaded: Any, changed: set[int]) -> Any:
+    """`own` with the contents of `loaded` if it can take them, since the program may hold on to it; else `loaded`."""
+    if own is loaded or type(own) is not type(loaded) or id(own) in changed:
+        return loaded
+    if isinstance(own, dict | list | set):
+        changed.add(id(own))
+    if isinstance(own, dict):
+        items = {key: refill(own.get(key), item, changed) for key, item in loaded.items()}
+        own.clear()
+        update_in_place(own, items)
+    elif isinstance(own, list):
+        own[:] = [refill(old, item, changed) for old, item in zip(chain(own, repeat(None)), loaded, strict=False)]
+    elif isinstance(own, set):
+        own.clear()
+        own.update(loaded)
+    elif _is_mutable_dataclass(own):
+        changed.add(id(own))
+        names = [field.name for field in dataclasses.fields(own)]
+        _set_fields(own, {name: refill(getattr(own, name), getattr(loaded, name), changed) for name in names})
+    else:
+        return loaded
+    return own
+
+
+def _is_mutable_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not value.__dataclass_params__.frozen  # type: ignore[union-attr]
 
 
 def key_text(key: Any) -> str:

@@ -13,6 +13,7 @@ from hyperpar.checkpoint.state.containers import (
     is_stateful,
     is_vacant,
     key_text,
+    refill,
     update_in_place,
 )
 from hyperpar.checkpoint.state.generators import expand_generator
@@ -43,7 +44,6 @@ class FlatState:
         self.origins: dict[str, Origin] = {}
         self._dispatcher = Dispatcher()
         self._problems: list[str] = []
-        self._containers: dict[int, Any] = {}
         self._object_depth = 0
         self._optimizers: list[Callable[[Finder], None]] = []
         self.plain_optimizers: Collection[str] = ()
@@ -70,7 +70,7 @@ class FlatState:
         return "+".join(self._dispatcher.owner_names()) or None
 
     def _complete(self, template: Any, name: str) -> Any:
-        """A load fills a vacant place, or an object's `state_dict`, with places for what is stored there."""
+        """A load fills a plain container, or an object's `state_dict`, with places for what is stored there."""
         return template
 
     def _walk(self, value: Any, name: str, path: Path) -> Build:
@@ -93,8 +93,13 @@ class FlatState:
                 return build
         elif kind is tuple and (optimizer := self._view_optimizer(value, name)) is not None:
             return self._optimizer(value, optimizer, name, path)
-        if is_vacant(value) and not self._object_depth:
-            value = self._complete(value, name)
+        if not self._object_depth and (is_vacant(value) or (kind in codec.CONTAINERS and is_one_value(value))):
+            inner = self._plain_or_builtin(self._complete(value, name), name, path)
+            return lambda loaded: refill(value, inner(loaded), loaded.changed)
+        return self._plain_or_builtin(value, name, path)
+
+    def _plain_or_builtin(self, value: Any, name: str, path: Path) -> Build:
+        kind = type(value)
         if is_one_value(value):
             return self._value(value, name, path)
         if (branch := expand_builtin(value)) is not None:
@@ -200,9 +205,7 @@ class FlatState:
         )
 
     def _builtin(self, container: Any, branch: Branch, name: str, path: Path) -> Build:
-        # One dict may serve as the template in two places, and a state_dict is not ours to change.
-        may_change = not self._object_depth and id(container) not in self._containers
-        self._containers[id(container)] = container
+        may_change = not self._object_depth  # a state_dict is not ours to change
         kind = "list" if isinstance(container, list) else "tuple" if type(container) is tuple else "dict"
         builds = {key: self._child(child, kind, key, name, path) for key, child in branch.children.items()}
 
@@ -210,7 +213,9 @@ class FlatState:
             replaced = loaded.replaced
             children = {key: build_child(loaded) for key, build_child in builds.items()}
             # Code that works with immutable arrays expects its pytrees to stay as they are too.
-            if may_change and loaded.replaced == replaced and update_in_place(container, children):
+            is_free = may_change and loaded.replaced == replaced and id(container) not in loaded.changed
+            if is_free and update_in_place(container, children):
+                loaded.changed.add(id(container))
                 return container
             return branch.rebuild(children)
 

@@ -2,8 +2,8 @@
 
 import copy
 from bisect import bisect_left
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,24 @@ class Stored:
 
 
 _ABSENT = object()
+_DICTS = (dict, OrderedDict, defaultdict, Counter)
+
+
+def _keyed_like(template: Any, stored: Stored) -> Stored:
+    """Other tools store every key as text, and do not tell a tuple from a list, or a list from a numbered dict."""
+    if type(template) not in (list, tuple, *_DICTS) or not template:
+        return stored
+    keys = template if isinstance(template, dict) else range(len(template))
+    own, is_numbered = {key_text(key): key for key in keys}, all(type(key) is int for key in keys)
+    children = {key_text(key): (key, child) for key, child in stored.children.items()}
+    if is_numbered and all(text.removeprefix("-").isdecimal() for text in children):
+        own |= {text: int(text) for text in children}
+    elif not isinstance(template, dict) or own.keys().isdisjoint(children):
+        return stored
+    if len(children) < len(stored.children):
+        return stored
+    kind = "dict" if isinstance(template, dict) else type(template).__name__
+    return Stored(None, kind, {own.get(text, key): child for text, (key, child) in children.items()})
 
 
 class Template(FlatState):
@@ -44,6 +62,7 @@ class Template(FlatState):
         self.notes: list[str] = []
         self._source, self._adopt_shapes = source, adopt_shapes
         self._ignore = ignore
+        self._numbers: dict[Hashable, str] = {}
 
     def _leaves_out(self, name: str) -> bool:
         return self._ignore(name)
@@ -85,9 +104,10 @@ class Template(FlatState):
         if stored.name is not None:
             return self._leaf(template, stored.name)
         own: dict[Any, Any] = {}
+        stored = _keyed_like(template, stored)
         if type(template) in (list, tuple) and stored.kind != "dict":
             own = dict(enumerate(template))
-        elif type(template) in (dict, OrderedDict, defaultdict) and stored.kind == "dict":
+        elif type(template) in _DICTS and stored.kind == "dict":
             own = template
         elif template is not _ABSENT and not is_plain(template):
             return template
@@ -107,7 +127,7 @@ class Template(FlatState):
     def _leaf(self, template: Any, name: str) -> Any:
         if self._ignore(name):
             return template
-        if template is not _ABSENT and not is_plain(template) and not self._has_grown(template, name):
+        if template is not _ABSENT and not is_plain(template) and not self._needs_new(template, name):
             return template
         if name in self._source.values:
             return STORED_VALUE
@@ -118,10 +138,17 @@ class Template(FlatState):
         imported = {platform.name: platform for platform in self._dispatcher.platforms}
         return (imported.get(origin.platform or "") or get_platform("numpy")).new_tensor(*tensor)
 
-    def _has_grown(self, template: Any, name: str) -> bool:
-        """A fresh object may hold an empty tensor where a running one has collected something."""
+    def _needs_new(self, template: Any, name: str) -> bool:
+        """A fresh object may hold an empty tensor where a running one has collected something, or one number twice."""
         view, stored = self._dispatcher.view_tensor(template), self._source.tensors.get(name)
-        return bool(view and stored and view.shape != stored.shape and (self._adopt_shapes or 0 in view.shape))
+        if view is None or stored is None:
+            return False
+        if view.shape != stored.shape:
+            return self._adopt_shapes or 0 in view.shape
+        if view.shape or view.identity is None or view.immutable or view.dtype != stored.dtype:
+            return False
+        stored_as = self._source.ties.get(name, name)
+        return self._numbers.setdefault(view.identity, stored_as) != stored_as
 
     def _structure(self, prefix: str, with_tensors: bool) -> Stored:
         root = Stored()

@@ -70,7 +70,8 @@ def _order(file: CosmosFile) -> tuple[Any, ...]:
 def _check_complete(found: set[CosmosFile], storage: Storage) -> None:
     """Every key should have the same ranks. The loss of the last rank's files of all keys cannot be seen."""
     split = [file for file in found if file.key != TRAINER_KEY]
-    counts = [len({getattr(file, axis) for file in split} - {None}) for axis in _AXES]
+    # An axis of one rank has no postfix.
+    counts = [max(2, len({getattr(file, axis) for file in split} - {None})) for axis in _AXES]
     for file in sorted(split, key=_order):
         ranks: list[Any] = [
             [None] if getattr(file, axis) is None else range(count) for axis, count in zip(_AXES, counts, strict=True)

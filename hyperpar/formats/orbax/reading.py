@@ -19,6 +19,7 @@ from hyperpar.layout import Box
 TREE, CHECKPOINT, STRINGS = "_METADATA", "_CHECKPOINT_METADATA", "_strings.json"
 SEQUENCE, DICT = 1, 2
 _ARRAYS = "array_metadatas/process_0"
+_TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _UNCHECKED = "Orbax keeps no checksums of array data, so a changed value is noticed only if it breaks decompression"
 
@@ -49,6 +50,10 @@ class _Tree(msgspec.Struct):
     store_array_data_equal_to_fill_value: bool = False
 
 
+class _Items(msgspec.Struct):
+    item_handlers: Any = None
+
+
 class _Array(msgspec.Struct):
     param_name: str
     ext_metadata: dict[str, Any] | None = None
@@ -59,12 +64,7 @@ def open_orbax(storage: Storage, file: str | None) -> Source | None:
         return None
     names = storage.names()
     if TREE not in names and CHECKPOINT not in names:
-        numbered = {int(number): name for name in names if (number := name.rpartition("_")[2]).isdecimal()}
-        steps = [step for step, name in numbered.items() if storage.child(name).size(CHECKPOINT) is not None]
-        if not steps or (latest := open_orbax(storage.child(numbered[max(steps)]), None)) is None:
-            return None
-        latest.step = max(steps)
-        return latest
+        return _open_latest(storage, names)
     if _UNFINISHED in storage.location:
         raise DamagedError(f"{storage.location} is an Orbax save that did not finish; use another checkpoint")
     if storage.remote:
@@ -72,6 +72,7 @@ def open_orbax(storage: Storage, file: str | None) -> Source | None:
     source = ChunkedSource("orbax", storage.location, _UNCHECKED)
     trees = [name for name in names if storage.child(name).size(TREE) is not None]
     others = [name for name in names if name not in trees and storage.child(name).size("metadata") is not None]
+    source.unread = [f"the item {name}" for name in _other_items(storage, {*trees, *others})]
     if TREE in names:
         _add_tree(source, storage, "")
     elif not trees:
@@ -82,6 +83,32 @@ def open_orbax(storage: Storage, file: str | None) -> Source | None:
         for name in others:
             _add_json(source, name, Files(storage).json(f"{name}/metadata", object))
     return source
+
+
+def _open_latest(storage: Storage, names: list[str]) -> Source | None:
+    numbered = [name for name in names if name.rpartition("_")[2].isdecimal()]
+    steps = {
+        name: int(name.rpartition("_")[2]) for name in numbered if storage.child(name).size(CHECKPOINT) is not None
+    }
+    if len({name.rpartition("_")[0] for name in steps}) > 1:
+        raise UnsupportedFormatError(
+            f"{storage.location} holds several series of Orbax checkpoints ({', '.join(steps):.200}); name one"
+        )
+    name = max(steps, key=steps.__getitem__, default=None)
+    if name is None or (latest := open_orbax(storage.child(name), None)) is None:
+        return None
+    latest.step = steps[name]
+    return latest
+
+
+def _other_items(storage: Storage, found: set[str]) -> list[str]:
+    """Those of a composite checkpoint that are neither a pytree nor JSON."""
+    handlers = None if storage.size(CHECKPOINT) is None else Files(storage).json(CHECKPOINT, _Items).item_handlers
+    others = {name: kind for name, kind in handlers.items() if name not in found} if isinstance(handlers, dict) else {}
+    for name, handler in others.items():
+        if str(handler).endswith(_TREE_HANDLERS):
+            raise DamagedError(f"{storage.path(name)} lacks its {TREE}; copy it again")
+    return list(others)
 
 
 def _add_json(source: ChunkedSource, name: str, value: Any) -> None:

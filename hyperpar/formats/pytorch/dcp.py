@@ -20,6 +20,7 @@ from hyperpar.formats.pytorch.writing import Call, Name, Pickler, Tensor, torch_
 from hyperpar.layout import Box
 
 _METADATA = ".metadata"
+_RESAVE = "load it in PyTorch, and save it with the default settings"
 _CLASSES = "torch.distributed.checkpoint.metadata."
 _STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"
 _ALLOWED = {
@@ -39,6 +40,8 @@ def open_dcp(storage: Storage, file: str | None) -> Source | None:
     if file is not None:
         return None
     if storage.size(_METADATA) is None:
+        if storage.size(f"__0{_METADATA}") is not None:
+            raise UnsupportedFormatError(f"{storage.location} was saved by DCP with use_collectives=False; {_RESAVE}")
         if any(name.endswith(".distcp") for name in storage.names()):
             raise DamagedError(f"{storage.path(_METADATA)} is missing: the save did not finish, or a copy left it out")
         return None
@@ -58,6 +61,12 @@ class _DcpSource(ChunkedSource):
             file, offset, length = (info.state[key] for key in ("relative_path", "offset", "length"))
             items[index.state["fqn"], _size(index.state.get("offset"))] = (file, offset, length)
             self._ends[file] = max(self._ends.get(file, 0), offset + length)
+        if (
+            self._ends
+            and self._files.storage.size(first := min(self._ends))
+            and self._files.head(first, 9)[4:] == b"\0\0\0\0{"
+        ):
+            raise UnsupportedFormatError(f"{self.location} was saved by DCP as safetensors; {_RESAVE}")
         origins, paths = {}, metadata.get("planner_data") or {}
         for name, entry in metadata["state_dict_metadata"].items():
             steps: list[Any] = [("list" if type(key) is int else "dict", key) for key in paths.get(name) or (name,)]
@@ -160,7 +169,7 @@ def _append(file: IO[bytes], value: Any) -> Call:
 
 
 def _path(source: Source, name: str) -> tuple[Any, ...]:
-    if name not in source.origins:
+    if name not in source.origins and name in source.tensors:  # its dots may be a state_dict's own
         return (name,)
     return tuple(str(key) if kind == "dict" else key for kind, key in steps_of(source, name))
 

@@ -36,7 +36,7 @@ _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_paramet
 _PLAIN: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
     "torch.device": lambda *parts: ":".join(map(str, parts)),
-    "builtins.set": list,
+    "builtins.set": set,
     "builtins.complex": complex,
     "builtins.bytes": lambda: b"",
     "_codecs.encode": lambda text, _: text.encode("latin1"),
@@ -124,7 +124,7 @@ class SavedFile:
         if isinstance(value, dict):
             return {self._plain(key, depth + 1): self._plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple | set | frozenset):
-            return (tuple if isinstance(value, tuple) else list)(self._plain(item, depth + 1) for item in value)
+            return type(value)(self._plain(item, depth + 1) for item in value)
         if isinstance(value, type):
             return value.name  # type: ignore[attr-defined]
         if not isinstance(value, Recorded):

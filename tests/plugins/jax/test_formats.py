@@ -65,3 +65,28 @@ def test_orbax_opens_an_export(tmp_path, monkeypatch):
     hp.convert(tmp_path / "own", tmp_path / "o", to="orbax")
     assert same(ocp.StandardCheckpointer().restore(tmp_path / "o", target), saved)
     assert same(ocp.PyTreeCheckpointer().restore(tmp_path / "o"), saved)
+
+
+def test_lists_of_numbers_and_nnx_keys_load_from_orbax(tmp_path):
+    saved, fresh = (nnx.Dropout(0.1, rngs=nnx.Rngs(seed)) for seed in range(2))
+    ocp.PyTreeCheckpointer().save(tmp_path / "o", {"model": nnx.state(saved), "sizes": (1, 2), "counts": {3: 4}})
+    loaded = hp.load(tmp_path / "o", {"model": fresh, "sizes": (0, 0), "counts": {3: 0}})
+    assert (loaded["sizes"], loaded["counts"]) == ((1, 2), {3: 4})
+    assert fresh.rngs() == saved.rngs()
+
+
+def test_no_item_of_a_composite_goes_unmentioned(tmp_path):
+    items = {name: ocp.args.StandardSave({"w": jnp.ones(2)}) for name in ("state", "ema")}
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(1, args=ocp.args.Composite(**items, rng=ocp.args.JaxRandomKeySave(jax.random.key(1))))
+    assert hp.convert(tmp_path / "run", tmp_path / "own").notes == ["the item rng cannot be read, and is left out"]
+    (tmp_path / "run/1/state/_METADATA").unlink()
+    with pytest.raises(hp.HyperparError, match="state lacks its _METADATA"):
+        hp.read(tmp_path / "run")
+
+
+def test_two_series_in_one_directory_are_refused(tmp_path):
+    for name in ("actor_100", "critic_100"):
+        ocp.PyTreeCheckpointer().save(tmp_path / name, {"w": jnp.ones(2)})
+    with pytest.raises(hp.HyperparError, match="several series"):
+        hp.read(tmp_path)

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import hyperpar as hp
+from hyperpar.checkpoint.rules import Transpose
 
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 10)
 TRANSFORMS = {
@@ -20,6 +21,8 @@ TRANSFORMS = {
         {"a": optax.adam(0.1), "b": optax.sgd(SCHEDULE, 0.9)}, {"dense": {"kernel": "a"}, "scale": "b"}
     ),
     "noisy": optax.chain(optax.add_noise(0.1, 0.5, key=jax.random.key(0)), optax.sgd(0.1, 0.9)),
+    "lion": optax.lion(SCHEDULE),
+    "rmsprop": optax.rmsprop(SCHEDULE, centered=True, momentum=0.5),
     "not by parameter": optax.adafactor(0.1),
 }
 
@@ -85,3 +88,26 @@ def test_arrays_may_be_donated_while_they_are_saved(tmp_path):
         state = jax.block_until_ready(step(state))
     pending.result()
     assert np.unique(hp.read(tmp_path)["w"]).tolist() == [1]
+
+
+@pytest.mark.parametrize("transform", [optax.adam(0.1), optax.lion(0.1), optax.MultiSteps(optax.adam(0.1), 2)])
+def test_a_rule_reaches_its_own_models_optimizer_alone(tmp_path, transform):
+    def learner():
+        params = {"kernel": jnp.array([[1.0, 1.0], [0.0, 1.0]])}
+        return {"params": params, "opt": transform.update(params, transform.init(params), params)[1]}
+
+    hp.save(tmp_path, {"actor": learner(), "critic": learner()}, rules=[Transpose("critic.params.kernel")])
+    stored = {name: array for name, array in hp.read(tmp_path).items() if np.ndim(array) == 2 and array.any()}
+    assert len(stored) >= 4
+    assert all(bool(array[1, 0]) == name.startswith("critic") for name, array in stored.items())
+
+
+def test_a_changed_chain_keeps_the_counters_that_it_shares(tmp_path):
+    params, plateau = {"w": jnp.ones(2)}, optax.contrib.reduce_on_plateau(factor=0.5, patience=2)
+    old, new = (optax.chain(optax.adam(rate), plateau) for rate in (0.1, SCHEDULE))
+    state = old.init(params)
+    for _ in range(5):
+        state = old.update(params, state, params, value=1.0)[1]
+    hp.save(tmp_path, {"params": params, "opt": state})
+    (_, schedule), loaded = hp.load(tmp_path, {"params": params, "opt": new.init(params)})["opt"]
+    assert (schedule.count, loaded.count, loaded.scale) == (5, 0, 0.25)

@@ -71,6 +71,7 @@ def test_adam_resumes_from_a_training_cells_ckpt(tmp_path):
 
     original = build()
     update(original, 5.0)
+    ms.ops.assign(original["optimizer"].learning_rate, ms.Tensor(0.01, ms.float32))
     ms.save_checkpoint(ms.nn.TrainOneStepCell(*original.values()), str(tmp_path / "m.ckpt"))
     resumed = hp.load(tmp_path / "m.ckpt", build(), rules=[Rename("^model", "")])
-    np.testing.assert_allclose(update(resumed, -9.0), update(original, -9.0), atol=1e-6)
+    np.testing.assert_array_equal(update(resumed, -9.0), update(original, -9.0))

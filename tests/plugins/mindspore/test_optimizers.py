@@ -23,6 +23,8 @@ OPTIMIZERS = {
     "RMSProp": lambda weights: nn.RMSProp(weights, 0.01, momentum=0.5),
     "AMSGrad in groups": lambda weights: optim.AdamW(grouped(weights), 0.01, amsgrad=True),
     "experimental SGD": lambda weights: optim.SGD(weights, 0.1, 0.9),
+    "NAdam": lambda weights: optim.NAdam(weights, 0.1),
+    "ASGD": lambda weights: optim.ASGD(weights, 0.1),
 }
 
 
@@ -114,3 +116,15 @@ def test_a_generator_comes_back(tmp_path):
     resumed = hp.load(tmp_path, {"rng": ms.Generator().manual_seed(6)})["rng"]
     assert resumed.initial_seed() == 5
     assert resumed.get_state().asnumpy().tobytes() == generator.get_state().asnumpy().tobytes()
+
+
+def test_loss_scalers_come_back(tmp_path):
+    def scalers():
+        return {"scaler": ms.amp.DynamicLossScaler(1024, 2, 10), "manager": ms.amp.DynamicLossScaleManager(64)}
+
+    saved = scalers()
+    saved["scaler"].adjust(ms.Tensor(False))
+    saved["manager"].update_loss_scale(overflow=True)
+    hp.save(tmp_path, saved)
+    loaded = hp.load(tmp_path, scalers())
+    assert (float(loaded["scaler"].scale_value), loaded["manager"].get_loss_scale()) == (512, 32)

@@ -145,3 +145,56 @@ def test_dcp_opens_an_export(tmp_path, monkeypatch):
 def test_dcp_and_cosmos_on_four_ranks(tmp_path):
     outputs = run_ranks([sys.executable, JOB, tmp_path], 4, timeout=280)
     assert all(output.split()[-1] == "done" for output in outputs)
+
+
+def scheduled(steps, kind=torch.optim.Adam):
+    model = nn.Linear(2, 2)
+    optimizer = kind(model.parameters(), 0.1, weight_decay=0.1)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5])
+    for _ in range(steps):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+    return {"model": model, "optimizer": optimizer, "schedulers": [scheduler]}
+
+
+def save_dicts(state, path):
+    dicts = {key: state[key].state_dict() for key in ("model", "optimizer")}
+    torch.save(dicts | {"schedulers": [state["schedulers"][0].state_dict()]}, path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["run.pt", "dcp", "exported"])
+def test_a_schedulers_numbered_keys_stay_numbers(tmp_path, name):
+    save_dicts(saved := scheduled(3), tmp_path / "run.pt")
+    dcp.save(saved | {"schedulers": {"0": saved["schedulers"][0].state_dict()}}, checkpoint_id=tmp_path / "dcp")
+    hp.convert(tmp_path / "run.pt", tmp_path / "exported", to="dcp")
+    (scheduler,) = hp.load(tmp_path / name, scheduled(0))["schedulers"]
+    assert scheduler.state_dict() == saved["schedulers"][0].state_dict()
+
+
+def test_adams_file_does_not_turn_adamw_into_adam(tmp_path):
+    save_dicts(scheduled(1), tmp_path / "run.pt")
+    reports = []
+    loaded = hp.load(tmp_path / "run.pt", scheduled(0, torch.optim.AdamW), on_report=reports.append)
+    assert loaded["optimizer"].param_groups[0]["decoupled_weight_decay"]
+    assert any("decoupled_weight_decay is True here" in note for note in reports[0].notes)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_other_kinds_of_dcp_save_are_not_called_damaged(tmp_path):
+    writer = dcp.FileSystemWriter(tmp_path / "a", serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS)
+    dcp.save({"w": torch.ones(1)}, storage_writer=writer)
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path / "b", use_collectives=False)
+    for name in "ab":
+        with pytest.raises(hp.HyperparError, match="save it with the default settings"):
+            hp.read(tmp_path / name)
+
+
+def test_a_lone_cosmos_rank_is_half_a_model(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "iter_000000100_model_mp_0.pt")
+    torch.save({"iteration": 100, "seen": {1, 2}}, tmp_path / "iter_000000100.pt")
+    with pytest.raises(hp.HyperparError, match=r"model_mp_1\.pt is missing"):
+        hp.read(tmp_path)
+    (tmp_path / "iter_000000100_model_mp_0.pt").unlink()
+    assert hp.read(tmp_path)["trainer.seen"] == {1, 2}

@@ -176,3 +176,33 @@ def test_four_ranks_then_two(tmp_path):
     for world_size, checks in (4, on_four), (2, ["load_each_as_the_other", "load_plain_shards", "stages"]):
         outputs = run_ranks([sys.executable, job, tmp_path, *checks], world_size, timeout=240)
         assert [output.split() for output in outputs] == [checks] * world_size
+
+
+def test_reordered_groups_are_noted(tmp_path):
+    def built(order):
+        model = nn.Linear(2, 2)
+        return {"model": model, "optimizer": optim.SGD([{"params": [p]} for p in model.parameters()][::order], 0.1)}
+
+    hp.save(tmp_path, built(1))
+    reports = []
+    for order in (1, -1):
+        hp.load(tmp_path, built(order), on_report=reports.append)
+    assert [len(report.notes) for report in reports] == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_scheduler_of_a_tensor_rate_loads_past_its_milestone(tmp_path):
+    def built():
+        model, kinds = nn.Linear(2, 2), optim.lr_scheduler
+        optimizer = optim.AdamW(model.parameters(), lr=torch.tensor(0.01))
+        parts = [kinds.LinearLR(optimizer, 0.1, total_iters=3), kinds.CosineAnnealingLR(optimizer, 9)]
+        return {"model": model, "optimizer": optimizer, "scheduler": kinds.SequentialLR(optimizer, parts, [3])}
+
+    saved = built()
+    for _ in range(4):
+        saved["scheduler"].step()
+    hp.save(tmp_path, saved)
+    loaded = hp.load(tmp_path, built())
+    for state in (saved, loaded):
+        state["scheduler"].step()
+    assert loaded["optimizer"].param_groups[0]["lr"] == saved["optimizer"].param_groups[0]["lr"]

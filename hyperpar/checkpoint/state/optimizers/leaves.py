@@ -56,12 +56,14 @@ class Site:
 
 def saved_leaves(site: Site) -> list[Leaf]:
     view = site.view
-    counters = encode_each(view.counters())
+    counters, has_groups = encode_each(view.counters()), view.lazy and any(state.group for state in view.parameters)
 
     @cache
     def text(group: int, forms: tuple[tuple[str, Form], ...], details: tuple[tuple[str, Any], ...]) -> str:
         hyperparameters = encode_each(view.hyperparameters(group))
-        return record_text(Record(view.kind, hyperparameters, dict(forms), counters, encode_each(dict(details))))
+        record = Record(view.kind, hyperparameters, dict(forms), counters, encode_each(dict(details)))
+        record.group = group if has_groups else None
+        return record_text(record)
 
     leaves = []
     for position, (state, (place, *_)) in enumerate(zip(view.parameters, site.places, strict=True)):

@@ -1,5 +1,6 @@
 """Finds an optimizer's parameters among the state's other leaves."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -34,7 +35,7 @@ class Finder:
     def places(self, optimizer: str, parameters: Sequence[ParameterState]) -> list[list[Place]]:
         """For each parameter, its places: several if it is tied."""
         if all(state.parameter is None for state in parameters):
-            places = self._by_name(parameters)
+            places = self._by_name(optimizer, parameters)
         else:
             places = self._by_identity(optimizer, parameters)
         for name, count in Counter(found[0].name for found in places).items():
@@ -59,7 +60,7 @@ class Finder:
             places.append([self._place(common, name[len(common) :]) for name in inside] or [_unplaced(position, state)])
         return places
 
-    def _by_name(self, parameters: Sequence[ParameterState]) -> list[list[Place]]:
+    def _by_name(self, optimizer: str, parameters: Sequence[ParameterState]) -> list[list[Place]]:
         names = [state.name or "" for state in parameters]
         wanted = set(names)
         covered = Counter(
@@ -68,7 +69,17 @@ class Finder:
             for at in range(len(leaf))
             if (not at or leaf[at - 1] == ".") and leaf[at:] in wanted
         )
-        prefix = min(covered, key=lambda prefix: (-covered[prefix], _preference(prefix)), default="")
+        shapes = {name: self._outside("", name, state).shape for name, state in zip(names, parameters, strict=True)}
+
+        def rank(prefix: str) -> tuple[Any, ...]:
+            """Of models with the same names, as an actor and a critic may be, the one with its shapes and its name."""
+            alike = sum(
+                view.shape == shape for name, shape in shapes.items() if (view := self._tensors.get(prefix + name))
+            )
+            return -alike, -len(_words(prefix) & _words(optimizer)), _preference(prefix)
+
+        most = max(covered.values(), default=0)
+        prefix = min((prefix for prefix in covered if covered[prefix] == most), key=rank, default="")
         return [
             [self._place(prefix, name) if prefix + name in self._tensors else self._outside(prefix, name, state)]
             for name, state in zip(names, parameters, strict=True)
@@ -105,6 +116,10 @@ def _prefixes(optimizer: str, leaf: str) -> tuple[str, str]:
             break
         depth += 1
     return "".join(f"{part}." for part in parts[:depth]), "".join(f"{part}." for part in parts[:-1][: depth + 1])
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+|\d+", name)) - {"state", "opt", "optim", "optimizer"}
 
 
 def _preference(prefix: str) -> tuple[bool, str]:

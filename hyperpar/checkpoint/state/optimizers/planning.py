@@ -107,7 +107,7 @@ class Plan:
         view = self.site.view
         has_slots = any(self._stored.name_of(leaf.slot, leaf.place) for one in self.wanted for leaf in one.leaves)
         if self.is_same_kind or not has_slots:
-            return []
+            return self._notes_on_order()
         origin = ", ".join(sorted(self._kinds)) or "an unknown optimizer"
         notes = [f"the state of {origin} goes into {view.kind}, which keeps its own update rule and hyperparameters"]
         pairs = {(group, id(record)): record for group, _, record in self._described()}
@@ -116,6 +116,14 @@ class Plan:
         if not view.lazy:
             notes += self._notes_on_progress()
         return [f"{self.site.name or 'the optimizer'}: {note}" for note in dict.fromkeys(notes)]
+
+    def _notes_on_order(self) -> list[str]:
+        return [
+            f"{self.site.name or 'the optimizer'}: {place.name} was in parameter group {record.group}, and is now in "
+            f"{group}; a scheduler keeps its rates by position, so it would give them to the wrong groups"
+            for group, place, record in self._described()
+            if record.group not in (None, group)
+        ][:1]
 
     def _notes_on_progress(self) -> Iterator[str]:
         if blank := [wanted.place.name for wanted in self.wanted if wanted.is_blank]:

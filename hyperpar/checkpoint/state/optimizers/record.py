@@ -24,6 +24,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     slots: dict[str, Form] = {}
     counters: dict[str, Any] = {}
     details: dict[str, Any] = {}
+    group: int | None = None
+    """Its place among several groups that a scheduler knows by their order."""
 
 
 def record_text(record: Record) -> str:

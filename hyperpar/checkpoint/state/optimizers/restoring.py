@@ -32,7 +32,9 @@ def restore(plan: Plan, loaded: Mapping[tuple[str, str], Any], shared: Mapping[s
     steps = [progress.step for _, progress in parameters.values() if progress.step is not None]
     is_unused = bool(parameters) and all(plan.wanted[position].is_blank for position in parameters)
     step = max(steps, default=0 if is_unused else None)
-    return view.restore(Restored(parameters, hyperparameters, counters, step, shared))
+    records = (plan.wanted[position].record for position in parameters if counters is None)
+    others = next((decode_each(record.counters) for record in records if record is not None), {})
+    return view.restore(Restored(parameters, hyperparameters, counters, step, shared, others))
 
 
 def _slots(site: Site, position: int, wanted: Wanted, found: Mapping[str, Any]) -> dict[str, Any]:
