@@ -1,5 +1,6 @@
 """Stop a training job anywhere, resume it anywhere."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,9 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
+
+if "HYPERPAR_FENCE" in os.environ:  # under `hyperpar run`, but perhaps started by a shell script
+    import_module("hyperpar.restart.supervisor.fence").install_fence()
 
 _ON_FIRST_USE = dict.fromkeys(("load", "read", "save", "save_async"), "checkpoint.api") | {
     "Checkpointer": "checkpoint.run.checkpointer",

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from hyperpar.checkpoint.contents import Contents
@@ -14,8 +16,10 @@ from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.saving.pending import PendingSave, settled_ranks, start_in_background
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.errors import bullet_list
+from hyperpar.platform.collectives import Collectives
 
 State = TypeVar("State")
+_PATIENCE_SECONDS = 30
 _log = logging.getLogger("hyperpar")
 
 
@@ -99,5 +103,19 @@ def _begin_save(
     path: str | os.PathLike[str], state: Any, overwrite: bool, rules: RulesLike, first_replica: Iterable[str]
 ) -> Save:
     ranks = settled_ranks()
-    options = ranks.together(lambda: SaveOptions(overwrite, NameFilter(first_replica), as_rules(rules)))
+    with _warning_if_left_alone(ranks):
+        options = ranks.together(lambda: SaveOptions(overwrite, NameFilter(first_replica), as_rules(rules)))
     return Save(ranks, path, state, options)
+
+
+@contextmanager
+def _warning_if_left_alone(ranks: Collectives) -> Iterator[None]:
+    """`if rank == 0: save(...)` is a habit from torch.save."""
+    message = "rank %d has waited %d s for the others to begin a save; every rank must call it"
+    timer = threading.Timer(_PATIENCE_SECONDS, _log.warning, (message, ranks.rank, _PATIENCE_SECONDS))
+    if ranks.size > 1:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from hyperpar.platform.registry import backends
 from hyperpar.restart import RetryController
+from hyperpar.restart.supervisor.detection import framework_of
 from hyperpar.restart.supervisor.options import Options
 from hyperpar.restart.supervisor.supervisor import Supervisor
 
@@ -23,8 +23,12 @@ _IGNORED = (
     "--rdzv-backend",
     "--rdzv-conf",
     "--node-rank",
-    "--tee",
-    "--redirects",
+    "--tee -t",
+    "--redirects -r",
+    "--local-ranks-filter",
+    "--logs-specs",
+    "--event-log-handler",
+    "--numa-binding",
 )
 
 
@@ -41,15 +45,17 @@ def _span(context: click.Context, option: click.Parameter, text: str) -> tuple[i
 
 def _accepting_ignored(command: Any) -> Any:
     for flag in _IGNORED:
-        command = click.option(flag, hidden=True, expose_value=False)(command)
-    return click.option("--standalone", is_flag=True, hidden=True, expose_value=False)(command)
+        command = click.option(*flag.split(), hidden=True, expose_value=False)(command)
+    return click.option("--standalone", "--run-path", is_flag=True, hidden=True, expose_value=False)(command)
 
 
 @click.command(
     context_settings={"allow_interspersed_args": False, "token_normalize_func": lambda word: word.replace("_", "-")}
 )
 @click.option("--platform", help="torch, jax or mindspore; by default, the one that SCRIPT imports.")
-@click.option("--nproc-per-node", "workers", default="1", callback=_span, help="N, MIN:MAX, auto, cpu or gpu.")
+@click.option(
+    "--nproc-per-node", "--nproc", "workers", default="1", callback=_span, help="N, MIN:MAX, auto, cpu or gpu."
+)
 @click.option("--nnodes", "nodes", default="1", callback=_span, help="N or MIN:MAX.")
 @click.option("--max-restarts", type=click.IntRange(0), default=3, show_default=True, help="After failures.")
 @click.option("--max-preemptions", type=click.IntRange(0), default=100, show_default=True)
@@ -65,7 +71,7 @@ def _accepting_ignored(command: Any) -> Any:
 @click.option(
     "--rendezvous", metavar="URL", envvar="HYPERPAR_RENDEZVOUS", help="redis:// or rediss://, for several nodes."
 )
-@click.option("--rdzv-id", "job_id", default="default", help="The job's name on that server.")
+@click.option("--rdzv-id", "job_id", help="The job's name on that server; by default, SCRIPT's.")
 @click.option("--rdzv-endpoint", hidden=True, expose_value=False)
 @click.option(
     "--rdzv-timeout",
@@ -96,7 +102,8 @@ def run(max_restarts: int, max_preemptions: int, restart_window: float | None, b
         raise click.UsageError("several nodes meet through Redis or Valkey; pass --rendezvous redis://HOST:PORT")
     if options["divisor"] > options["workers"][1] * options["nodes"][1]:
         raise click.UsageError("--world-divisible-by is larger than --nproc-per-node x --nnodes")
-    options["platform"] = options["platform"] or (_imported_by(target) if kind == "script" else None)
+    options["platform"] = options["platform"] or (None if kind == "program" else framework_of(kind, target))
+    options["job_id"] = options["job_id"] or f"{Path(target).name}{os.environ.get('SLURM_JOB_ID', '')}"
     options["preload"] = tuple(name for names in options["preload"] for name in names.split(","))
     controller = RetryController(
         max_failures=max_restarts,
@@ -105,9 +112,3 @@ def run(max_restarts: int, max_preemptions: int, restart_window: float | None, b
         backoff_seconds=backoff,
     )
     raise SystemExit(Supervisor(Options(kind=kind, controller=controller, **options)).run())
-
-
-def _imported_by(script: str) -> str | None:
-    imported = set(re.findall(r"(?m)^(?:import|from) +(\w+)", Path(script).read_text(errors="replace")))
-    found = [name for name, backend in backends().items() if name != "numpy" and backend.modules[0] in imported]
-    return found[0] if len(found) == 1 else None

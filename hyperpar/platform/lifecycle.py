@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-commit_guards: list[Callable[[], None]] = []
+commit_guards: dict[str, Callable[[], None]] = {}
 """Called just before a checkpoint is committed. One that raises prevents it."""
 
 settlers: list[Callable[[bool], None]] = []
@@ -13,8 +14,17 @@ slow_work_listeners: list[Callable[[int], None]] = []
 """Told +1 as a save or a load begins to block, and -1 as it ends."""
 
 
+@dataclass
+class _Run:
+    is_cut_short: bool = False
+    """Whether training stopped because it was asked to, so that the script's end is not the job's."""
+
+
+run = _Run()
+
+
 def check_may_commit() -> None:
-    for guard in commit_guards:
+    for guard in commit_guards.values():
         guard()
 
 

@@ -16,6 +16,7 @@ class Heartbeat(ctypes.Structure):
         ("time", ctypes.c_double),  # of the last sign of life, on the monotonic clock
         ("allowance", ctypes.c_double),
         ("pings", ctypes.c_int64),
+        ("earlier_pings", ctypes.c_int64),  # those of attempts that ended in this process
         ("slow_work", ctypes.c_int64),
         ("finished", ctypes.c_int64),
     )
@@ -36,6 +37,12 @@ def ping(next_within: float = 0.0) -> None:
     if (heartbeat := own_heartbeat()) is not None:
         heartbeat.time, heartbeat.allowance = time.monotonic(), next_within
         heartbeat.pings += 1
+
+
+def begin_again() -> None:
+    """The first step of another attempt may compile, as the first did."""
+    if (heartbeat := own_heartbeat()) is not None:
+        heartbeat.time, heartbeat.earlier_pings = time.monotonic(), heartbeat.pings
 
 
 @cache

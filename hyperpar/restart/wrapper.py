@@ -21,6 +21,7 @@ from hyperpar.platform.launchers import Launch, detect_launch
 from hyperpar.platform.narrowing import announced, narrowed
 from hyperpar.restart.assignment import with_active_size
 from hyperpar.restart.causes import Cause, cause_of, first_cause
+from hyperpar.restart.heartbeat import begin_again
 from hyperpar.restart.policy import Compose, RestartAbort, RetryController
 from hyperpar.restart.state import FrozenState, Mode, Restart
 
@@ -107,6 +108,7 @@ class _Attempts:
             if not causes:
                 return result
             del result
+            begin_again()
             cause = first_cause(causes)
             if state.rank == 0:
                 _log.warning("attempt %d failed: %s\n%s", state.iteration, cause, cause.detail)

@@ -1,3 +1,4 @@
+import logging
 import math
 from collections import Counter, OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
@@ -151,3 +152,30 @@ def test_replicas_that_disagree_are_an_error_unless_excused(tmp_path):
 def test_values_that_disagree_are_an_error(tmp_path):
     for message in errors_on(3, lambda rank: hp.save(tmp_path, {"cursor": 10 * (rank // 2)})):
         assert "cursor is 0 on ranks 0-1, 10 on rank 2" in message
+
+
+@dataclass
+class Cursor:
+    seen: list
+
+
+def test_containers_that_the_program_holds_are_the_ones_loaded(tmp_path):
+    hp.save(tmp_path, {"a": [1], "b": [2], "best": {"step": 2}, "ids": {3}, "cursor": hp.PerRank(Cursor([4]))})
+    shared, best, ids, seen = [], {}, set(), []
+    loaded = hp.load(tmp_path, {"a": shared, "b": shared, "best": best, "ids": ids, "cursor": hp.PerRank(Cursor(seen))})
+    assert (shared, loaded["b"], best, ids, seen) == ([1], [2], {"step": 2}, {3}, [4])
+    assert loaded["a"] is shared
+    assert loaded["best"] is best
+
+
+def test_a_rank_that_saves_alone_is_told(tmp_path, monkeypatch):
+    monkeypatch.setattr("hyperpar.checkpoint.api._PATIENCE_SECONDS", 0)
+
+    def save(rank):
+        while rank and not (tmp_path / "warned").exists():
+            pass
+        logging.getLogger("hyperpar").addFilter(lambda record: (tmp_path / "warned").touch())
+        hp.save(tmp_path / "saved", {"step": 1})
+
+    run_world(2, save)
+    assert hp.read(tmp_path / "saved")["step"] == 1

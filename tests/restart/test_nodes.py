@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 import time
 from contextlib import ExitStack
 
@@ -91,8 +92,9 @@ def test_an_outage_that_empties_redis_stops_nothing(add, redis, tmp_path):
     assert [node.ends_with(0).events("job_ended")[0]["restarts"] for node in nodes] == [0, 0]
 
 
-def test_a_node_that_was_cut_off_cannot_commit(add, tmp_path):
-    stale, other = (add(name, "--nnodes", "1:2") for name in "ab")
+@pytest.mark.parametrize("how", [(), ("--no-python", sys.executable, "-u")])
+def test_a_node_that_was_cut_off_cannot_commit(add, tmp_path, how):
+    stale, other = (add(name, "--nnodes", "1:2", *how) for name in "ab")
     sees(stale, "world 2")
     send([stale.process], signal.SIGSTOP)
     wait_until(lambda: other.events("attempt_started")[-1]["world_size"] == 1)

@@ -62,6 +62,7 @@ def test_preemptions_leave_the_budget_for_failures(launch):
 def test_a_finished_job_is_not_run_again(launch, teardown):
     with launch(f"atexit.register({teardown})", "--grace", 0.5) as node:
         assert len(node.ends_with(0).events("attempt_started")) == 1
+    assert node.events("teardown_failed")
 
 
 def test_a_hang_is_blamed_on_the_rank_that_is_behind(launch):
@@ -104,3 +105,53 @@ def test_a_save_that_fails_at_the_very_end_is_a_failure(launch, tmp_path):
         assert "File too large" in node.ends_with(1).console
     with pytest.raises(hp.HyperparError):
         hp.read(tmp_path / "saved")
+
+
+def test_a_loop_that_stops_when_asked_is_not_finished(launch, tmp_path):
+    code = f"import hyperpar as hp\nwith hp.Checkpointer({str(tmp_path / 'run')!r}, on_sigterm='continue') as run:\n"
+    code += "    for step in range((run.resume({'a': 1}).step or 0) + 1, 6):\n"
+    code += "        if step == 2 and not attempt: signal.raise_signal(signal.SIGTERM)\n"
+    code += "        run.maybe_save(step, {'a': 1}); print('step', step)\n        if run.stop_requested: break"
+    with launch(code, "--nproc-per-node", 1, "--max-restarts", 0) as node:
+        assert [f"step {step}" in node.ends_with(0).console for step in range(1, 6)] == [True] * 5
+
+
+@pytest.mark.parametrize(("handler", "shown"), [("sys.exit(0)", "stopped by SIGTERM"), ("1 / 0", "ZeroDivisionError")])
+def test_how_a_worker_takes_sigterm_is_shown(launch, handler, shown):
+    with launch(f"signal.signal(15, lambda *_: {handler}); print('ready'); time.sleep(600)") as node:
+        wait_until(lambda: node.console.count("ready") == 2)
+        node.process.terminate()
+        assert shown in node.ends_with(143).console
+
+
+def test_a_restart_abort_ends_the_job(launch):
+    with launch("from hyperpar.restart import RestartAbort\nraise RestartAbort('enough')") as node:
+        assert len(node.ends_with(1).events("attempt_started")) == 1
+
+
+def test_of_ranks_with_equal_pings_the_odd_one_is_blamed(launch):
+    code = "def waiting(): time.sleep(600)\ndef stuck(): time.sleep(600)\n"
+    code += "time.sleep(0.1 * rank); ping(); ping()\nif not attempt: (stuck if rank == 2 else waiting)()"
+    with launch(code, "--nproc-per-node", 3, "--hang-timeout", 2) as node:
+        assert [event["rank"] for event in node.ends_with(0).events("attempt_failed")] == [2]
+
+
+def test_the_first_step_after_a_restart_in_process_may_be_slow(launch):
+    code = "from hyperpar.restart import Wrapper, current_state\n@Wrapper()\ndef train():\n"
+    code += "    ping(); time.sleep(2 * current_state().iteration); ping(); assert current_state().iteration\ntrain()"
+    with launch(code, "--nproc-per-node", 1, "--hang-timeout", 1) as node:
+        assert not node.ends_with(0).events("attempt_failed")
+
+
+def test_an_exit_handler_can_pickle_the_scripts_classes(launch, tmp_path):
+    (tmp_path / "sibling.py").touch()
+    code = "import pickle\nclass Own: pass\natexit.register(lambda: print('pickled', len(pickle.dumps(Own()))))"
+    with launch(code, "--preload", "sibling", "-t", 3) as node:
+        assert "pickled" in node.ends_with(0).console
+
+
+def test_exiting_with_0_does_not_hide_a_failed_save(launch, tmp_path):
+    code = "import hyperpar as hp, numpy as np, resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (50_000,) * 2)\n"
+    code += f"with hp.Checkpointer({str(tmp_path / 'run')!r}) as run: run.save(1, {{'w': np.ones(10**5)}}); sys.exit(0)"
+    with launch(code, "--nproc-per-node", 1, "--max-restarts", 0) as node:
+        assert "File too large" in node.ends_with(1).console

@@ -1,5 +1,6 @@
 """Saves a run's checkpoints as it goes, and resumes it."""
 
+import logging
 import operator
 import os
 import signal
@@ -26,8 +27,10 @@ from hyperpar.checkpoint.saving import pending
 from hyperpar.checkpoint.saving.save import SaveOptions
 from hyperpar.checkpoint.storage import Storage, open_storage
 from hyperpar.errors import AlreadyExistsError, InvalidValueError, MismatchError
+from hyperpar.platform import lifecycle
 
 State = TypeVar("State")
+_log = logging.getLogger("hyperpar")
 _MAX_STEP = 2**62
 _ON_SIGTERM = ("exit", "continue", None)
 
@@ -110,6 +113,7 @@ class Checkpointer:
             self.wait()
         elif saves:
             self.save(step, state, wait=stopping)
+        lifecycle.run.is_cut_short = stopping
         if stopping:
             self.stop_requested, self._listener.received = True, False
             if self._on_sigterm == "exit":
@@ -141,6 +145,11 @@ class Checkpointer:
         self._own_step = None if resumed is None else resumed.step
         if resumed is None and start is not None:
             point = start if isinstance(start, StartingPoint) else StartingPoint(start)
+            if self._rules and point.rules is None:
+                raise InvalidValueError(
+                    f"this run has rules, and whether {os.fspath(point.path)} was saved with them cannot be told; "
+                    "pass start=StartingPoint(path, rules=...), with the same rules, others, or []"
+                )
             resumed = start_from(ranks, self._steps, point, state)
         self._saved_at = time.monotonic()
         if resumed is None:
@@ -163,14 +172,19 @@ class Checkpointer:
         if error is None:
             self.close()
             return
+        if self._listener.received:  # it is about to end the process, before any traceback is shown
+            _log.error("SIGTERM came, but the loop or its save failed", exc_info=error)
         try:
-            pending.finish_after_crash()  # the other ranks may not be leaving, so no collective is safe
+            # The other ranks may not be leaving, so no collective is safe.
+            lifecycle.settle(crashed=not (isinstance(error, SystemExit) and error.code in (0, None)))
         finally:
             self._listener.stop()
 
     def _checked_step(self, step: int, look: bool) -> int:
         """A later step from another run would win the next resume."""
         step = _integer("step", step, 0)
+        if look:
+            self._steps.check_is_run()
         for other in self._steps.begun() if look else ():
             is_in_the_way = other > step or other == step != self._own_step
             if is_in_the_way and other not in self._damaged and self._steps.is_committed(other):

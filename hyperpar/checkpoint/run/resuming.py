@@ -131,6 +131,7 @@ def _with(state: Any, rebuilt: Any, weights: Mapping[str, Any]) -> Any:
 
 
 def _survey(steps: Steps) -> tuple[list[int], bool]:
+    steps.check_is_run()
     saved = steps.saved()
     for step in steps.begun():
         if step > max(saved, default=-1):

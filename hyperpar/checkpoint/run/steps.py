@@ -11,7 +11,7 @@ from hyperpar.checkpoint.saving import directory
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.storage import Storage
-from hyperpar.errors import DamagedError
+from hyperpar.errors import DamagedError, InvalidValueError
 from hyperpar.platform.collectives import Collectives
 
 _MAX_POINTER_BYTES = 256
@@ -30,6 +30,13 @@ class Steps:
 
     def path(self, step: int) -> str:
         return self.storage.path(self.name(step))
+
+    def check_is_run(self) -> None:
+        if directory.is_committed(self.storage):
+            raise InvalidValueError(
+                f"{self.storage.location} is one checkpoint, and a Checkpointer expects a run's directory of steps; "
+                "give it another directory, and this one as resume's start="
+            )
 
     def begun(self) -> list[int]:
         """Newest first, finished or not."""

@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 
 from hyperpar.checkpoint.format.manifest import MANIFEST_NAME, Manifest, encode_manifest
+from hyperpar.checkpoint.naming import LATEST_POINTER
 from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import AlreadyExistsError, HyperparError, StorageError, name_ranks
 
@@ -42,6 +43,10 @@ def make_room(storage: Storage, overwrite: bool) -> None:
     if not overwrite and is_committed(storage):
         raise AlreadyExistsError(
             f"there is already a checkpoint at {storage.location}; pass overwrite=True to replace it"
+        )
+    if storage.size(LATEST_POINTER) is not None:
+        raise AlreadyExistsError(
+            f"{storage.location} is a run's directory, whose steps this would hide; save into a folder within it"
         )
     storage.make()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from hyperpar.errors import name_ranks
 from hyperpar.platform import Backend, Launch
 from hyperpar.restart import heartbeat
 from hyperpar.restart.causes import Cause, first_cause
@@ -64,6 +65,7 @@ class Attempt:
         self._began, self._first_fault = time.monotonic(), 0.0
         self._service: Process | None = None
         self._workers: list[_Worker] = []
+        self._was_told_to_stop = False
         position = [member.id for member in job.members].index(node)
         first, count = sum(member.workers for member in job.members[:position]), job.members[position].workers
         host, (port, _) = job.members[0].address, job.members[0].ports
@@ -78,8 +80,8 @@ class Attempt:
 
     @property
     def has_finished(self) -> bool:
-        """Whether every script has run to its end, whatever becomes of its process afterwards."""
-        return all(worker.has_finished for worker in self._workers)
+        """Whether every script has run to its end, unasked, whatever becomes of its process afterwards."""
+        return not self._was_told_to_stop and all(worker.has_finished for worker in self._workers)
 
     @property
     def is_over(self) -> bool:
@@ -105,9 +107,22 @@ class Attempt:
         is_settled = self.is_over or time.monotonic() - self._first_fault > _WAIT_FOR_CAUSE_SECONDS
         return cause if is_settled or not cause.is_symptom else None
 
-    def send(self, number: int) -> None:
+    def stop(self, number: int) -> None:
+        self._was_told_to_stop = True
         for worker in self._workers:
             worker.process.send(number)
+
+    def mishaps(self) -> list[str]:
+        """What has gone wrong with workers that were leaving anyway."""
+        found = []
+        for worker in self._workers:
+            if worker.process.status is None:
+                found.append(f"rank {worker.rank} has not exited in time, and is killed; --grace sets that time")
+            elif (cause := _recorded(worker)) is not None and not cause.is_symptom:
+                found.append(f"while stopping, {cause}\n{cause.detail}".rstrip())
+            elif worker.beat.finished and worker.process.status:
+                found.append(f"rank {worker.rank} ran to its end, and then exited with status {worker.process.status}")
+        return found
 
     def end(self, cause: Cause | None = None) -> None:
         """Returns once the processes are gone, and their devices and ports are free. The cascade is not shown."""
@@ -183,26 +198,32 @@ class Attempt:
             summary = f"hung: no ping in its first {options.start_up_limit:g} s; does it call hyperpar.restart.ping()?"
         else:
             return None
-        suspect = min(stopped or watched or running, key=lambda worker: (worker.beat.pings, worker.beat.time))
-        return Cause(time.time(), summary, suspect.rank, self._stacks(running))
+        stacks, candidates = self._stacks(running), stopped or watched or running
+        fewest = min(worker.beat.pings for worker in candidates)
+        behind = sorted((worker for worker in candidates if worker.beat.pings == fewest), key=lambda own: own.beat.time)
+        # Ranks that wait for another are all at the same call.
+        odd = [worker for worker in behind if len(behind) > 1 and [worker.rank] in stacks.values()]
+        suspects = odd or behind
+        detail = "".join(f"{name_ranks(ranks)}, innermost call first:\n{stack}" for stack, ranks in stacks.items())
+        return Cause(time.time(), summary, suspects[0].rank, detail, is_symptom=len(suspects) > 1)
 
     def _limit(self, beat: heartbeat.Heartbeat) -> float:
-        is_slow = beat.slow_work > 0 or beat.pings < 2  # the first step compiles
+        is_slow = beat.slow_work > 0 or beat.pings - beat.earlier_pings < 2  # the first step compiles
         return float(max(beat.allowance, self._options.slow_limit if is_slow else self._options.step_limit))
 
-    def _stacks(self, running: list[_Worker]) -> str:
+    def _stacks(self, running: list[_Worker]) -> dict[str, list[int]]:
         listening = [worker for worker in running if os.path.exists(f"{worker.records}.stacks")]
         for worker in listening:
             worker.process.send(STACKS_SIGNAL)
         time.sleep(_WAIT_FOR_STACKS_SECONDS)
-        ranks: dict[str, list[str]] = {}
+        ranks: dict[str, list[int]] = {}
         for worker in listening:
             lines = worker.read("stacks").decode(errors="replace").splitlines(keepends=True)
             stack = "".join(
                 line for line in lines if line.startswith("  ") and "runpy" not in line and "/supervisor/" not in line
             )
-            ranks.setdefault(stack or "  no stack\n", []).append(str(worker.rank))
-        return "".join(f"rank {', '.join(own)}, innermost call first:\n{stack}" for stack, own in ranks.items())
+            ranks.setdefault(stack or "  no stack\n", []).append(worker.rank)
+        return ranks
 
 
 def _recorded(worker: _Worker) -> Cause | None:

@@ -39,4 +39,4 @@ class Fence(msgspec.Struct):
 
 def install_fence() -> None:
     if text := os.environ.get(ENVIRONMENT_VARIABLE):
-        lifecycle.commit_guards.append(msgspec.json.decode(text, type=Fence).check)
+        lifecycle.commit_guards[ENVIRONMENT_VARIABLE] = msgspec.json.decode(text, type=Fence).check

@@ -15,7 +15,7 @@ import msgspec
 
 from hyperpar.platform import Platform, get_platform
 from hyperpar.platform.registry import backends, imported_platforms
-from hyperpar.restart.supervisor import worker
+from hyperpar.restart.supervisor import late_settings, worker
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _ALWAYS_PRELOADED = ("hyperpar.checkpoint.run.checkpointer", "hyperpar.checkpoint.api", "hyperpar.restart")
@@ -29,7 +29,8 @@ class Request(msgspec.Struct):
     stderr: str
 
 
-def main(descriptor: str, mode: str, platform: str, *modules: str) -> None:
+def main(descriptor: str, mode: str, root: str, platform: str, *modules: str) -> None:
+    sys.path[0] = root
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
     try:
@@ -131,12 +132,22 @@ def _become_worker(request: Request, platforms: list[Platform], cold: bool) -> N
     os.environ.update(request.environment)
     if request.kind == "program":
         os.execvp(request.command[0], request.command)
+    command = [sys.executable, "-u", "-m", worker.__name__, request.kind, *request.command]
     if cold:
-        os.execv(sys.executable, [sys.executable, "-u", "-m", worker.__name__, request.kind, *request.command])
+        os.execv(sys.executable, command)
     if (random := sys.modules.get("numpy.random")) is not None:
         random.seed()
     for platform in platforms:
         platform.after_fork()
+    environment, directory = dict(os.environ), os.getcwd()
+
+    def start_again(changed: list[str]) -> None:
+        message = f"the script sets {', '.join(changed)} before importing its framework, so it starts over, cold"
+        print(f"hyperpar: {message}; export that instead", file=sys.stderr)
+        os.chdir(directory)
+        os.execve(sys.executable, command, environment)
+
+    late_settings.watch([backends()[own.name].modules[0] for own in platforms if own.name != "numpy"], start_again)
     del sys.path[0]
     worker.main(request.kind, *request.command)
 

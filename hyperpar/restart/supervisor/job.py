@@ -80,6 +80,9 @@ class Job(msgspec.Struct):
                 self.phase = "draining"
         if self.phase != "forming" or any(node not in self.waiting for node in alive):
             return
+        if self.cause is not None and self.cause.is_final:
+            self.phase, self.verdict = "failed", "the script's own restart policy gave up"
+            return
         places = {member.id: at for at, member in enumerate(self.members)}
         nodes = sorted(self.waiting.values(), key=lambda node: places.get(node.id, len(places)))
         members = _chosen(nodes, options)

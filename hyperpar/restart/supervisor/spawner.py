@@ -14,6 +14,7 @@ import msgspec
 
 from hyperpar.errors import PlatformError
 from hyperpar.restart.supervisor import forkserver
+from hyperpar.restart.supervisor.detection import import_root
 from hyperpar.restart.supervisor.options import Options
 
 
@@ -40,7 +41,12 @@ class Spawner:
         self.obstacle: str | None = None
         """Why the workers start cold, if they do."""
         forks = options.fork and options.kind != "program"
-        arguments = [str(theirs.fileno()), "fork" if forks else "cold", options.platform or "", *options.preload]
+        arguments = [
+            str(theirs.fileno()),
+            "fork" if forks else "cold",
+            str(import_root(options.kind, options.command[0])),
+        ]
+        arguments += [options.platform or "", *options.preload]
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-u", "-m", forkserver.__name__, *arguments],

@@ -49,7 +49,8 @@ class Supervisor:
     def run(self) -> int:
         """Returns the exit status."""
         for number in _FORWARDED:
-            signal.signal(number, self._on_signal)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._on_signal)
         self._spawner = self._new_spawner()
         try:
             while (status := self._tick()) is None:
@@ -96,22 +97,28 @@ class Supervisor:
             self._deadline = now + self._options.grace
             if not attempt.has_finished:
                 self._records.event("stopping", f"asking the workers to stop within {self._options.grace:g} s")
-                attempt.send(signal.SIGINT if self._signal == signal.SIGINT else signal.SIGTERM)
+                attempt.stop(signal.SIGINT if self._signal == signal.SIGINT else signal.SIGTERM)
         is_late = self._deadline is not None and now > self._deadline
         if is_stopping and not attempt.has_finished:
             if attempt.is_over or is_late:
+                self._show_mishaps(attempt)
                 self._fail(attempt, Cause(time.time(), f"node {self._id} was told to stop", is_preemption=True))
         elif self._signal is not None and (attempt.is_over or is_late):
             self._end_attempt()
         elif not attempt.has_finished and (cause := attempt.fault()) is not None:
             self._fail(attempt, cause)
 
+    def _show_mishaps(self, attempt: Attempt) -> None:
+        for mishap in attempt.mishaps():
+            self._records.event("teardown_failed", mishap)
+
     def _fail(self, attempt: Attempt, cause: Cause) -> None:
         self._unreported = attempt.generation, cause
         slot = None if cause.is_preemption or cause.is_symptom else attempt.slot_of(cause.rank)
         self._blamed.append(slot)
         is_repeated = self._blamed[-_FAULTS_TO_RETIRE:] == [slot] * _FAULTS_TO_RETIRE
-        if slot is not None and is_repeated and len(self._slots) > self._options.workers[0]:
+        fewest = max(self._options.workers[0], self._options.divisor / self._options.nodes[1])
+        if slot is not None and is_repeated and len(self._slots) - 1 >= fewest:
             self._slots.remove(slot)
             self._records.event("slot_retired", f"worker slot {slot} failed twice in a row, and is given up", slot=slot)
         self._end_attempt(cause)
@@ -184,6 +191,8 @@ class Supervisor:
             self._records.event("attempt_failed", message, at=fields.pop("time"), **fields)
         if job.is_over:
             is_leaving = attempt is not None and not attempt.is_over and now < (self._deadline or now + 1)
+            if attempt is not None and not is_leaving:
+                self._show_mishaps(attempt)
             return None if is_leaving else int(job.phase == "failed")
         if attempt is None and job.phase == "running" and job.has_member(self._id) and self._unreported is None:
             self._start(job)

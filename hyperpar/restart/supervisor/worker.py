@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from types import ModuleType
 from typing import NoReturn
 
 import msgspec
@@ -14,6 +15,7 @@ import msgspec
 from hyperpar.platform import lifecycle
 from hyperpar.restart.causes import cause_of
 from hyperpar.restart.heartbeat import own_heartbeat
+from hyperpar.restart.supervisor.detection import import_root
 from hyperpar.restart.supervisor.fence import install_fence
 
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # Slurm scripts use SIGUSR1 and SIGUSR2
@@ -27,10 +29,12 @@ def main(kind: str, target: str, *arguments: str) -> None:
     faulthandler.register(STACKS_SIGNAL, os.open(f"{records}.stacks", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
     install_fence()
     sys.argv = [target, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(target)) if kind == "script" else os.getcwd())
+    sys.path.insert(0, str(import_root(kind, target)))
     try:
         _run(kind, target)
         lifecycle.settle(crashed=False)
+        if lifecycle.run.is_cut_short:
+            raise SystemExit(128 + signal.SIGTERM)
     except BaseException as error:
         if os.getpid() != process or isinstance(error, KeyboardInterrupt):
             raise
@@ -42,9 +46,11 @@ def main(kind: str, target: str, *arguments: str) -> None:
 def _run(kind: str, target: str) -> None:
     try:
         if kind == "script":
-            runpy.run_path(os.path.abspath(target), run_name="__main__")
+            names = runpy.run_path(os.path.abspath(target), run_name="__main__")
         else:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
+            names = runpy.run_module(target, run_name="__main__", alter_sys=True)
+        sys.modules["__main__"] = script = ModuleType("__main__")  # for threads and exit handlers that pickle
+        vars(script).update(names)
     except SystemExit as request:
         if request.code not in (0, None):
             raise

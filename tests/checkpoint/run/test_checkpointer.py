@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import hyperpar as hp
 from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
 from hyperpar.checkpoint.naming import LATEST_POINTER, step_name
+from hyperpar.checkpoint.rules import Transpose
 from hyperpar.cli import main
 from hyperpar.errors import DamagedError
 from tests.support.shards import data_files, flip_bit, rows
@@ -270,3 +271,23 @@ def test_bad_steps(tmp_path):
     for step in (-1, 1.0, "3", state_at(0)):
         with pytest.raises(hp.HyperparError, match="step must be an integer"):
             hp.Checkpointer(tmp_path).save(step, {})
+
+
+def test_a_run_and_a_single_checkpoint_are_not_confused(tmp_path):
+    hp.Checkpointer(tmp_path).save(1, state_at(1), wait=True)
+    with pytest.raises(hp.HyperparError, match="is a run's directory"):
+        hp.save(tmp_path, state_at(2))
+    inside = hp.Checkpointer(tmp_path / step_name(1))
+    for call in (inside.resume, lambda state: inside.save(2, state)):
+        with pytest.raises(hp.HyperparError, match="is one checkpoint"):
+            call(state_at(0))
+
+
+def test_a_run_with_rules_must_be_told_those_of_its_start(tmp_path):
+    square, rules = np.arange(4).reshape(2, 2), [Transpose("model.w")]
+    hp.save(tmp_path / "old", {"model": {"w": square}}, rules=rules)
+    run, state = hp.Checkpointer(tmp_path / "new", rules=rules), {"model": {"w": 0 * square}}
+    with pytest.raises(hp.HyperparError, match=r"StartingPoint\(path, rules=\.\.\.\)"):
+        run.resume(state, start=tmp_path / "old")
+    run.resume(state, start=hp.StartingPoint(tmp_path / "old", rules=rules))
+    assert state["model"]["w"].tolist() == square.tolist()

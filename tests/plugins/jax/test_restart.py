@@ -2,8 +2,11 @@
 
 import sys
 
+import pytest
+
+from hyperpar.restart.supervisor.detection import framework_of
 from hyperpar.testing import run_ranks
-from tests.support.jobs import TRAINER, check_survives_faults, check_weights, steps
+from tests.support.jobs import TRAINER, Node, check_survives_faults, check_weights, steps
 from tests.support.replanned import check_replans
 
 
@@ -20,3 +23,29 @@ def test_in_process(tmp_path):
 
 def test_a_job_replans_when_it_loses_a_worker(tmp_path):
     check_replans(tmp_path, "jax")
+
+
+def test_a_variable_set_before_the_import_takes_effect(tmp_path):
+    code = "import os\nos.environ['JAX_ENABLE_X64'] = '1'\nimport sys, jax.numpy as jnp\nprint(jnp.ones(1).dtype)"
+    (tmp_path / "script.py").write_text(code)
+    with Node(tmp_path, tmp_path / "script.py") as node:
+        console = node.ends_with(0).console
+    assert "sets JAX_ENABLE_X64 before" in console
+    assert "float64" in console
+
+
+@pytest.mark.parametrize(
+    ("code", "found"),
+    [
+        ("import os, jax", "jax"),
+        ("def f():\n    from jax import numpy", "jax"),
+        ("from own import net", "jax"),
+        ("", None),
+    ],
+)
+def test_the_framework_is_found_without_running_the_script(tmp_path, monkeypatch, code, found):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/net.py").write_text("import jax\nraise SystemExit")
+    (tmp_path / "train.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    assert framework_of("script", "train.py") == framework_of("module", "train") == found
