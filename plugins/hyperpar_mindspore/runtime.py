@@ -1,5 +1,6 @@
 """Starts and stops MindSpore's communication: HCCL on Ascend, MCCL on CPU."""
 
+import atexit
 import math
 import os
 import socket
@@ -103,6 +104,7 @@ class Runtime:
                 f"and can reach it. MindSpore said: {error}"
             ) from error
         self._owned = True
+        atexit.register(_give_way_at_exit)
         found = self.membership()
         # msrun without --node_rank leaves the numbering to the scheduler.
         if "MS_NODE_ID" in os.environ and found != (launch.rank, launch.world_size):
@@ -110,6 +112,15 @@ class Runtime:
                 f"the launcher ({launch.launcher}) made this process rank {launch.rank} of {launch.world_size}, but "
                 f"MindSpore's (rank, size) is {found}; unset RANK_TABLE_FILE, or make it agree with the launcher"
             )
+
+
+def _give_way_at_exit() -> None:
+    """Runs before MindSpore's own exit handler, which closes a connection as soon as the scheduler's reply wakes it.
+
+    If it displaces the thread that read the reply, that thread then crashes. A batch thread displaces none on waking.
+    """
+    with suppress(OSError, AttributeError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _set_timeouts(timeout: float) -> None:
