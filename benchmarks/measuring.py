@@ -38,7 +38,8 @@ class Floor(Contender):
 
     def __init__(self, arrays: list[np.ndarray[Any, Any]], rank: int, new_buffers: bool = False) -> None:
         self._arrays, self._name, self._new_buffers = arrays, str(rank), new_buffers
-        self._buffers = [array.copy() for array in arrays]
+        self._buffers = [_aligned_like(array) for array in arrays]
+        self.start_save(Path())  # faults the buffers in
 
     def save(self, path: Path) -> None:
         path.mkdir(exist_ok=True)
@@ -49,7 +50,7 @@ class Floor(Contender):
             os.fsync(file.fileno())
 
     def load(self, path: Path, columns: bool) -> Any:
-        buffers = [np.empty_like(array) for array in self._arrays] if self._new_buffers else self._buffers
+        buffers = [_aligned_like(array) for array in self._arrays] if self._new_buffers else self._buffers
         with open(path / self._name, "rb", buffering=0) as file:
             for buffer in buffers:
                 file.readinto(buffer.data)
@@ -59,6 +60,12 @@ class Floor(Contender):
         for buffer, array in zip(self._buffers, self._arrays, strict=True):
             buffer[...] = array
         return lambda: None
+
+
+def _aligned_like(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """As a framework's tensors are. Reading into NumPy's own alignment is several times slower on some processors."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    return np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
 
 
 class Hyperpar(Contender):

@@ -1,5 +1,6 @@
 """Reads part of a row-major array out of a file, block by block, checking each block while it is in cache."""
 
+import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -162,7 +163,8 @@ class StoredArray(NamedTuple):
 
 def _scratch_bytes(length: int) -> memoryview:
     if len(getattr(_scratch, "buffer", b"")) < length:
-        _scratch.buffer = np.empty(length, np.uint8).data
+        # Whole pages: on some AMD processors, a read to just past its source's alignment is several times slower.
+        _scratch.buffer = memoryview(mmap.mmap(-1, length, mmap.MAP_PRIVATE))
     buffer: memoryview = _scratch.buffer[:length]
     return buffer
 
