@@ -67,3 +67,8 @@ def test_what_the_figures_leave_out_is_noted(write):
     assert offload == "optimizer-cpu-offload is not modelled"
     assert "setting num_layers changes nothing" in misspelt
     assert planner.read_config(write(script(""), "train.sh"), overrides={"num-layers": 2}).notes == ()
+
+
+def test_a_script_that_keeps_growing_is_refused():
+    with pytest.raises(hp.HyperparError, match="expands to more than"):
+        script_words('if [ $Z ]; then A="$A --a 1"; fi\n' * 3000)

@@ -31,10 +31,17 @@ def script_words(text: str) -> list[str]:
     """The words of the commands that have flags; if there are none, those of the variables."""
     variables: dict[str, str] = {}
     launches: list[str] = []
+    spent = 0
+
+    def counted(text: str) -> str:
+        nonlocal spent
+        if (spent := spent + len(text)) > _MAX_EXPANDED_CHARS:
+            raise _too_long()
+        return text
 
     def value_of(word: str, may_be_unset: bool) -> str | None:
         unset = {match[1] or match[3]: "" for match in _VARIABLE.finditer(word) if may_be_unset}
-        value = _expand(word, ChainMap(variables, {name: "" for name in unset if not name.isdecimal()}))
+        value = counted(_expand(word, ChainMap(variables, {name: "" for name in unset if not name.isdecimal()})))
         return None if _UNSETTLED in value or _OPTIONAL in value else value
 
     branches = Branches(value_of)
@@ -47,11 +54,15 @@ def script_words(text: str) -> list[str]:
             given = re.sub(r"#[^\n]*", "", given[1:-1]) if given.startswith("(") else given
             value = (f"{variables.get(name, '')} " if appends else "") + _expand(given, variables)
             otherwise = value if runs else variables.get(name, "" if branches.is_optional else value)
-            variables[name] = _either(otherwise, value)
+            variables[name] = counted(_either(otherwise, value))
         command = command[len(assignments) :]
-        if command and command[0] not in _NOT_LAUNCHES and "--" in (launch := _expand(" ".join(command), variables)):
+        if (
+            command
+            and command[0] not in _NOT_LAUNCHES
+            and "--" in (launch := counted(_expand(" ".join(command), variables)))
+        ):
             is_alternative = not runs and launches and flags_of(launches[-1].split()).keys() & flags_of(launch.split())
-            launches.append(_either(launches.pop(), launch) if is_alternative else launch)
+            launches.append(counted(_either(launches.pop(), launch)) if is_alternative else launch)
     return " ".join(launches or variables.values()).split()
 
 
@@ -108,12 +119,16 @@ def _expand(text: str, variables: Mapping[str, str]) -> str:
         name = match[1] or match[3]
         value = variables.get(name) or (match[2] if match[2] is not None else "" if name in variables else _UNSETTLED)
         if (budget := budget - len(value)) < 0:
-            raise InvalidValueError(f"the script's variables expand to more than {_MAX_EXPANDED_CHARS} characters")
+            raise _too_long()
         return value
 
     text = _ARITHMETIC.sub(lambda match: _calculate(match[1], variables), _VARIABLE.sub(value_of, text))
     text = re.sub(r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{[^}]*\}|\$[@*]", _UNSETTLED, text)
     return re.sub(r"[\"']", "", text)
+
+
+def _too_long() -> InvalidValueError:
+    return InvalidValueError(f"the script expands to more than {_MAX_EXPANDED_CHARS} characters; give just its flags")
 
 
 def _calculate(expression: str, variables: Mapping[str, str]) -> str:
