@@ -10,6 +10,9 @@ commit_guards: dict[str, Callable[[], None]] = {}
 settlers: list[Callable[[bool], None]] = []
 """Called, with whether it crashed, when a rank leaves its training. They use no collective, and raise what was lost."""
 
+platform_listeners: list[Callable[[str], None]] = []
+"""Told the name of a platform that is asked for, before it is used."""
+
 slow_work_listeners: list[Callable[[int], None]] = []
 """Told +1 as a save or a load begins to block, and -1 as it ends."""
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from hyperpar.errors import PlatformError
+from hyperpar.platform import lifecycle
 from hyperpar.platform.codec import MAX_DEPTH
 from hyperpar.platform.hooks import Backend
 from hyperpar.platform.launchers import detect_launch
@@ -155,6 +156,8 @@ def _only(names: list[str], because: str) -> Platform:
 def _by_name(name: str, origin: str = "") -> Platform:
     if _started is not None and _started.name == name:
         return _started
+    for listener in lifecycle.platform_listeners:
+        listener(name)
     if name not in _created:
         _created[name] = _create(name, origin)
     return _created[name]

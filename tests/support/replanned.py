@@ -90,6 +90,7 @@ def check_replans(directory, platform):
     assert "dp 4, 1 micro-batches, from None" in console
     assert "dp 2, 2 micro-batches, from 4" in console
     assert "rank 2 is a spare" in console
+    assert not any("starts over, cold" in log.read_text() for log in node.logs.glob("*.err"))
     np.testing.assert_allclose(hp.read(directory / "checkpoints")["model.weight"], expected(), atol=1e-6)
 
 

@@ -145,7 +145,7 @@ class Attempt:
     def _start_service(self, module: str, variables: dict[str, str], port: int) -> None:
         variables = variables | {RECORDS_VARIABLE: f"{self._scratch.name}/service"}
         self._service = self._spawner.spawn(
-            Request("module", (module,), variables, *self._records.outputs("service", echo=False))
+            Request("module", (module,), variables, *self._records.outputs("service", echo=False), is_service=True)
         )
         deadline = time.monotonic() + _WAIT_FOR_SERVICE_SECONDS
         while (

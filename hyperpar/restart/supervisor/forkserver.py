@@ -27,6 +27,7 @@ class Request(msgspec.Struct):
     environment: dict[str, str]
     stdout: str
     stderr: str
+    is_service: bool = False
 
 
 def main(descriptor: str, mode: str, root: str, platform: str, *modules: str) -> None:
@@ -147,7 +148,8 @@ def _become_worker(request: Request, platforms: list[Platform], cold: bool) -> N
         os.chdir(directory)
         os.execve(sys.executable, command, environment)
 
-    late_settings.watch([backends()[own.name].modules[0] for own in platforms if own.name != "numpy"], start_again)
+    if not request.is_service:
+        late_settings.watch([backends()[own.name] for own in platforms if own.name != "numpy"], start_again)
     del sys.path[0]
     worker.main(request.kind, *request.command)
 

@@ -25,13 +25,16 @@ def test_a_job_replans_when_it_loses_a_worker(tmp_path):
     check_replans(tmp_path, "jax")
 
 
-def test_a_variable_set_before_the_import_takes_effect(tmp_path):
-    code = "import os\nos.environ['JAX_ENABLE_X64'] = '1'\nimport sys, jax.numpy as jnp\nprint(jnp.ones(1).dtype)"
+@pytest.mark.parametrize("between", ["", "import hyperpar; hyperpar.init('jax'); print('joined')"])
+def test_a_variable_set_before_the_import_takes_effect(tmp_path, between):
+    code = f"import os\nos.environ['JAX_ENABLE_X64'] = '1'\n{between}\n"
+    code += "import sys, jax.numpy as jnp\nprint(jnp.ones(1).dtype)"
     (tmp_path / "script.py").write_text(code)
     with Node(tmp_path, tmp_path / "script.py") as node:
         console = node.ends_with(0).console
     assert "sets JAX_ENABLE_X64 before" in console
     assert "float64" in console
+    assert console.count("joined") == bool(between)
 
 
 @pytest.mark.parametrize(
