@@ -17,7 +17,7 @@ from mindspore.mint import distributed
 from hyperpar.errors import PlatformError
 from hyperpar.platform import Launch
 from hyperpar.platform.addresses import is_loopback
-from hyperpar_mindspore import internals, job_variables
+from hyperpar_mindspore import internals, job_variables, priorities
 
 _LOOPBACK = "127.0.0.1"
 _LONGEST_TIMEOUT = 1_000_000  # MindSpore keeps some timeouts as 32-bit milliseconds
@@ -96,7 +96,8 @@ class Runtime:
 
     def _join(self, launch: Launch) -> None:
         try:
-            communication.init()  # picks the library that suits the device target
+            with priorities.giving_way():
+                communication.init()  # picks the library that suits the device target
         except RuntimeError as error:
             raise PlatformError(
                 f"rank {launch.rank} of {launch.world_size} could not join MindSpore's scheduler at "
@@ -104,7 +105,7 @@ class Runtime:
                 f"and can reach it. MindSpore said: {error}"
             ) from error
         self._owned = True
-        atexit.register(_give_way_at_exit)
+        atexit.register(priorities.give_way)  # runs before MindSpore's own exit handler
         found = self.membership()
         # msrun without --node_rank leaves the numbering to the scheduler.
         if "MS_NODE_ID" in os.environ and found != (launch.rank, launch.world_size):
@@ -112,15 +113,6 @@ class Runtime:
                 f"the launcher ({launch.launcher}) made this process rank {launch.rank} of {launch.world_size}, but "
                 f"MindSpore's (rank, size) is {found}; unset RANK_TABLE_FILE, or make it agree with the launcher"
             )
-
-
-def _give_way_at_exit() -> None:
-    """Runs before MindSpore's own exit handler, which closes a connection as soon as the scheduler's reply wakes it.
-
-    If it displaces the thread that read the reply, that thread then crashes. A batch thread displaces none on waking.
-    """
-    with suppress(OSError, AttributeError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _set_timeouts(timeout: float) -> None:
