@@ -15,8 +15,8 @@ from workloads import Shapes, small_tensors, transformer
 
 import hyperpar as hp
 from hyperpar.checkpoint.locate import open_source
-from hyperpar.checkpoint.storage import open_storage
 from hyperpar.layout import Box
+from hyperpar.storage import open_storage
 
 ROUNDS = 5
 

@@ -17,10 +17,10 @@ from hyperpar.checkpoint.format.reader import NativeSource
 from hyperpar.checkpoint.loading.load import Load, LoadOptions
 from hyperpar.checkpoint.saving.holdings import describe_holdings
 from hyperpar.checkpoint.saving.save import Report, Save, SaveOptions, _Offer
-from hyperpar.checkpoint.storage import open_storage
 from hyperpar.layout import Box, Shape
 from hyperpar.platform import TensorView, get_platform
 from hyperpar.platform.collectives import Collectives
+from hyperpar.storage import open_storage
 
 WIDTH, HIDDEN, KEYS, VOCABULARY, LAYERS, TP = 16384, 53248, 1024, 128256, 126, 8
 Cut = tuple[Shape, int | None]  # a shape, and the dim that tensor parallelism splits

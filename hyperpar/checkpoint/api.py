@@ -12,11 +12,11 @@ from hyperpar.checkpoint.loading.load import Load, LoadOptions
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.locate import open_merged, open_source
 from hyperpar.checkpoint.names import NameFilter
-from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.saving.pending import PendingSave, settled_ranks, start_in_background
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.errors import bullet_list
 from hyperpar.platform.collectives import Collectives
+from hyperpar.rules import RulesLike, as_rules
 
 State = TypeVar("State")
 _PATIENCE_SECONDS = 30

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from hyperpar.checkpoint.storage import RangeReader
 from hyperpar.checkpoint.workers import spread
 from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError
 from hyperpar.layout import Box, Shape
 from hyperpar.layout.cover import flat_range_boxes, flat_span
 from hyperpar.platform import Parts
+from hyperpar.storage import RangeReader
 
 _scratch = threading.local()
 _slices = lru_cache(1024)(Box.slices)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperpar.checkpoint.source import Source
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform.plugins import installed_plugins
+from hyperpar.storage import Storage
 
 if TYPE_CHECKING:
     from hyperpar.checkpoint.naming import CosmosNaming

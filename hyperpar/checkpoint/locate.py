@@ -5,12 +5,12 @@ import os
 from hyperpar.checkpoint.foreign import foreign_formats
 from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
 from hyperpar.checkpoint.format.reader import NativeSource
-from hyperpar.checkpoint.rules import Merge, RulesLike, as_rules
 from hyperpar.checkpoint.run.steps import Steps
 from hyperpar.checkpoint.saving.directory import is_committed, is_own_file
 from hyperpar.checkpoint.source import Source
-from hyperpar.checkpoint.storage import Location, Storage, open_storage
 from hyperpar.errors import DamagedError, InvalidValueError, NotFoundError, UnsupportedFormatError
+from hyperpar.rules import Merge, RulesLike, as_rules
+from hyperpar.storage import Location, Storage, open_storage
 
 _SHOWN_NAMES = 5
 

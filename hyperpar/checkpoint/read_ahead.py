@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from hyperpar.checkpoint.blocks import StoredArray
-from hyperpar.checkpoint.storage.prefetch import Prefetch, PrefetchedFile, Span
 from hyperpar.layout import Box
+from hyperpar.storage.prefetch import Prefetch, PrefetchedFile, Span
 
 Read = tuple[StoredArray, Box]
 """An array, and a region of it that is not empty. Reads of one file must share one `RangeReader`."""

@@ -2,6 +2,6 @@
 
 from hyperpar.checkpoint.foreign import Export, Format
 from hyperpar.checkpoint.source import Part, Source, StoredTensor
-from hyperpar.checkpoint.storage import Storage
+from hyperpar.storage import Storage
 
 __all__ = ["Export", "Format", "Part", "Source", "Storage", "StoredTensor"]

@@ -13,11 +13,11 @@ from hyperpar.checkpoint.format.data_file import BLOCK_BYTES
 from hyperpar.checkpoint.format.manifest import checksum
 from hyperpar.checkpoint.format.tiling import MAX_DIMS
 from hyperpar.checkpoint.source import Part, Source, StoredTensor
-from hyperpar.checkpoint.storage import RangeReader
 from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError
 from hyperpar.layout import Box, Shape
 from hyperpar.layout.cover import partition, row_major_strides
+from hyperpar.storage import RangeReader
 
 SLAB_BYTES = 16 << 20
 _REMOTE_BLOCK_BYTES = 8 << 20

@@ -12,16 +12,16 @@ from hyperpar.checkpoint.aliasing import Aliased, names_of
 from hyperpar.checkpoint.foreign import Export, Format, format_named
 from hyperpar.checkpoint.locate import open_source
 from hyperpar.checkpoint.names import NameFilter, wrapper_in
-from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.checkpoint.source import Source
-from hyperpar.checkpoint.storage import Storage, open_storage
-from hyperpar.checkpoint.storage.base import storage_errors
 from hyperpar.errors import AlreadyExistsError, InvalidValueError, NotFoundError
 from hyperpar.files import sync_directory
 from hyperpar.formats.files import Files
 from hyperpar.formats.stream import Converted, as_state, selected
 from hyperpar.platform.collectives import Alone
+from hyperpar.rules import RulesLike, as_rules
+from hyperpar.storage import Storage, open_storage
+from hyperpar.storage.base import storage_errors
 
 NATIVE = "hyperpar"
 _ASSET = re.compile(

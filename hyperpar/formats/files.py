@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from hyperpar.checkpoint.storage import RangeReader, Storage
 from hyperpar.errors import DamagedError, NotFoundError, UnsupportedFormatError
+from hyperpar.storage import RangeReader, Storage
 
 T = TypeVar("T")
 MAX_METADATA_BYTES = 256 << 20

@@ -10,7 +10,6 @@ from hyperpar.checkpoint.blocks import bytes_of
 from hyperpar.checkpoint.foreign import Export
 from hyperpar.checkpoint.format.data_file import safetensors_header
 from hyperpar.checkpoint.source import Source
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.dtypes import itemsize
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.chunks import ChunkedSource, slabs_of
@@ -18,6 +17,7 @@ from hyperpar.formats.files import Files
 from hyperpar.formats.mindspore_ckpt import open_ckpt_file
 from hyperpar.formats.pytorch.saved import open_saved
 from hyperpar.formats.safetensors_file import DTYPE_CODES, open_safetensors
+from hyperpar.storage import Storage
 
 _PREFERRED = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SUFFIXES = (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt", ".pth", ".ckpt")

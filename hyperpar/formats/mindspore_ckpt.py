@@ -20,10 +20,10 @@ from hyperpar.checkpoint.blocks import bytes_of
 from hyperpar.checkpoint.foreign import Export
 from hyperpar.checkpoint.format.tiling import MAX_DIMS
 from hyperpar.checkpoint.source import Source
-from hyperpar.checkpoint.storage import RangeReader, Storage
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.chunks import ChunkedSource, FileArray, slabs_of
 from hyperpar.formats.files import Files, Stream, crc_check, truncated
+from hyperpar.storage import RangeReader, Storage
 
 _CRC_MARK, _CRC_BYTES = b"crc_num", 10
 _ENCRYPTED = tuple(bytes([mode]) + b"\x5e\x3a\x7f" for mode in (0xD8, 0xD9, 0xDA))

@@ -4,7 +4,6 @@ import re
 from functools import partial
 
 from hyperpar.checkpoint.source import Source, StoredTensor
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.chunks import Chunk, ChunkedSource
 from hyperpar.formats.files import Files
@@ -12,6 +11,7 @@ from hyperpar.formats.huggingface import open_any_file
 from hyperpar.layout import Box
 from hyperpar.layout.entries import Entry, entry_boxes
 from hyperpar.layout.files import combine_layout
+from hyperpar.storage import Storage
 
 _SUFFIXES = (".safetensors", ".ckpt")
 _RANK = re.compile(r"rank[_-]?(\d{1,9})", re.ASCII | re.IGNORECASE)

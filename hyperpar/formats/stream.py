@@ -5,7 +5,6 @@ from typing import Any
 
 from hyperpar.checkpoint.aliasing import Aliased, names_of
 from hyperpar.checkpoint.names import NameFilter
-from hyperpar.checkpoint.rules import Rules, idle_rule_notes, stored_state
 from hyperpar.checkpoint.saving.holdings import find_ties
 from hyperpar.checkpoint.source import Part, Source, StoredTensor
 from hyperpar.checkpoint.state.flatten import FlatState
@@ -13,6 +12,7 @@ from hyperpar.dtypes import Array, as_raw
 from hyperpar.errors import InvalidValueError, MismatchError
 from hyperpar.layout import Box
 from hyperpar.platform import Fill, TensorView
+from hyperpar.rules import Rules, idle_rule_notes, stored_state
 
 
 def selected(source: Source, select: str | None, ignore: NameFilter) -> Source:

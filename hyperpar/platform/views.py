@@ -70,6 +70,17 @@ class TensorView(ABC):
         """As `load`. Override it to offer several boxes at once, so that the blocks they share are read once."""
         return self.load(lambda box, out: fill([(box, out)]))
 
+    def start_load(self) -> tuple[Parts, Callable[[], Any]] | None:
+        """Offers host memory to load into, so that the core can fill many small tensors with one read.
+
+        The core calls either this or `load_together`. It keeps only a few megabytes of started loads at a time.
+
+        Returns:
+            An array for each of `boxes`, as `Fill` describes them, and a function that the core calls once they are
+            filled, which returns the native tensor. None, the default, makes the core call `load_together`.
+        """
+        return None
+
     def mesh_layout(self) -> MeshLayout | None:
         """The sharding in mesh notation; None if there is no mesh, or the notation would not give `boxes`."""
         return None

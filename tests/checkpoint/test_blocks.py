@@ -8,8 +8,8 @@ from xxhash import xxh3_64_intdigest
 
 from hyperpar.checkpoint import workers
 from hyperpar.checkpoint.blocks import StoredArray
-from hyperpar.checkpoint.storage import open_storage
 from hyperpar.layout import Box
+from hyperpar.storage import open_storage
 
 
 def random_stored(generator, path):

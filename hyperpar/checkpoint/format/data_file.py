@@ -9,9 +9,9 @@ import numpy as np
 
 from hyperpar import dtypes
 from hyperpar.checkpoint.format.manifest import FileEntry, checksum
-from hyperpar.checkpoint.storage import RangeReader
 from hyperpar.errors import DamagedError
 from hyperpar.layout import Box, Shape
+from hyperpar.storage import RangeReader
 
 INDEX_KEY = "__hyperpar_index__"
 BLOCK_BYTES = 256 << 10  # a block is read, hashed and copied without leaving a core's own cache

@@ -9,8 +9,8 @@ import xxhash
 
 from hyperpar import dtypes
 from hyperpar.checkpoint.format.tiling import Count, Positive, Tiling
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import DamagedError, InvalidValueError, UnsupportedFormatError
+from hyperpar.storage import Storage
 
 MANIFEST_NAME = "hyperpar-manifest.json"
 FORMAT_NAME = "hyperpar"

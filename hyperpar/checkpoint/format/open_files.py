@@ -6,9 +6,9 @@ from functools import lru_cache
 
 from hyperpar.checkpoint.format.data_file import FileIndex
 from hyperpar.checkpoint.format.manifest import FileEntry
-from hyperpar.checkpoint.storage import RangeReader, Storage
-from hyperpar.checkpoint.storage.threads import Result, map_concurrently
 from hyperpar.errors import DamagedError, NotFoundError
+from hyperpar.storage import RangeReader, Storage
+from hyperpar.storage.threads import Result, map_concurrently
 
 _MAX_OPEN_FILES = 128
 _MAX_CACHED_INDEXES = 2048

@@ -13,11 +13,11 @@ from hyperpar.checkpoint.format.open_files import DataFiles
 from hyperpar.checkpoint.format.tiling import Tile, Tiling
 from hyperpar.checkpoint.read_ahead import Read, ReadAhead
 from hyperpar.checkpoint.source import Part, Source, StoredTensor
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError, InvalidValueError, bullet_list
 from hyperpar.layout import Box
 from hyperpar.platform import Parts, codec
+from hyperpar.storage import Storage
 
 _CACHED_BOXES = 1024
 _REMEDY = "Restore the file from a copy, or use another checkpoint"

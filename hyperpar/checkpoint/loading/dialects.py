@@ -6,8 +6,6 @@ from math import prod
 from typing import Any
 
 from hyperpar.checkpoint.aliasing import Aliased, names_of
-from hyperpar.checkpoint.rules import Rules
-from hyperpar.checkpoint.rules.mapping import apply_rules, name_leaf, value_leaf
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.builds import Build
 from hyperpar.checkpoint.state.flatten import FlatState, Path
@@ -15,6 +13,8 @@ from hyperpar.checkpoint.state.nests import nest_of, steps_of
 from hyperpar.checkpoint.state.optimizers.leaves import Site
 from hyperpar.checkpoint.state.optimizers.record import RECORD, STEP, Form, Record, encode_each, record_text
 from hyperpar.errors import MismatchError
+from hyperpar.rules import Rules
+from hyperpar.rules.mapping import apply_rules, name_leaf, value_leaf
 
 _SIGNS = re.compile(
     r"(?:^|\.)(?:param_groups|mu|nu|trace|sum_of_squares|e_g|acc_grads|ema|moment1|moments|adam_m)(?:\.|$)"
@@ -117,7 +117,7 @@ class Dialects:
             return named
         own: dict[int, list[str]] = {}
         for state, (place, *_) in zip(site.view.parameters, site.places, strict=True):
-            leaf = value_leaf(site.prefix(RECORD) + place.name, place.companion(site.prefix(RECORD)))
+            leaf = value_leaf(site.prefix(RECORD) + place.name, place.link(site.prefix(RECORD)))
             stored = [leaf.name.removeprefix(f"{prefix}{RECORD}.") for leaf in apply_rules([leaf], self._rules)[0]]
             own.setdefault(state.group, []).extend(stored)
         sizes, own_sizes = [len(names) for names in named], [len(names) for names in own.values()]

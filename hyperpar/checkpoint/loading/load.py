@@ -15,12 +15,12 @@ from hyperpar.checkpoint.loading.records import RecordLoads
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.loading.translation import as_seen_by
 from hyperpar.checkpoint.names import NameFilter, suggestion
-from hyperpar.checkpoint.rules import Rules, idle_rule_notes
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.template import Template
 from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.platform.collectives import Collectives, digest
 from hyperpar.platform.lifecycle import slow_work
+from hyperpar.rules import Rules, idle_rule_notes
 
 _SUGGESTED_NAMES = 10
 

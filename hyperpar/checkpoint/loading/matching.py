@@ -6,14 +6,14 @@ from typing import Any
 from hyperpar.checkpoint.loading.binding import Binding, bind, same_data, stored_value
 from hyperpar.checkpoint.loading.routing import bind_targets
 from hyperpar.checkpoint.names import NameFilter, match_unwrapped
-from hyperpar.checkpoint.rules import Rules
-from hyperpar.checkpoint.rules.mapping import Target, Usage, map_state, targets_by_origin
-from hyperpar.checkpoint.rules.stored import same_value
 from hyperpar.checkpoint.saving.holdings import find_ties
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.containers import is_vacant
 from hyperpar.checkpoint.state.template import Template
 from hyperpar.errors import InvalidValueError, MismatchError, PlatformError
+from hyperpar.rules import Rules
+from hyperpar.rules.mapping import Target, Usage, map_state, targets_by_origin
+from hyperpar.rules.stored import same_value
 
 
 class Matching:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from hyperpar.checkpoint.loading.binding import Binding, bind, check_stored, filled_slabs, same_data
-from hyperpar.checkpoint.rules.casting import SLAB_ELEMENTS, cast, is_rounding
-from hyperpar.checkpoint.rules.leaves import Kind, Route
-from hyperpar.checkpoint.rules.mapping import Target
 from hyperpar.checkpoint.source import Source, StoredTensor
 from hyperpar.dtypes import Array
 from hyperpar.errors import MismatchError
 from hyperpar.layout import Box
 from hyperpar.platform import TensorView
+from hyperpar.rules.casting import SLAB_ELEMENTS, cast, is_rounding
+from hyperpar.rules.mapping import Target
+from hyperpar.rules.routes import LeafKind, Route
 
 
 class RoutedBinding(Binding):
@@ -26,8 +26,8 @@ class RoutedBinding(Binding):
             check_stored(found, expected, f"the rules expect {leaf.name} to be")
         self.stored = tuple(dict.fromkeys(leaf.name for leaf, _ in targets))
         self._routes = [(leaf.name, route) for leaf, route in targets if not route.is_padding]
-        if any(route.steps for _, route in targets):
-            self.arrangement = tuple((self.stored.index(name), route.steps) for name, route in self._routes)
+        if any(route.transforms for _, route in targets):
+            self.arrangement = tuple((self.stored.index(name), route.transforms) for name, route in self._routes)
         casts = sorted({source.tensors[name].dtype for name in self.stored} - {view.dtype})
         self.cast_from = ", ".join(casts) or None
         if not all(is_rounding(dtype, view.dtype) for dtype in casts):
@@ -58,10 +58,10 @@ class RoutedBinding(Binding):
 
 def bind_targets(source: Source, targets: Sequence[Target], spellings: Mapping[str, str], view: TensorView) -> Binding:
     targets = [Target(leaf._replace(name=spellings.get(leaf.name, leaf.name)), route) for leaf, route in targets]
-    if not targets or targets[0].leaf.kind is not Kind.SCALAR_SLOT:
+    if not targets or targets[0].leaf.kind is not LeafKind.SCALAR_SLOT:
         return _bind_parts(source, targets, view)
     first, *others = (
-        _bind_parts(source, [Target(leaf._replace(shape=()), route._replace(steps=()))], view)
+        _bind_parts(source, [Target(leaf._replace(shape=()), route._replace(transforms=()))], view)
         for leaf, route in targets
     )
     for other in others:
@@ -71,7 +71,7 @@ def bind_targets(source: Source, targets: Sequence[Target], spellings: Mapping[s
 
 
 def _bind_parts(source: Source, targets: Sequence[Target], view: TensorView) -> Binding:
-    if len(targets) == 1 and not targets[0].route.steps:
+    if len(targets) == 1 and not targets[0].route.transforms:
         leaf, route = targets[0]
         if leaf.name in source.values or (leaf.dtype == view.dtype and not route.any_dtype):
             return bind(source, leaf.name, view)

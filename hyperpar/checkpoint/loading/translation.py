@@ -2,16 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from hyperpar.checkpoint.rules import Rules
-from hyperpar.checkpoint.rules.leaves import Leaf
-from hyperpar.checkpoint.rules.mapping import (
-    Target,
-    apply_rules,
-    name_leaf,
-    program_leaves,
-    targets_by_origin,
-    value_leaf,
-)
 from hyperpar.checkpoint.source import Part, Source, StoredTensor
 from hyperpar.checkpoint.state.builds import Build
 from hyperpar.checkpoint.state.flatten import FlatState, Path
@@ -20,6 +10,16 @@ from hyperpar.checkpoint.state.optimizers.leaves import Site
 from hyperpar.checkpoint.state.optimizers.record import RECORD
 from hyperpar.dtypes import Array
 from hyperpar.layout import Box
+from hyperpar.rules import Rules
+from hyperpar.rules.mapping import (
+    Target,
+    apply_rules,
+    name_leaf,
+    program_leaves,
+    targets_by_origin,
+    value_leaf,
+)
+from hyperpar.rules.routes import MappedLeaf
 
 
 def as_seen_by(state: object, source: Source, rules: Rules) -> Source:
@@ -53,7 +53,7 @@ class _Translator:
         self._places: dict[str, list[str]] = {}
         """Stored name -> the places in the state that go by it."""
         for leaf in apply_rules(map(name_leaf, places), rules)[0]:
-            self._places.setdefault(leaf.name, []).append(leaf.routes[0].origin)
+            self._places.setdefault(leaf.name, []).append(leaf.routes[0].state_name)
 
     def targets(self) -> dict[str, list[Target]]:
         self._claim(program_leaves(self._flat))
@@ -61,7 +61,7 @@ class _Translator:
         self._claim(map(name_leaf, dict.fromkeys(guess for name in self._unclaimed for guess in self._guesses(name))))
         return self._found
 
-    def _claim(self, guesses: Iterable[Leaf]) -> None:
+    def _claim(self, guesses: Iterable[MappedLeaf]) -> None:
         claimed = set()
         for name, targets in targets_by_origin(apply_rules(guesses, self._rules)[0]).items():
             if name not in self._found and all(leaf.name in self._unclaimed for leaf, _ in targets):
@@ -74,22 +74,21 @@ class _Translator:
             rest = stored[len(place) :].removeprefix(".") if place else stored
             yield from (f"{own}.{rest}" if own and rest else own or rest for own in self._places.get(place, ()))
 
-    def _optimizer_slots(self) -> Iterator[Leaf]:
+    def _optimizer_slots(self) -> Iterator[MappedLeaf]:
         """A fresh optimizer has no moments yet: any slot that is stored may be there for any of its parameters."""
         parameters = dict.fromkeys(
-            companion._replace(prefix=_parent(companion.prefix.removesuffix(".")))
-            for companion in self._flat.companions.values()
+            link._replace(prefix=_parent(link.prefix.removesuffix("."))) for link in self._flat.links.values()
         )
-        slots: dict[str, dict[str, None]] = {companion.prefix: {} for companion in parameters}
+        slots: dict[str, dict[str, None]] = {link.prefix: {} for link in parameters}
         for stored in self._unclaimed if slots else ():
             for place in _places_around(_parent(stored)):
                 for own in self._places.get(place, ()):
                     if own in slots:
                         slots[own][stored[len(place) :].removeprefix(".").partition(".")[0]] = None
-        for companion in parameters:
-            for slot in slots[companion.prefix]:
-                prefix = f"{companion.prefix}.{slot}.".removeprefix(".")
-                yield value_leaf(prefix + companion.parameter, companion._replace(prefix=prefix))
+        for link in parameters:
+            for slot in slots[link.prefix]:
+                prefix = f"{link.prefix}.{slot}.".removeprefix(".")
+                yield value_leaf(prefix + link.parameter, link._replace(prefix=prefix))
 
 
 class _Translated(Source):
@@ -131,7 +130,7 @@ class _Translated(Source):
 
 
 def _unarranged(stored: StoredTensor, target: Target) -> StoredTensor:
-    is_rearranged = target.route.steps and stored.shape == target.leaf.shape
+    is_rearranged = target.route.transforms and stored.shape == target.leaf.shape
     return StoredTensor(target.route.shape, stored.dtype) if is_rearranged else stored
 
 

@@ -18,16 +18,16 @@ from hyperpar.checkpoint.loading.load import LoadOptions
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.names import NameFilter
 from hyperpar.checkpoint.naming import CosmosNaming
-from hyperpar.checkpoint.rules import RulesLike, as_rules
 from hyperpar.checkpoint.run.resuming import Resumed, StartingPoint, resume_newest, start_from
 from hyperpar.checkpoint.run.retention import Retention
 from hyperpar.checkpoint.run.steps import Steps
 from hyperpar.checkpoint.run.termination import TerminationListener
 from hyperpar.checkpoint.saving import pending
 from hyperpar.checkpoint.saving.save import SaveOptions
-from hyperpar.checkpoint.storage import Storage, open_storage
 from hyperpar.errors import AlreadyExistsError, InvalidValueError, MismatchError
 from hyperpar.platform import lifecycle
+from hyperpar.rules import RulesLike, as_rules
+from hyperpar.storage import Storage, open_storage
 
 State = TypeVar("State")
 _log = logging.getLogger("hyperpar")

@@ -15,14 +15,14 @@ from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.locate import open_source
 from hyperpar.checkpoint.names import NameFilter, match_unwrapped
 from hyperpar.checkpoint.naming import LATEST_POINTER
-from hyperpar.checkpoint.rules import RulesLike, as_rules
-from hyperpar.checkpoint.rules.mapping import map_state
 from hyperpar.checkpoint.run.steps import Steps
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.containers import expand_builtin
 from hyperpar.checkpoint.state.flatten import FlatState
 from hyperpar.errors import DamagedError, InvalidValueError, bullet_list
 from hyperpar.platform.collectives import Collectives
+from hyperpar.rules import RulesLike, as_rules
+from hyperpar.rules.mapping import map_state
 
 State = TypeVar("State")
 _log = logging.getLogger("hyperpar")

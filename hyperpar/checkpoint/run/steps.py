@@ -10,9 +10,9 @@ from hyperpar.checkpoint.naming import LATEST_POINTER, parse_step_name, step_nam
 from hyperpar.checkpoint.saving import directory
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.checkpoint.source import Source
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import DamagedError, InvalidValueError
 from hyperpar.platform.collectives import Collectives
+from hyperpar.storage import Storage
 
 _MAX_POINTER_BYTES = 256
 

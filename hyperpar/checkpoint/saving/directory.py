@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from hyperpar.checkpoint.format.manifest import MANIFEST_NAME, Manifest, encode_manifest
 from hyperpar.checkpoint.naming import LATEST_POINTER
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import AlreadyExistsError, HyperparError, StorageError, name_ranks
+from hyperpar.storage import Storage
 
 _log = logging.getLogger("hyperpar")
 _OWN_FILE = re.compile(

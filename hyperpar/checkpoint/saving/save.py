@@ -12,7 +12,6 @@ from hyperpar.checkpoint.collection import collection_paused
 from hyperpar.checkpoint.format.data_file import BLOCK_BYTES
 from hyperpar.checkpoint.format.manifest import FileEntry, Manifest
 from hyperpar.checkpoint.names import NameFilter
-from hyperpar.checkpoint.rules import Rules, StoredState, as_rules, idle_rule_notes, stored_state
 from hyperpar.checkpoint.saving import agreement, directory
 from hyperpar.checkpoint.saving.census import Census
 from hyperpar.checkpoint.saving.holdings import describe_holdings
@@ -21,11 +20,12 @@ from hyperpar.checkpoint.saving.streams import live_chunks
 from hyperpar.checkpoint.saving.writer import Checksums, Chunks, hash_pieces, write_file
 from hyperpar.checkpoint.state.flatten import FlatState, check_each
 from hyperpar.checkpoint.state.records import pack_record, record_lengths, record_view
-from hyperpar.checkpoint.storage import Location, open_storage
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import TensorView
 from hyperpar.platform.collectives import Collectives, digest
 from hyperpar.platform.lifecycle import check_may_commit, slow_work
+from hyperpar.rules import Rules, StoredState, as_rules, idle_rule_notes, stored_state
+from hyperpar.storage import Location, open_storage
 
 _CACHED_PLANS = 4
 _plans: dict[tuple[Any, ...], SavePlan] = {}

@@ -6,8 +6,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from hyperpar.checkpoint.format.data_file import BLOCK_BYTES, FileLayout, Piece
 from hyperpar.checkpoint.format.manifest import FileEntry
-from hyperpar.checkpoint.storage import Storage
-from hyperpar.checkpoint.storage.base import Write
+from hyperpar.storage import Storage
+from hyperpar.storage.base import Write
 
 Chunks = Iterable[Iterable[memoryview]]
 """For each of some pieces in turn, its bytes in order."""

@@ -5,7 +5,6 @@ from typing import Any
 
 from hyperpar.checkpoint.format.manifest import Origin, Step
 from hyperpar.checkpoint.state.builds import Build, Loaded, absorbing
-from hyperpar.checkpoint.state.companions import Companion
 from hyperpar.checkpoint.state.containers import (
     expand_builtin,
     is_one_value,
@@ -17,6 +16,7 @@ from hyperpar.checkpoint.state.containers import (
     update_in_place,
 )
 from hyperpar.checkpoint.state.generators import expand_generator
+from hyperpar.checkpoint.state.links import ParameterLink
 from hyperpar.checkpoint.state.optimizers.leaves import Leaf, Site, saved_leaves
 from hyperpar.checkpoint.state.optimizers.naming import Finder
 from hyperpar.checkpoint.state.optimizers.record import SHARED
@@ -39,7 +39,7 @@ class FlatState:
         """The native tensors."""
         self.values: dict[str, Any] = {}
         self.per_rank: dict[str, PerRank] = {}
-        self.companions: dict[str, Companion] = {}
+        self.links: dict[str, ParameterLink] = {}
         """The leaves that are an optimizer's state for one parameter."""
         self.origins: dict[str, Origin] = {}
         self._dispatcher = Dispatcher()
@@ -168,7 +168,7 @@ class FlatState:
         path = (*path, *(("dict", key) for key in f"{leaf.slot}.{leaf.place.name}".split(".")))
         if leaf.form == "nest":
             return self._object_state(leaf.value, name, path)
-        self.companions[name] = leaf.place.companion(prefix)
+        self.links[name] = leaf.place.link(prefix)
         return (self._value if leaf.form == "value" else self._walk)(leaf.value, name, path)
 
     def _shared(self, site: Site, path: Path) -> Build:

@@ -7,12 +7,12 @@ from typing import Any
 from hyperpar.checkpoint.format.manifest import Origin
 from hyperpar.checkpoint.naming import LATEST_POINTER, TRAINER_KEY, CosmosFile
 from hyperpar.checkpoint.source import Source
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import DamagedError
 from hyperpar.formats.chunks import ChunkedSource
 from hyperpar.formats.cosmos.merging import merge
 from hyperpar.formats.files import Files
 from hyperpar.formats.huggingface import open_any_file
+from hyperpar.storage import Storage
 
 _AXES = ("mp", "pp", "ep")
 _MAX_POINTER_BYTES = 256

@@ -10,13 +10,13 @@ import numpy as np
 
 from hyperpar.checkpoint.format.manifest import Origin
 from hyperpar.checkpoint.naming import CosmosFile
-from hyperpar.checkpoint.rules import Merge
-from hyperpar.checkpoint.rules.patterns import compile_pattern
-from hyperpar.checkpoint.rules.stored import same_value
 from hyperpar.checkpoint.source import Source, StoredTensor
 from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.formats.chunks import Chunk, ChunkedSource, slabs_of
 from hyperpar.layout import Box
+from hyperpar.rules import Merge
+from hyperpar.rules.patterns import compile_pattern
+from hyperpar.rules.stored import same_value
 
 Holders = list[tuple[CosmosFile, Source, str]]
 # Other numbers, as in `mlp.0` and `mlp.2`, name tensors that are split differently.

@@ -21,9 +21,6 @@ from hyperpar.checkpoint.format.reader import NativeSource
 from hyperpar.checkpoint.loading.load import Load, LoadOptions
 from hyperpar.checkpoint.names import NameFilter
 from hyperpar.checkpoint.naming import TRAINER_KEY, CosmosFile, CosmosNaming
-from hyperpar.checkpoint.rules import Merge, Rename, Rule
-from hyperpar.checkpoint.rules.leaves import Kind, Leaf
-from hyperpar.checkpoint.rules.steps import MoveRuns
 from hyperpar.checkpoint.run.steps import Steps
 from hyperpar.checkpoint.saving.save import Save, SaveOptions
 from hyperpar.checkpoint.source import Source
@@ -31,8 +28,6 @@ from hyperpar.checkpoint.state.containers import is_stateful
 from hyperpar.checkpoint.state.flatten import FlatState
 from hyperpar.checkpoint.state.nests import nest_of
 from hyperpar.checkpoint.state.records import Holder
-from hyperpar.checkpoint.storage import Storage
-from hyperpar.checkpoint.storage.base import storage_errors
 from hyperpar.errors import AlreadyExistsError, InvalidValueError, MismatchError
 from hyperpar.files import sync_directory
 from hyperpar.formats.chunks import slabs_of
@@ -40,6 +35,11 @@ from hyperpar.formats.cosmos.files import Iteration, key_of, listed
 from hyperpar.formats.pytorch.writing import Tensor, torch_save
 from hyperpar.layout import Box
 from hyperpar.platform.collectives import Collectives
+from hyperpar.rules import Merge, Rename, Rule
+from hyperpar.rules.routes import LeafKind, MappedLeaf
+from hyperpar.rules.transforms import MoveRuns
+from hyperpar.storage import Storage
+from hyperpar.storage.base import storage_errors
 
 _STAGING = re.compile(r"\.iter_(\d{9,19})\.hyperpar-staging", re.ASCII)
 
@@ -181,13 +181,13 @@ class _Window(Rule, frozen=True):
     label: str
     boxes: dict[str, Box]
 
-    def _apply(self, leaves: Sequence[Leaf]) -> list[Leaf]:
+    def _apply(self, leaves: Sequence[MappedLeaf]) -> list[MappedLeaf]:
         return list(map(self._narrowed, leaves))
 
-    def _narrowed(self, leaf: Leaf) -> Leaf:
-        companion = leaf.companion
-        box = self.boxes.get(companion.model_prefix + companion.parameter if companion else leaf.name)
-        if box is None or leaf.kind is Kind.ODD_SLOT or leaf.shape in (None, box.size):
+    def _narrowed(self, leaf: MappedLeaf) -> MappedLeaf:
+        link = leaf.link
+        box = self.boxes.get(link.model_prefix + link.parameter if link else leaf.name)
+        if box is None or leaf.kind is LeafKind.ODD_SLOT or leaf.shape in (None, box.size):
             return leaf
         return leaf.moved(box.size, *(MoveRuns(dim, size, at) for dim, (at, size) in enumerate(zip(*box, strict=True))))
 

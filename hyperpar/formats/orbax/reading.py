@@ -9,12 +9,12 @@ import numpy as np
 from hyperpar import dtypes
 from hyperpar.checkpoint.format.manifest import Origin, Step
 from hyperpar.checkpoint.source import Source, StoredTensor
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.chunks import Chunk, ChunkedSource
 from hyperpar.formats.files import Files
 from hyperpar.formats.orbax.arrays import ChunkCache, array_spec, reading, tensorstore
 from hyperpar.layout import Box
+from hyperpar.storage import Storage
 
 TREE, CHECKPOINT, STRINGS = "_METADATA", "_CHECKPOINT_METADATA", "_strings.json"
 SEQUENCE, DICT = 1, 2

@@ -9,7 +9,6 @@ from hyperpar.checkpoint.foreign import Export
 from hyperpar.checkpoint.format.manifest import Origin
 from hyperpar.checkpoint.source import Source, StoredTensor
 from hyperpar.checkpoint.state.nests import steps_of
-from hyperpar.checkpoint.storage import Storage
 from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.chunks import Chunk, ChunkedSource, FileArray, slabs_of
@@ -18,6 +17,7 @@ from hyperpar.formats.pytorch.saved import DTYPE_NAMES, SavedFile, add_nest, und
 from hyperpar.formats.pytorch.unpickling import unpickle
 from hyperpar.formats.pytorch.writing import Call, Name, Pickler, Tensor, torch_save
 from hyperpar.layout import Box
+from hyperpar.storage import Storage
 
 _METADATA = ".metadata"
 _RESAVE = "load it in PyTorch, and save it with the default settings"

@@ -13,13 +13,13 @@ from hyperpar import dtypes
 from hyperpar.checkpoint.format.manifest import Origin
 from hyperpar.checkpoint.source import Source
 from hyperpar.checkpoint.state.flatten import FlatState
-from hyperpar.checkpoint.storage import RangeReader, Storage
 from hyperpar.errors import DamagedError, HyperparError, UnsupportedFormatError
 from hyperpar.formats.chunks import ChunkedSource, FileArray
 from hyperpar.formats.files import Files, Stream, check_metadata_size, crc_check, truncated
 from hyperpar.formats.pytorch.unpickling import Recorded, unpickle
 from hyperpar.layout import Box
 from hyperpar.platform import Fill, TensorView, codec
+from hyperpar.storage import RangeReader, Storage
 
 STORAGE_TYPES = {
     f"torch.{kind}Storage": dtype

@@ -6,8 +6,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hyperpar as hp
-from hyperpar.checkpoint.storage import open_storage
 from hyperpar.layout import Box
+from hyperpar.storage import open_storage
 from hyperpar.testing import check_platform
 from tests.plugins.jax.shardings import assert_holds, check_views, filler, place, random_bits
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from hyperpar.checkpoint.state.companions import Companion
+from hyperpar.checkpoint.state.links import ParameterLink
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
 from hyperpar.platform import ParameterState, Sharded, TensorView
@@ -24,8 +24,8 @@ class Place(NamedTuple):
     view: TensorView | None
     sharded: Sharded | None = None
 
-    def companion(self, prefix: str) -> Companion:
-        return Companion(prefix, self.model_prefix, self.name, self.shape)
+    def link(self, prefix: str) -> ParameterLink:
+        return ParameterLink(prefix, self.model_prefix, self.name, self.shape)
 
 
 class Finder:

@@ -1,0 +1,117 @@
+"""What every storage promises, and how locations are understood."""
+
+import sys
+import traceback
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+
+import hyperpar as hp
+from hyperpar.errors import AlreadyExistsError, DamagedError, InvalidValueError, NotFoundError, StorageError
+from hyperpar.storage import open_storage
+from hyperpar.storage.upload import part_bytes
+
+
+@pytest.fixture(params=["tmp_path", "memory_url", "s3_url"])
+def storage(request):
+    storage = open_storage(f"{request.getfixturevalue(request.param)}/run 1+é%20")
+    assert (storage.kind(), storage.names(), storage.size("a")) == (None, [], None)
+    storage.make()
+    return storage
+
+
+def test_files_and_directories(storage):
+    storage.publish("a", b"one", replace=False)
+    assert storage.names() == ["a"]
+    child = storage.child("step")
+    child.make()
+    child.publish("empty", b"")
+    assert (storage.names(), child.size("empty")) == (["a", "step"], 0)
+    assert (storage.kind(), storage.child("a").kind()) == ("directory", "file")
+    with pytest.raises(StorageError, match="is a file"):
+        storage.child("a").make()
+    with pytest.raises(AlreadyExistsError):
+        storage.publish("a", b"one", replace=False)
+    with pytest.raises(AlreadyExistsError), storage.create("a", 1) as write:
+        write(b"x")
+    with pytest.raises(NotFoundError):
+        storage.open("b")
+    storage.publish("a", b"three")
+    assert storage.open("a").read(1, 3) == b"hre"
+    with pytest.raises(DamagedError, match="truncated"):
+        storage.open("a").read(3, 3)
+    child.remove_if_empty()
+    assert child.names() == ["empty"]
+    child.delete(["empty", "absent"])
+    child.remove_if_empty()
+    assert (storage.names(), child.kind()) == (["a"], None)
+
+
+def test_a_written_buffer_may_be_reused_at_once(storage):
+    buffer, count = np.empty(3_000_001, np.uint8), 6
+    with storage.create("big", buffer.size * count) as write:
+        for value in range(count):
+            buffer[:] = value
+            write(buffer.data)
+    file = storage.open("big")
+    assert np.array_equal(
+        np.frombuffer(file.read(0, file.size), np.uint8), np.arange(count, dtype="u1").repeat(buffer.size)
+    )
+    assert storage.traffic.totals()[1:] == (file.size, file.size)
+
+
+@pytest.mark.parametrize("storage", ["memory_url", "s3_url"], indirect=True)
+@pytest.mark.parametrize("later", [b"other", b"o", None])
+def test_an_object_that_changes_while_open_is_an_error(storage, later):
+    storage.publish("a", b"first")
+    file = storage.open("a")
+    storage.delete(["a"]) if later is None else storage.publish("a", later)
+    with pytest.raises(DamagedError, match="while it was being read"):
+        file.read(2, 2)
+
+
+def test_parts_grow_with_the_file():
+    for size in (1, 80 << 30, (1 << 40) + 1, 5 << 40):
+        assert 5 << 20 <= part_bytes(size) <= 5 << 30
+        assert size / part_bytes(size) < 10_000
+
+
+def test_file_urls_are_local(tmp_path):
+    for url in (f"file://{tmp_path}/a", f"file://localhost{tmp_path}/a"):
+        assert (open_storage(url).remote, open_storage(url).location) == (False, f"{tmp_path}/a")
+    assert open_storage(tmp_path / "12:30" / "note:" / "a").location == f"{tmp_path}/12:30/note:/a"
+
+
+def test_a_url_that_went_through_pathlib_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in (Path("s3://bucket/x"), str(Path("s3://bucket/x")), Path("s3://bucket/x").absolute()):
+        with pytest.raises(InvalidValueError, match=r"s3://bucket/x .* as a string"):
+            hp.save(path, {"step": 1})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_driver_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
+    with pytest.raises(StorageError, match=r"hyperpar\[s3\]"):
+        open_storage("s3://bucket/x")
+    with pytest.raises(InvalidValueError, match="no fsspec driver is installed for s4://"):
+        open_storage("s4://bucket/x")
+
+
+class Talkative(fsspec.AbstractFileSystem):
+    def info(self, path):
+        raise PermissionError(f"{path} refuses {path.partition(':')[2].partition('@')[0]}")
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://me:{}/1@bucket/x", "s4://me:{}@host/x", "memory://x?token={}", "talkative://me:{}@host/x"]
+)
+def test_secrets_are_not_shown(url):
+    fsspec.register_implementation("talkative", Talkative, clobber=True)
+    url = url.format("swordfish")
+    with pytest.raises(hp.HyperparError, match=r"\*\*\*") as caught:
+        open_storage(url).kind()
+    assert "swordfish" not in "".join(traceback.format_exception(caught.value))
