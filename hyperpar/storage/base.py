@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
@@ -10,6 +10,8 @@ from hyperpar.errors import AlreadyExistsError, HyperparError, NotFoundError, St
 from hyperpar.storage.traffic import Traffic
 
 Write = Callable[[memoryview | bytes], object]
+
+_GROUP_BYTES = 4 << 20
 
 
 class RangeReader(ABC):
@@ -28,6 +30,51 @@ class RangeReader(ABC):
         data = bytearray(length)
         self.read_into(offset, memoryview(data))
         return data
+
+    def read_scattered(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fills several buffers, one after another, from consecutive bytes of the file.
+
+        Overriding this is optional. The default reads small neighbours together, through `read_into`.
+
+        Args:
+            offset: Where in the file the first buffer's bytes start.
+            buffers: Writable, contiguous, one-dimensional buffers of bytes. Some may be empty.
+
+        Raises:
+            DamagedError: The file ends before the last buffer is full, or changed after it was opened.
+            StorageError: The store failed.
+        """
+        for neighbours in _group_small_buffers(buffers):
+            length = sum(map(len, neighbours))
+            if len(neighbours) == 1:
+                self.read_into(offset, neighbours[0])
+            else:
+                scatter(memoryview(self.read(offset, length)), neighbours)
+            offset += length
+
+
+def scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
+    """Copies consecutive bytes of `data` into each of the buffers in turn."""
+    start = 0
+    for buffer in buffers:
+        end = start + len(buffer)
+        buffer[:] = data[start:end]
+        start = end
+
+
+def _group_small_buffers(buffers: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+    """Cuts the buffers into groups of at most `_GROUP_BYTES`, in order. A larger buffer is a group of its own."""
+    group: list[memoryview] = []
+    group_bytes = 0
+    for buffer in buffers:
+        if group and group_bytes + len(buffer) > _GROUP_BYTES:
+            yield group
+            group = []
+            group_bytes = 0
+        group.append(buffer)
+        group_bytes += len(buffer)
+    if group:
+        yield group
 
 
 class Storage(ABC):

@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from hyperpar.files import sync_directory
 from hyperpar.storage.base import RangeReader, Storage, Write, storage_error, storage_errors
 from hyperpar.storage.traffic import Traffic
 
+_BUFFERS_PER_CALL = 1024  # IOV_MAX on Linux, macOS and the BSDs
 _WRITE_BUFFER_BYTES = 128 << 10  # gathers small tensors; whole blocks go straight from their views
 _WRITEBACK_BYTES = 8 << 20
 _START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
@@ -24,7 +25,8 @@ _START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
 
 class LocalFile(RangeReader):
     def __init__(self, path: str, traffic: Traffic) -> None:
-        self.path, self._traffic = path, traffic
+        self.path = path
+        self._count_read = traffic.add_read
         with storage_errors("open", path):
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
             weakref.finalize(self, os.close, self._descriptor)
@@ -34,14 +36,52 @@ class LocalFile(RangeReader):
         self.size = status.st_size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._traffic.add(1, len(buffer))
+        # A load may call this for every tensor, so the usual case is one system call and little else.
+        length = len(buffer)
+        self._count_read(length)
         try:
-            while (count := os.preadv(self._descriptor, (buffer,), offset)) < len(buffer):
-                if count == 0:
-                    raise DamagedError(f"{self.path} is truncated: it ends at byte {offset}, before its data does")
-                offset, buffer = offset + count, buffer[count:]
+            received = os.preadv(self._descriptor, (buffer,), offset)
+            if received != length:
+                self._finish_short_read(offset, (buffer,), received)
         except OSError as error:
             raise storage_error("read", self.path, error) from error
+
+    def read_scattered(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            for first in range(0, len(buffers), _BUFFERS_PER_CALL):
+                batch = buffers[first : first + _BUFFERS_PER_CALL]
+                length = sum(map(len, batch))
+                self._count_read(length)
+                received = os.preadv(self._descriptor, batch, offset)
+                if received != length:
+                    self._finish_short_read(offset, batch, received)
+                offset += length
+        except OSError as error:
+            raise storage_error("read", self.path, error) from error
+
+    def _finish_short_read(self, offset: int, buffers: Sequence[memoryview], received: int) -> None:
+        """Goes on with a read at `offset` that has filled only the first `received` bytes of the buffers.
+
+        Linux stops a read at 2 GiB, and a network file system may stop one anywhere.
+        """
+        unfilled = _skip_bytes(buffers, received)
+        offset += received
+        while unfilled:
+            received = os.preadv(self._descriptor, unfilled, offset)
+            if received == 0:
+                raise DamagedError(f"{self.path} is truncated: it ends at byte {offset}, before its data does")
+            unfilled = _skip_bytes(unfilled, received)
+            offset += received
+
+
+def _skip_bytes(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
+    """What is left of the buffers after their first `count` bytes."""
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            # Slicing a bytearray would copy it, and the copy would be filled in its place.
+            return [memoryview(buffer)[count:], *buffers[index + 1 :]]
+        count -= len(buffer)
+    return []
 
 
 class _Writer:

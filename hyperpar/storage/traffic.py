@@ -23,5 +23,11 @@ class Traffic:
         counts[1] += bytes_read
         counts[2] += bytes_written
 
+    def add_read(self, nbytes: int) -> None:
+        """Counts one request that reads `nbytes`. This is `add`, made as cheap as it can be."""
+        counts = self._counts[get_ident()]
+        counts[0] += 1
+        counts[1] += nbytes
+
     def totals(self) -> Totals:
         return Totals(*map(sum, zip((0, 0, 0), *self._counts.copy().values(), strict=True)))
