@@ -1,19 +1,33 @@
-"""The plugin that declares hyperpar's own checkpoint formats and config parsers. It imports them on demand."""
+"""The plugin that declares what comes with hyperpar, through the same hooks as any other plugin.
+
+Each hook imports what it declares when it is called, so that a program pays only for what it uses. Each is `trylast`,
+so that another plugin's declarations come first.
+"""
 
 from typing import Any
 
-from hyperpar.platform import hookimpl
+from hyperpar.hooks import hookimpl
 
 
-@hookimpl
+@hookimpl(trylast=True)
 def hyperpar_formats() -> list[Any]:
+    """Declares other tools' checkpoint formats.
+
+    Returns:
+        The formats, in the order in which to try them.
+    """
     from hyperpar.formats.builtin import FORMATS
 
     return FORMATS
 
 
-@hookimpl
+@hookimpl(trylast=True)
 def hyperpar_parsers() -> list[Any]:
+    """Declares the parsers of training configs.
+
+    Returns:
+        The parsers, in the order in which to try them.
+    """
     from hyperpar.planner.parsers import BUILT_IN
 
     return BUILT_IN

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hyperpar.checkpoint.source import Source
 from hyperpar.errors import InvalidValueError
-from hyperpar.platform.plugins import installed_plugins
+from hyperpar.hooks.plugins import cache_until_reset, declared_by_name
 from hyperpar.storage import Storage
 
 if TYPE_CHECKING:
@@ -38,15 +37,9 @@ class Format:
     _keep_run: "Callable[[Storage, CosmosNaming], Steps] | None" = None
 
 
-@cache
+@cache_until_reset
 def foreign_formats() -> dict[str, Format]:
-    plugins, formats = installed_plugins(), dict[str, Format]()
-    for plugin, declared in plugins.collect("hyperpar_formats", list):
-        if all(isinstance(item, Format) for item in declared):
-            formats |= {item.name: item for item in declared}
-        else:
-            plugins.report_broken(plugin, f"hyperpar_formats: expected a list of Format, found {declared!r:.80}")
-    return formats
+    return declared_by_name("hyperpar_formats", Format)
 
 
 def format_named(name: str) -> Format:

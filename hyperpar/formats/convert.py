@@ -18,7 +18,7 @@ from hyperpar.errors import AlreadyExistsError, InvalidValueError, NotFoundError
 from hyperpar.files import sync_directory
 from hyperpar.formats.files import Files
 from hyperpar.formats.stream import Converted, as_state, selected
-from hyperpar.platform.collectives import Alone
+from hyperpar.platform.registry import lone_process
 from hyperpar.rules import RulesLike, as_rules
 from hyperpar.storage import Storage, open_storage
 from hyperpar.storage.base import storage_errors
@@ -137,7 +137,7 @@ def _write(source: Source, target: Storage, form: Format | None, assets: dict[st
 
 
 def _save(source: Source, storage: Storage) -> None:
-    Save(Alone(), storage, as_state(source), SaveOptions(step=source.step, records=source.per_rank)).run()
+    Save(lone_process(), storage, as_state(source), SaveOptions(step=source.step, records=source.per_rank)).run()
 
 
 @contextmanager

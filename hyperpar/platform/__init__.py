@@ -1,6 +1,7 @@
 """The platform layer: everything a plugin needs to add a framework."""
 
-from hyperpar.platform.hooks import Backend, hookimpl
+from hyperpar.hooks import hookimpl
+from hyperpar.platform.backend import Backend
 from hyperpar.platform.launchers import Launch
 from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored
 from hyperpar.platform.padding import gather_padded

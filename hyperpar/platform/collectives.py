@@ -23,7 +23,7 @@ class Collectives:
     """Every rank of the job, or of `group`, makes the same calls in the same order, on its main thread."""
 
     def __init__(self, platform: "Platform", group: "Group | None" = None) -> None:
-        self.platform, self._group = platform, group
+        self.platform, self.group = platform, group
         self.rank, self.size = platform.get_rank(group), platform.get_world_size(group)
         if self.size > 1 and platform.membership() is None:
             raise PlatformError(
@@ -31,8 +31,18 @@ class Collectives:
                 'has not joined the job; call hyperpar.init("torch"), or your framework\'s name, first'
             )
 
+    @classmethod
+    def alone(cls, platform: "Platform") -> "Collectives":
+        """Makes collectives of this process only, whatever job it is part of."""
+        collectives = cls.__new__(cls)
+        collectives.platform = platform
+        collectives.group = None
+        collectives.rank = 0
+        collectives.size = 1
+        return collectives
+
     def gather(self, data: bytes) -> list[bytes]:
-        return [data] if self.size == 1 else self.platform.all_gather_bytes(data, self._group)
+        return [data] if self.size == 1 else self.platform.all_gather_bytes(data, self.group)
 
     def gather_from(self, produce: Callable[[], bytes]) -> list[bytes]:
         """Gathers what `produce` returns. If it raises anywhere, this raises everywhere."""
@@ -74,15 +84,6 @@ class Collectives:
             slices.setdefault(key, []).append(part)
         whole = {key: b"".join(parts) for key, parts in slices.items()}
         return [whole[key] for key in digests]
-
-
-class Alone(Collectives):
-    """For work that one process does by itself, even if it is part of a job."""
-
-    def __init__(self) -> None:
-        from hyperpar.platform.registry import get_platform
-
-        self.platform, self._group, self.rank, self.size = get_platform("numpy"), None, 0, 1
 
 
 def digest(data: bytes) -> bytes:

@@ -3,17 +3,18 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 from hyperpar.errors import PlatformError
+from hyperpar.hooks.calling import Declaration
+from hyperpar.hooks.plugins import cache_until_reset, declarations, installed_plugins
 from hyperpar.platform import lifecycle
+from hyperpar.platform.backend import Backend
 from hyperpar.platform.codec import MAX_DEPTH
-from hyperpar.platform.hooks import Backend
+from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.launchers import detect_launch
 from hyperpar.platform.numpy_platform import NumpyPlatform
-from hyperpar.platform.plugins import installed_plugins
 from hyperpar.platform.protocol import Platform
 from hyperpar.platform.sharded import Sharded
 
@@ -89,20 +90,53 @@ def imported_platforms() -> list[Platform]:
     return platforms
 
 
-@cache
+def lone_process() -> Collectives:
+    """Makes collectives for work that this process does by itself, even if it is part of a job.
+
+    Returns:
+        Collectives of size 1, on the NumPy platform. They never communicate.
+    """
+    return Collectives.alone(_by_name(_FALLBACK.name))
+
+
+@cache_until_reset
 def backends() -> dict[str, Backend]:
-    found = {_FALLBACK.name: _FALLBACK}
+    """Lists every declared backend, whether or not its framework is installed. It creates none, and imports none.
+
+    Returns:
+        The backends by name, NumPy's first.
+    """
     plugins = installed_plugins()
-    declared = plugins.collect("hyperpar_backend", Backend)
-    # A plugin named after its backend has the first claim to that name.
-    for plugin, backend in sorted(declared, key=lambda item: (item[0] != item[1].name, item[0])):
+    found = {_FALLBACK.name: _FALLBACK}
+    for declaration in sorted(declarations("hyperpar_backend", Backend), key=_claim_order):
+        backend = declaration.item
         if backend.name in found:
-            plugins.report_broken(plugin, f"another plugin already provides the backend {backend.name!r}")
+            plugins.report_broken(declaration.plugin, f"another plugin already provides the backend {backend.name!r}")
         elif not backend.modules:
-            plugins.report_broken(plugin, "its backend names no framework module")
+            plugins.report_broken(declaration.plugin, "its backend names no framework module")
         else:
             found[backend.name] = backend
     return found
+
+
+def unwrap_name(name: str) -> str:
+    """Removes from a leaf's name the parts that any framework's wrappers add. It imports no framework.
+
+    Args:
+        name: The leaf's name.
+
+    Returns:
+        The name after every declared backend's `unwrap_name`.
+    """
+    for backend in backends().values():
+        name = backend.unwrap_name(name)
+    return name
+
+
+def _claim_order(declaration: Declaration[Backend]) -> tuple[int, bool, str]:
+    """Among plugins of one priority, the one that is named after its backend has the first claim to that name."""
+    has_another_name = declaration.plugin != declaration.item.name
+    return declaration.priority, has_another_name, declaration.plugin
 
 
 def backend_named(name: str) -> Backend:

@@ -4,6 +4,13 @@ import os
 
 from hyperpar.platform import Backend, Launch, Platform, hookimpl
 
+# DistributedDataParallel, torch.compile, activation checkpointing and FSDP each keep the model in such an attribute.
+_WRAPPER_PARTS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def _unwrap_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+
 
 def _variables(launch: Launch) -> dict[str, str]:
     interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if launch.host == "127.0.0.1" else ()
@@ -18,4 +25,12 @@ def _create() -> Platform:
 
 @hookimpl
 def hyperpar_backend() -> Backend:
-    return Backend("torch", ("torch",), _create, ("hyperpar_torch.preload",), "hyperpar_torch.service", _variables)
+    return Backend(
+        "torch",
+        ("torch",),
+        _create,
+        ("hyperpar_torch.preload",),
+        "hyperpar_torch.service",
+        _variables,
+        unwrap_name=_unwrap_name,
+    )

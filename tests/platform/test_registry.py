@@ -3,14 +3,15 @@
 import importlib
 import importlib.metadata
 import sys
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pytest
 
 import hyperpar as hp
 from hyperpar.errors import PlatformError
-from hyperpar.platform import plugins, registry
+from hyperpar.hooks import plugins
+from hyperpar.platform import registry
 
 PLUGIN = """
 from hyperpar.platform import Backend, hookimpl
@@ -47,8 +48,7 @@ def install(tmp_path, monkeypatch):
         return [point for distribution in found for point in distribution.entry_points if point.group == group]
 
     monkeypatch.setattr(importlib.metadata, "entry_points", entry_points)
-    monkeypatch.setattr(registry, "installed_plugins", cache(plugins.Plugins))
-    monkeypatch.setattr(registry, "backends", cache(registry.backends.__wrapped__))
+    plugins.reset()
     monkeypatch.setattr(registry, "_created", {})
     monkeypatch.setattr(registry, "_started", None)
     monkeypatch.syspath_prepend(tmp_path)
@@ -66,6 +66,7 @@ def install(tmp_path, monkeypatch):
         return partial(importlib.import_module, f"{name}_framework")
 
     yield install
+    plugins.reset()
     for module in modules:
         sys.modules.pop(module, None)
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from hyperpar.errors import InvalidValueError
+from hyperpar.hooks.plugins import declared
 from hyperpar.planner.parsers import huggingface, maxtext, megatron, mindformers, mindspeed, torchtitan
 from hyperpar.planner.parsers.documents import Config, Parser, Section, parse_json, parse_yaml
 from hyperpar.planner.parsers.shell import flags_of, has_unread_words, script_words
-from hyperpar.platform.plugins import installed_plugins
 from hyperpar.text_files import parse_toml, read_text
 
 BUILT_IN = [
@@ -63,13 +63,11 @@ def _read(
     for key, value in overrides.items():
         _put(flags if key in flags and key not in values else values, key, value, file)
     top, script = Section(values, file), Section(flags, str(launch or path))
-    declared: list[Parser] = [
-        parser for _, own in installed_plugins().collect("hyperpar_parsers", list) for parser in own
-    ]
-    parser = next((parser for parser in declared if parser.recognises(top)), None)
+    parsers = declared("hyperpar_parsers", Parser)
+    parser = next((parser for parser in parsers if parser.recognises(top)), None)
     if parser is None:
         raise InvalidValueError(
-            f"{file} is in none of the known formats: {', '.join(parser.name for parser in declared)}"
+            f"{file} is in none of the known formats: {', '.join(parser.name for parser in parsers)}"
         )
     config = parser.parse(top, script)
     settings = dict(config.settings)

@@ -1,24 +1,18 @@
-"""What a plugin implements. Its entry module, in the `hyperpar` entry-point group, must not import its framework."""
+"""What a plugin declares about a framework without importing it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import pluggy
 
 from hyperpar.platform.launchers import Launch
 from hyperpar.platform.protocol import Platform
 
-PROJECT = "hyperpar"
-hookspec = pluggy.HookspecMarker(PROJECT)
-hookimpl = pluggy.HookimplMarker(PROJECT)
-
 
 @dataclass(frozen=True)
 class Backend:
-    """A platform that has not been imported yet."""
+    """A platform that has not been imported yet. A plugin returns one from its `hyperpar_backend` hook."""
 
     name: str
+    """What users call the platform, as in `hyperpar.init(name)`."""
     modules: tuple[str, ...]
     """Top-level modules whose classes belong to this backend. The first is the framework itself."""
     create: Callable[[], Platform]
@@ -29,18 +23,8 @@ class Backend:
     """A module that `hyperpar run` starts beside rank 0, to listen on the job's port."""
     variables: Callable[[Launch], Mapping[str, str]] = lambda launch: {}
     """What `hyperpar run` adds to a worker's environment, beyond torchrun's variables."""
+    unwrap_name: Callable[[str], str] = lambda name: name
+    """Removes from a leaf's name the parts that the framework's wrappers add.
 
-
-@hookspec
-def hyperpar_backend() -> Backend | None:
-    """Declares the plugin's backend."""
-
-
-@hookspec
-def hyperpar_formats() -> list[Any] | None:
-    """Declares checkpoint formats, each a `hyperpar.formats.api.Format`."""
-
-
-@hookspec
-def hyperpar_parsers() -> list[Any] | None:
-    """Declares parsers of training configs, each a `hyperpar.planner.Parser`."""
+    It must not import the framework, because a checkpoint may be read where that is not installed.
+    """
