@@ -12,12 +12,26 @@ from hyperpar.rules.transforms import AppendZeros, MoveRuns, Permute, with_lengt
 
 
 class Transpose(ShapeRule, frozen=True):
-    """The stored tensor is `numpy.transpose(tensor, dims)`."""
+    """The stored tensor is `numpy.transpose(tensor, dims)`.
+
+    Args:
+        pattern: Matches the names of the tensors to transpose.
+        dims: For each dim of the stored tensor, the dim of the program's tensor that it is. Every tensor that matches
+            must have this many dims.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> from hyperpar.rules import Transpose
+        >>> hp.save("transposed", {"kernel": np.ones((2, 3))}, rules=[Transpose("kernel")])
+        >>> hp.read("transposed")["kernel"].shape
+        (3, 2)
+    """
 
     dims: tuple[int, ...] = (1, 0)
 
     def _check(self) -> None:
-        self._expression()
+        super()._check()
         if sorted(self.dims) != list(range(len(self.dims))):
             raise InvalidValueError(f"dims must list each of 0 to {len(self.dims) - 1} once; found {list(self.dims)}")
 
@@ -26,13 +40,30 @@ class Transpose(ShapeRule, frozen=True):
             raise InvalidValueError(
                 f"expected {len(self.dims)} dims, found the shape {list(shape)}; give dims, or narrow the pattern"
             )
-        yield match.leaf.moved(tuple(shape[dim] for dim in self.dims), Permute(self.dims))
+        stored_shape = tuple(shape[dim] for dim in self.dims)
+        return [match.leaf.moved(stored_shape, Permute(self.dims))]
 
 
 class Pad(ShapeRule, frozen=True):
     """Only the first `size` indices of a dim are real. The rest are not saved, and a load sets them to zero.
 
-    `stored_size` is the length in a checkpoint that has padding of its own.
+    Args:
+        pattern: Matches the names of the padded tensors.
+        size: How many indices are real.
+        dim: The padded dim.
+        stored_size: The dim's length in a checkpoint that has padding of its own. A save fills that with zeros. By
+            default the checkpoint has none.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> from hyperpar.rules import Pad
+        >>> rules = [Pad("embedding", size=3)]
+        >>> hp.save("unpadded", {"embedding": np.array([1, 2, 3, 9])}, rules=rules)
+        >>> hp.read("unpadded")["embedding"].tolist()
+        [1, 2, 3]
+        >>> hp.load("unpadded", {"embedding": np.full(6, 9)}, rules=rules)["embedding"].tolist()
+        [1, 2, 3, 0, 0, 0]
     """
 
     size: Positive
@@ -40,44 +71,64 @@ class Pad(ShapeRule, frozen=True):
     stored_size: Positive | None = None
 
     def _check(self) -> None:
-        self._expression()
+        super()._check()
         if self.stored_size is not None and self.stored_size < self.size:
             raise InvalidValueError(f"stored_size {self.stored_size} is less than size {self.size}")
 
     def _rearrange(self, match: Match, shape: Shape) -> Iterable[MappedLeaf]:
-        dim, stored_size = resolve_dim(self.dim, len(shape)), self.stored_size or self.size
+        dim = resolve_dim(self.dim, len(shape))
         if shape[dim] < self.size:
             raise InvalidValueError(f"expected at least {self.size} in dim {dim}, found the shape {list(shape)}")
+        stored_size = self.stored_size or self.size
         stored_shape = with_length(shape, dim, stored_size)
         parts = [match.leaf.moved(stored_shape, MoveRuns(dim, self.size))]
         if stored_size > self.size:
-            parts.append(match.leaf.moved(stored_shape, AppendZeros(dim, self.size, stored_size - self.size)))
-        yield joined(parts)
+            zeros = AppendZeros(dim, start=self.size, length=stored_size - self.size)
+            parts.append(match.leaf.moved(stored_shape, zeros))
+        return [joined(parts)]
 
 
 class Cast(LeafRule, frozen=True):
-    """The stored tensor has `dtype`. Without one, a save casts nothing and a load casts from whatever is stored.
+    """The stored tensor has another dtype than the program's.
 
-    Floats are rounded to the nearest; any other change of a value is an error. A floating `dtype` applies only to
-    floating tensors, and an integer one only to integers. A cast on a parameter leaves its optimizer state alone.
+    Floats are rounded to the nearest. Any other change of a value, such as an overflow, raises `MismatchError`. A cast
+    on a parameter leaves its optimizer state alone.
+
+    Args:
+        pattern: Matches the names of the tensors to cast.
+        dtype: The stored dtype. A floating one applies only to floating tensors, and an integer one only to integers.
+            Without a dtype, a save casts nothing, and a load casts from whatever is stored.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> from hyperpar.rules import Cast
+        >>> state = {"weight": np.ones(2, np.float32), "count": np.ones(2, np.int32)}
+        >>> hp.save("narrowed", state, rules=[Cast("*", "float16")])
+        >>> stored = hp.read("narrowed")
+        >>> stored["weight"].dtype.name, stored["count"].dtype.name
+        ('float16', 'int32')
+        >>> hp.load("narrowed", state, rules=[Cast("weight")])["weight"].dtype.name
+        'float32'
     """
 
     dtype: Text | None = None
 
     def _check(self) -> None:
-        self._expression()
+        super()._check()
         if self.dtype is not None:
             dtypes.canonical(self.dtype)
 
     def _accepts(self, match: Match) -> bool:
-        own = match.leaf.dtype
-        if not own or match.by_parameter:
+        is_tensor = bool(match.leaf.dtype)
+        if not is_tensor or match.by_parameter:
             return False
-        return self.dtype is None or family(own) == family(dtypes.canonical(self.dtype))
+        if self.dtype is None:
+            return True
+        return family(match.leaf.dtype) == family(dtypes.canonical(self.dtype))
 
     def _rewrite(self, match: Match) -> Iterable[MappedLeaf]:
         leaf = match.leaf
-        yield leaf._replace(
-            dtype=leaf.dtype if self.dtype is None else dtypes.canonical(self.dtype),
-            routes=tuple(route._replace(any_dtype=self.dtype is None) for route in leaf.routes),
-        )
+        stored_dtype = leaf.dtype if self.dtype is None else dtypes.canonical(self.dtype)
+        routes = tuple(route._replace(any_dtype=self.dtype is None) for route in leaf.routes)
+        return [leaf._replace(dtype=stored_dtype, routes=routes)]

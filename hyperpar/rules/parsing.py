@@ -1,9 +1,9 @@
-"""Takes rules from a caller or from a TOML file, and checks them."""
+"""Takes rules from a caller or from a TOML file, and checks them. Reading that file is the package's only I/O."""
 
 import operator
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -19,52 +19,84 @@ from hyperpar.text_files import parse_toml, read_text
 MAX_FILE_BYTES = 4 << 20
 
 Rules = tuple[Rule, ...]
+"""Rules that `as_rules` has checked."""
 RulesLike = Sequence[Rule] | Rule | str | os.PathLike[str] | None
-_AnyRule = Rename | Offset | Transpose | Split | Fuse | Interleave | Stack | Unstack | Pad | Flat | Cast | Merge
-_KINDS = ", ".join(kind.__name__.lower() for kind in _AnyRule.__args__)
+"""Whatever a caller may pass as `rules=`."""
+
+# A new rule class must be listed here.
+_KnownRule = Rename | Offset | Transpose | Split | Fuse | Interleave | Stack | Unstack | Pad | Flat | Cast | Merge
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class _RulesFile(msgspec.Struct, forbid_unknown_fields=True):
     rule: list[dict[str, Any]] = []
 
 
 def as_rules(rules: RulesLike) -> Rules:
-    """Checked and immutable rules, from rules or from the path of a TOML file."""
+    """Checks a caller's rules, and makes them immutable.
+
+    Args:
+        rules: A sequence of rules, one rule, the path of a TOML file of `[[rule]]` tables, or None for no rules.
+
+    Returns:
+        The rules in order, with tuples in place of any lists among their arguments.
+
+    Raises:
+        InvalidValueError: Something is not a rule, a rule's arguments make no sense, or the file is malformed.
+        HyperparError: The file cannot be read.
+    """
+    if rules is None:
+        return ()
     if isinstance(rules, str | os.PathLike):
         return _read_file(os.fspath(rules))
-    listed = () if rules is None else [rules] if isinstance(rules, Rule) else rules
-    if not isinstance(listed, Sequence) or not all(isinstance(rule, _AnyRule) for rule in listed):
+    listed = [rules] if isinstance(rules, Rule) else rules
+    is_list_of_rules = isinstance(listed, Sequence) and all(isinstance(rule, _KnownRule) for rule in listed)
+    if not is_list_of_rules:
         raise InvalidValueError(
             f"expected a list of rules from hyperpar.checkpoint.rules, or a TOML file's path; found {rules!r:.120}"
         )
-    return _checked(listed, "")
+    return _check_each(listed, path=None)
 
 
-def _checked(rules: Iterable[object], where: str) -> Rules:
-    checked = []
-    for number, given in enumerate(rules, 1):
+def _read_file(path: str) -> Rules:
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        contents = msgspec.convert(parse_toml(text, path), _RulesFile)
+    except msgspec.ValidationError as error:
+        raise InvalidValueError(f"{path} is not a TOML file of [[rule]] tables: {error}") from None
+    return _check_each(contents.rule, path)
+
+
+def _check_each(given_rules: Iterable[object], path: str | None) -> Rules:
+    """Each of `given_rules` is a `Rule`, or a table of the file at `path`."""
+    rules = []
+    for number, given in enumerate(given_rules, start=1):
         try:
-            rule: Rule = msgspec.convert(msgspec.to_builtins(given, enc_hook=_as_builtin), _AnyRule)
-            rule._check()
+            rules.append(_check_one(given))
         except (msgspec.ValidationError, InvalidValueError) as error:
-            kinds = f"; the kinds are {_KINDS}" if "kind`" in str(error) else ""
-            shown = f" ({given!r:.200})" if isinstance(given, Rule) else ""
-            raise InvalidValueError(f"rule {number}{shown}{where} is invalid: {error}{kinds}") from None
-        checked.append(rule)
-    return tuple(checked)
+            which = f"rule {number} ({given!r:.200})" if path is None else f"rule {number} in {path}"
+            raise InvalidValueError(f"{which} is invalid: {_explain(error)}") from None
+    return tuple(rules)
 
 
-def _as_builtin(value: Any) -> Any:
-    """Sizes are often NumPy integers."""
+def _check_one(given: object) -> Rule:
+    # msgspec checks types and limits only when it converts, so a rule is taken apart and put together again.
+    fields = msgspec.to_builtins(given, enc_hook=_as_integer)
+    rule: Rule = msgspec.convert(fields, _KnownRule)
+    rule._check()
+    return rule
+
+
+def _as_integer(value: Any) -> int:
+    """Converts a value that msgspec does not know. Sizes are often NumPy integers."""
     try:
         return operator.index(value)
     except TypeError:
         raise InvalidValueError(f"expected text, an integer or a list, found {value!r:.60}") from None
 
 
-def _read_file(path: str) -> Rules:
-    try:
-        tables = msgspec.convert(parse_toml(read_text(path, MAX_FILE_BYTES), path), _File).rule
-    except msgspec.ValidationError as error:
-        raise InvalidValueError(f"{path} is not a TOML file of [[rule]] tables: {error}") from None
-    return _checked(tables, f" in {path}")
+def _explain(error: Exception) -> str:
+    """The error's message, followed by the valid kinds if it is about a table's `kind`."""
+    if "kind`" not in str(error):
+        return str(error)
+    kinds = ", ".join(rule_class.__name__.lower() for rule_class in get_args(_KnownRule))
+    return f"{error}; the kinds are {kinds}"
