@@ -31,3 +31,15 @@ def hyperpar_parsers() -> list[Any]:
     from hyperpar.planner.parsers import BUILT_IN
 
     return BUILT_IN
+
+
+@hookimpl(trylast=True)
+def hyperpar_launchers() -> list[Any]:
+    """Declares the launchers.
+
+    Returns:
+        The launchers, in the order in which to try them.
+    """
+    from hyperpar.launchers.builtin import LAUNCHERS
+
+    return LAUNCHERS

@@ -9,8 +9,8 @@ from importlib.metadata import version
 
 from hyperpar.errors import HyperparError
 from hyperpar.hooks.plugins import installed_plugins
+from hyperpar.launchers import detect_launch
 from hyperpar.platform.backend import Backend
-from hyperpar.platform.launchers import detect_launch
 from hyperpar.platform.registry import backends, get_platform, is_installed
 
 _PROBE_SECONDS = 120

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from hyperpar.errors import PlatformError
-from hyperpar.platform.launchers import Launch, detect_launch
+from hyperpar.launchers import Launch, detect_launch
 
 TORCHRUN = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=29500"
 SBATCH = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8 SLURM_JOB_NODELIST=gpu[01-11]"
@@ -124,7 +124,7 @@ def test_scheduler_and_attempt():
 @pytest.mark.skipif(not (shutil.which("mpirun") and shutil.which("ompi_info")), reason="Open MPI is not installed")
 def test_under_the_real_mpirun():
     script = (
-        "import os; from hyperpar.platform.launchers import detect_launch; job = detect_launch();"
+        "import os; from hyperpar.launchers import detect_launch; job = detect_launch();"
         "os.write(1, f'{job.launcher} {job.rank} {job.world_size} {job.host} {job.port}\\n'.encode())"
     )
     env = {name: value for name, value in os.environ.items() if not name.startswith("MASTER_")}
