@@ -1,11 +1,12 @@
 """The platform layer: everything a plugin needs to add a framework."""
 
 from hyperpar.hooks import hookimpl
+from hyperpar.launchers import Launch
 from hyperpar.platform.backend import Backend
-from hyperpar.platform.launchers import Launch
 from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored
 from hyperpar.platform.padding import gather_padded
-from hyperpar.platform.protocol import Group, Platform, ProcessGroups
+from hyperpar.platform.process_groups import Group, ProcessGroups
+from hyperpar.platform.protocol import Platform
 from hyperpar.platform.registry import get_platform, init
 from hyperpar.platform.sharded import Sharded
 from hyperpar.platform.views import Branch, Fill, Parts, TensorView

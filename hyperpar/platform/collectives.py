@@ -1,113 +1,150 @@
-"""Agreement between ranks, built on the byte gather: a failure on one rank is raised on all."""
+"""The collectives that hyperpar's core uses. All are built on a platform's gather of bytes."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-import msgspec
 import xxhash
 
-from hyperpar import errors
-from hyperpar.errors import HyperparError, PlatformError, bullet_list, name_ranks
-from hyperpar.platform.launchers import detect_launch
+from hyperpar.platform import agreement
+from hyperpar.platform.process_groups import Group, check_usable
+from hyperpar.platform.protocol import Platform
 
-if TYPE_CHECKING:
-    from hyperpar.platform.protocol import Group, Platform
-
-T = TypeVar("T")
-_OK, _FAILED = b"+", b"!"
-_MAX_MESSAGE_CHARS = 16_000
-_MAX_DISTINCT_FAILURES = 5
+Result = TypeVar("Result")
 
 
 class Collectives:
-    """Every rank of the job, or of `group`, makes the same calls in the same order, on its main thread."""
+    """The ranks of a job, or of a group. Each makes the same calls in the same order, on its main thread.
 
-    def __init__(self, platform: "Platform", group: "Group | None" = None) -> None:
-        self.platform, self.group = platform, group
-        self.rank, self.size = platform.get_rank(group), platform.get_world_size(group)
+    Making this object does not communicate.
+
+    Args:
+        platform: The platform that connects the job's processes.
+        group: The ranks that take part. By default, they are the whole job.
+
+    Attributes:
+        platform: As given.
+        group: As given.
+        rank: This process's position among the ranks that take part.
+        size: How many ranks take part.
+
+    Raises:
+        PlatformError: `group` is not a group of this job, or this process has peers but has not joined the job.
+        InvalidValueError: This rank is not a member of `group`.
+
+    Example:
+        >>> from hyperpar.platform import get_platform
+        >>> ranks = Collectives(get_platform("numpy"))
+        >>> ranks.gather_from(lambda: b"ready")
+        [b'ready']
+    """
+
+    group: Group | None = None
+
+    def __init__(self, platform: Platform, group: Group | None = None) -> None:
+        if group is not None:
+            check_usable(group, platform.get_rank(), platform.get_world_size())
+        self.platform = platform
+        self.group = group
+        self.rank = platform.get_rank(group)
+        self.size = platform.get_world_size(group)
         if self.size > 1 and platform.membership() is None:
-            raise PlatformError(
-                f"the launcher ({detect_launch().launcher}) made this process rank {self.rank} of {self.size}, but it "
-                'has not joined the job; call hyperpar.init("torch"), or your framework\'s name, first'
-            )
-
-    @classmethod
-    def alone(cls, platform: "Platform") -> "Collectives":
-        """Makes collectives of this process only, whatever job it is part of."""
-        collectives = cls.__new__(cls)
-        collectives.platform = platform
-        collectives.group = None
-        collectives.rank = 0
-        collectives.size = 1
-        return collectives
+            raise agreement.not_joined_error(self.rank, self.size)
 
     def gather(self, data: bytes) -> list[bytes]:
-        return [data] if self.size == 1 else self.platform.all_gather_bytes(data, self.group)
+        """Gives every rank's bytes to every rank.
+
+        Args:
+            data: This rank's bytes, of any length.
+
+        Returns:
+            Every rank's bytes, in rank order.
+        """
+        if self.size == 1:
+            return [data]
+        return self.platform.all_gather_bytes(data, self.group)
 
     def gather_from(self, produce: Callable[[], bytes]) -> list[bytes]:
-        """Gathers what `produce` returns. If it raises anywhere, this raises everywhere."""
-        return self.exchange(lambda: (None, produce()))[1]
+        """Gathers bytes whose making may fail.
 
-    def together(self, work: Callable[[], T]) -> T:
-        """Returns this rank's result once `work` has succeeded on every rank."""
-        return self.exchange(lambda: (work(), b""))[0]
+        Args:
+            produce: Returns this rank's bytes.
 
-    def exchange(self, work: Callable[[], tuple[T, bytes]]) -> tuple[T, list[bytes]]:
-        """`work` returns something to keep and something to gather."""
-        if self.size == 1:
-            kept, message = work()
-            return kept, [message]
-        try:
-            kept, message = work()
-        except Exception as error:
-            merged = _merge_failures(self.gather(_FAILED + _describe(error)))
-            if isinstance(error, HyperparError):
-                raise merged from error
-            raise
-        replies = self.gather(_OK + message)
-        if any(reply[:1] == _FAILED for reply in replies):
-            raise _merge_failures(replies)
-        return kept, [reply[1:] for reply in replies]
+        Returns:
+            Every rank's bytes, in rank order.
+
+        Raises:
+            HyperparError: `produce` raised on some rank. See `exchange`.
+        """
+        _, messages = self.exchange(lambda: (None, produce()))
+        return messages
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """Runs `work`, and waits until it has succeeded on every rank.
+
+        Args:
+            work: What this rank has to do.
+
+        Returns:
+            This rank's result.
+
+        Raises:
+            HyperparError: `work` raised on some rank. See `exchange`.
+        """
+        result, _ = self.exchange(lambda: (work(), b""))
+        return result
+
+    def exchange(self, work: Callable[[], tuple[Result, bytes]]) -> tuple[Result, list[bytes]]:
+        """Runs `work` on every rank and gathers its messages. If it raises anywhere, this raises everywhere.
+
+        Args:
+            work: Returns a result for this rank to keep, and a message for all.
+
+        Returns:
+            This rank's result, and every rank's message in rank order.
+
+        Raises:
+            HyperparError: `work` raised on some rank. The message names the ranks by their numbers in the whole job.
+                On a rank where `work` raised anything but a `HyperparError`, that is raised unchanged.
+        """
+        ranks = range(self.size) if self.group is None else self.group.ranks
+        return agreement.exchange(work, self.gather, ranks)
 
     def share(self, data: bytes, digests: list[bytes]) -> list[bytes]:
-        """Every rank's `data`, given every rank's `digest(data)`.
+        """Gathers data that is equal on many ranks.
 
         Ranks with equal data each send a different slice of it, so the traffic does not grow with their number.
+
+        Args:
+            data: This rank's bytes.
+            digests: Every rank's `digest(data)`, in rank order.
+
+        Returns:
+            Every rank's data, in rank order.
         """
         if len(set(digests)) == 1:
             return [data] * self.size
-        twins = [rank for rank, other in enumerate(digests) if other == digests[self.rank]]
-        step = -(-len(data) // len(twins))
-        start = twins.index(self.rank) * step
-        slices: dict[bytes, list[bytes]] = {}
-        for key, part in zip(digests, self.gather(data[start : start + step]), strict=True):
-            slices.setdefault(key, []).append(part)
-        whole = {key: b"".join(parts) for key, parts in slices.items()}
-        return [whole[key] for key in digests]
+
+        own_digest = digests[self.rank]
+        ranks_with_same_data = digests.count(own_digest)
+        position_among_them = digests[: self.rank].count(own_digest)
+        slice_bytes = (len(data) + ranks_with_same_data - 1) // ranks_with_same_data
+        start = position_among_them * slice_bytes
+        slices = self.gather(data[start : start + slice_bytes])
+
+        slices_by_digest: dict[bytes, list[bytes]] = {}
+        for rank_digest, rank_slice in zip(digests, slices, strict=True):
+            slices_by_digest.setdefault(rank_digest, []).append(rank_slice)
+        data_by_digest = {key: b"".join(parts) for key, parts in slices_by_digest.items()}
+        return [data_by_digest[rank_digest] for rank_digest in digests]
 
 
 def digest(data: bytes) -> bytes:
+    """Makes a fingerprint by which ranks can tell whether their data is equal.
+
+    Args:
+        data: Any bytes.
+
+    Returns:
+        16 bytes.
+    """
     return xxhash.xxh3_128_digest(data)
-
-
-def _describe(error: Exception) -> bytes:
-    ours = isinstance(error, HyperparError)
-    text = (str(error) if ours else f"{type(error).__name__}: {error}")[:_MAX_MESSAGE_CHARS]
-    kind = type(error).__name__ if ours else HyperparError.__name__
-    return msgspec.msgpack.encode((kind, text.encode(errors="backslashreplace").decode()))
-
-
-def _merge_failures(replies: list[bytes]) -> Exception:
-    ranks_by_failure: dict[tuple[str, str], list[int]] = {}
-    for rank, reply in enumerate(replies):
-        if reply[:1] == _FAILED:
-            ranks_by_failure.setdefault(msgspec.msgpack.decode(reply[1:], type=tuple[str, str]), []).append(rank)
-    (kind, text), ranks = next(iter(ranks_by_failure.items()))
-    error_type: type[Exception] = getattr(errors, kind, HyperparError)
-    if len(ranks) == len(replies):
-        return error_type(text)
-    lines = [f"on {name_ranks(ranks)}: {text}" for (_, text), ranks in ranks_by_failure.items()]
-    if len(lines) == 1:
-        return error_type(lines[0])
-    indented = [line.replace("\n", "\n    ") for line in lines]
-    return error_type("several ranks failed:" + bullet_list(indented, _MAX_DISTINCT_FAILURES))

@@ -1,51 +1,40 @@
 """The interface between hyperpar's core and a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from hyperpar.errors import InvalidValueError, PlatformError
 from hyperpar.groups import ProcessGroupConfig
+from hyperpar.launchers import Launch, detect_launch
 from hyperpar.layout import Shape
-from hyperpar.platform import codec
-from hyperpar.platform.collectives import Collectives
-from hyperpar.platform.launchers import Launch, detect_launch
+from hyperpar.platform import agreement, codec
 from hyperpar.platform.optimizers import OptimizerView
+from hyperpar.platform.process_groups import Group, ProcessGroups, position_in, ranks_of
 from hyperpar.platform.views import Branch, TensorView
 
-
-@dataclass(frozen=True)
-class Group:
-    """The processes that share one node of the process-group tree with this one."""
-
-    name: str
-    ranks: tuple[int, ...]
-    """Their ranks in the whole job, ascending."""
-    native: Any = None
-    """What the framework's collectives take: a `ProcessGroup`, mesh axis names, or a group name."""
-
-
-@dataclass(frozen=True)
-class ProcessGroups:
-    """A process-group tree, built on a framework. Index it by node name."""
-
-    config: ProcessGroupConfig
-    """The tree, with every size filled in."""
-    groups: Mapping[str, Group]
-    mesh: Any = None
-    """The framework's mesh over the tree's leaves."""
-
-    def __getitem__(self, name: str) -> Group:
-        if name not in self.groups:
-            raise InvalidValueError(f"there is no group {name!r}; the tree has: {', '.join(self.groups)}")
-        return self.groups[name]
+__all__ = ["Group", "Platform", "ProcessGroups"]
 
 
 class Platform(ABC):
-    """A backend implements the abstract members; the others are built on them."""
+    """The object through which hyperpar uses a framework.
+
+    A backend implements the abstract methods, and the others are built on them. A rank is a process, never a device.
+
+    `hyperpar.init` asks for `membership`, and calls `start` if there is none. The methods that communicate are called
+    only after that. Those that look at objects (`view_tensor`, `view_optimizer` and `expand`) may be called at any
+    time, and with any object of a state, whichever framework owns it.
+
+    Example:
+        >>> import hyperpar as hp
+        >>> platform = hp.get_platform("numpy")
+        >>> platform.get_rank(), platform.get_world_size()
+        (0, 1)
+        >>> platform.all_gather_object({"loss": 0.5})
+        [{'loss': 0.5}]
+    """
 
     name: ClassVar[str]
+    """The name of the backend that creates this platform."""
 
     runs_scheduler: ClassVar[bool] = False
     """Whether `start` has work for a launcher's scheduler process. If not, `init` ends that process."""
@@ -55,7 +44,15 @@ class Platform(ABC):
 
     @abstractmethod
     def start(self, launch: Launch, timeout: float) -> None:
-        """Starts the distributed runtime. Called only while `membership` is None, and for a world of one too."""
+        """Starts the distributed runtime. It is called only while `membership` is `None`, and for a world of one too.
+
+        Args:
+            launch: This process's place in the job, and where the ranks meet.
+            timeout: How many seconds to wait for the other ranks, now and in later collectives.
+
+        Raises:
+            PlatformError: The runtime cannot start, or cannot run such a job.
+        """
 
     @abstractmethod
     def stop(self) -> None:
@@ -63,38 +60,103 @@ class Platform(ABC):
 
     @abstractmethod
     def membership(self) -> tuple[int, int] | None:
-        """(rank, world size) if the distributed runtime is up, whoever started it. Must not start anything."""
+        """Says whether the distributed runtime is up, whoever started it. It must not start anything.
+
+        Returns:
+            This process's rank and the world size, or `None` if the runtime is not up.
+        """
 
     @abstractmethod
     def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
-        """Every member's bytes, of any lengths, in rank order. Called by the members alone, if there are several."""
+        """Gives every member's bytes to every member. Only the members call it, and only if there are several.
+
+        Args:
+            data: This rank's bytes. Their length may differ from the other ranks'.
+            group: The ranks that take part, or `None` for the whole job.
+
+        Returns:
+            Every member's bytes, in rank order.
+        """
 
     @abstractmethod
     def build_groups(self, config: ProcessGroupConfig) -> ProcessGroups:
-        """Builds a group for every node of the tree, inferring one size if it is open. Collective."""
+        """Builds a group for every node of a tree. It is a collective of the whole job.
+
+        Args:
+            config: The tree. If one size is open, it is inferred from the world size.
+
+        Returns:
+            This process's groups, and the framework's mesh.
+
+        Raises:
+            InvalidValueError: The tree does not fit the job.
+        """
 
     @abstractmethod
     def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
-        """(name, tensor) pairs, without the prefixes that wrappers add. A tied parameter appears once."""
+        """Lists a model's parameters. A tied parameter appears once.
+
+        Args:
+            model: One of this framework's models.
+
+        Returns:
+            Pairs of a name and a tensor. The names lack the prefixes that wrappers add.
+        """
 
     @abstractmethod
     def view_tensor(self, value: Any) -> TensorView | None:
-        """A view of `value` if it is one of this framework's tensors."""
+        """Describes a tensor, without moving its data.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            A view of `value`, or `None` if it is not one of this framework's tensors.
+        """
 
     @abstractmethod
     def expand(self, value: Any) -> Branch | None:
-        """The contents of `value` if it is one of this framework's containers, such as a model."""
+        """Takes a container apart, such as a model.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            The contents of `value`, or `None` if it is not one of this framework's containers.
+        """
 
     @abstractmethod
     def new_tensor(self, shape: Shape, dtype: str) -> Any:
-        """An unsharded tensor to load into."""
+        """Makes an unsharded tensor to load into.
+
+        Args:
+            shape: The tensor's shape.
+            dtype: A canonical name from `hyperpar.dtypes`.
+
+        Returns:
+            One of this framework's tensors, with any contents.
+
+        Raises:
+            HyperparError: The framework cannot hold the dtype exactly.
+        """
 
     @abstractmethod
     def devices(self) -> list[str]:
-        """A description of each device that this process can use."""
+        """Lists the devices that this process can use.
+
+        Returns:
+            A description of each, for people to read.
+        """
 
     def view_optimizer(self, value: Any) -> OptimizerView | None:
-        """A view of `value` if it is one of this framework's optimizers. Without one, it is an ordinary container."""
+        """Describes an optimizer. One that has no view is treated as an ordinary container.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            A view of `value`, or `None` if it is not one of this framework's optimizers.
+        """
         return None
 
     def abandon(self) -> None:
@@ -102,42 +164,97 @@ class Platform(ABC):
         self.stop()
 
     def may_fork(self) -> bool:
-        """Whether this process has only imported the framework, so that a forked copy can use it."""
+        """Says whether a forked copy of this process could use the framework.
+
+        Returns:
+            `True` if this process has done no more than import the framework.
+        """
         return False
 
     def after_fork(self) -> None:  # noqa: B027
-        """Makes a forked worker like a new process, as by reseeding the default generator."""
+        """Makes a forked worker like a new process, for example by reseeding the default generator."""
 
     def get_rank(self, group: Group | None = None) -> int:
-        """This process's position in the job, or in `group`."""
-        rank = self._place()[0]
-        return rank if group is None else _checked(group).ranks.index(rank)
+        """Says which rank this process is.
+
+        Args:
+            group: A group from `build_groups`. By default, the whole job.
+
+        Returns:
+            This process's position in the group, or in the job.
+
+        Raises:
+            PlatformError: `group` is not a group, or the launcher's variables are invalid.
+            InvalidValueError: This process is not a member of `group`.
+        """
+        rank, _ = self._place()
+        if group is None:
+            return rank
+        return position_in(group, rank)
 
     def get_world_size(self, group: Group | None = None) -> int:
-        """The number of processes in the job, or in `group`."""
-        return self._place()[1] if group is None else len(_checked(group).ranks)
+        """Counts the ranks.
+
+        Args:
+            group: A group from `build_groups`. By default, the whole job.
+
+        Returns:
+            The number of processes in the group, or in the job.
+
+        Raises:
+            PlatformError: `group` is not a group, or the launcher's variables are invalid.
+        """
+        if group is not None:
+            return len(ranks_of(group))
+        _, world_size = self._place()
+        return world_size
 
     def all_gather_object(self, obj: Any, group: Group | None = None) -> list[Any]:
-        """Every rank's `obj`, in rank order. It may nest plain values and NumPy arrays; nothing is pickled."""
-        return [codec.loads(data) for data in Collectives(self, group).gather_from(lambda: codec.dumps(obj))]
+        """Gives every rank's object to every rank. Nothing is pickled.
+
+        Args:
+            obj: Plain values and NumPy arrays, which may be nested.
+            group: The ranks that take part. By default, the whole job.
+
+        Returns:
+            Every rank's `obj`, in rank order.
+
+        Raises:
+            InvalidValueError: Some rank's `obj` holds anything else, or this process is not a member of `group`.
+            PlatformError: `group` is not a group, or this process has peers but has not joined the job.
+        """
+        rank = self.get_rank(group)
+        size = self.get_world_size(group)
+        if size > 1 and self.membership() is None:
+            raise agreement.not_joined_error(rank, size)
+
+        _, messages = agreement.exchange(
+            work=lambda: (None, codec.dumps(obj)),
+            gather=lambda data: self.all_gather_bytes(data, group),
+            ranks=range(size) if group is None else group.ranks,
+        )
+        return [codec.loads(message) for message in messages]
 
     def barrier(self, group: Group | None = None) -> None:
-        """Returns once every rank has called it."""
+        """Waits until every rank has called it.
+
+        Args:
+            group: The ranks that take part. By default, the whole job.
+
+        Raises:
+            PlatformError: `group` is not a group, or this process has peers but has not joined the job.
+            InvalidValueError: This process is not a member of `group`.
+        """
         self.all_gather_object(None, group)
 
     def _place(self) -> tuple[int, int]:
-        """Before the runtime is up, the launcher's word counts, so that no rank mistakes itself for a lone rank 0."""
+        """Returns this process's rank and the world size."""
         membership = self.membership()
         if membership is not None:
             return membership
+        # Until the runtime is up, the launcher's word counts, so that no rank mistakes itself for a lone rank 0.
         launch = detect_launch()
         return launch.rank, launch.world_size
 
     def __repr__(self) -> str:
         return f"<hyperpar platform {self.name!r}>"
-
-
-def _checked(group: Group) -> Group:
-    if not isinstance(group, Group):
-        raise PlatformError(f"expected a group, found {group!r}; take one from platform.build_groups(config)[name]")
-    return group

@@ -9,12 +9,12 @@ from typing import Any
 from hyperpar.errors import PlatformError
 from hyperpar.hooks.calling import Declaration
 from hyperpar.hooks.plugins import cache_until_reset, declarations, installed_plugins
+from hyperpar.launchers import detect_launch
 from hyperpar.platform import lifecycle
 from hyperpar.platform.backend import Backend
 from hyperpar.platform.codec import MAX_DEPTH
 from hyperpar.platform.collectives import Collectives
-from hyperpar.platform.launchers import detect_launch
-from hyperpar.platform.numpy_platform import NumpyPlatform
+from hyperpar.platform.numpy_platform import LonePlatform, NumpyPlatform
 from hyperpar.platform.protocol import Platform
 from hyperpar.platform.sharded import Sharded
 
@@ -96,7 +96,7 @@ def lone_process() -> Collectives:
     Returns:
         Collectives of size 1, on the NumPy platform. They never communicate.
     """
-    return Collectives.alone(_by_name(_FALLBACK.name))
+    return Collectives(LonePlatform())
 
 
 @cache_until_reset
