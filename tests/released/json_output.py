@@ -37,8 +37,8 @@ COMMAND_LINES = (
     "plan {inputs}/config.json --devices 2 --top 2 " + JOB,
     "plan {inputs}/config.json --devices 1 --set hidden_size=1048576 " + JOB,
 )
-# The keys under these are findings, which change as the planner learns, rather than a schema.
-FREE_FORM = ("defaulted", "broken_plugins")
+# What is under these keys depends on the planner's knowledge or on what is installed. The NumPy backend stands for all.
+FREE_FORM = ("defaulted", "broken_plugins", "torch", "jax", "mindspore")
 TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
