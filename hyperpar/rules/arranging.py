@@ -22,7 +22,7 @@ class Transpose(ShapeRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Transpose
+        >>> from hyperpar.checkpoint.rules import Transpose
         >>> hp.save("transposed", {"kernel": np.ones((2, 3))}, rules=[Transpose("kernel")])
         >>> hp.read("transposed")["kernel"].shape
         (3, 2)
@@ -57,7 +57,7 @@ class Pad(ShapeRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Pad
+        >>> from hyperpar.checkpoint.rules import Pad
         >>> rules = [Pad("embedding", size=3)]
         >>> hp.save("unpadded", {"embedding": np.array([1, 2, 3, 9])}, rules=rules)
         >>> hp.read("unpadded")["embedding"].tolist()
@@ -102,7 +102,7 @@ class Cast(LeafRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Cast
+        >>> from hyperpar.checkpoint.rules import Cast
         >>> state = {"weight": np.ones(2, np.float32), "count": np.ones(2, np.int32)}
         >>> hp.save("narrowed", state, rules=[Cast("*", "float16")])
         >>> stored = hp.read("narrowed")

@@ -83,7 +83,7 @@ class Fuse(_JoiningRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Fuse
+        >>> from hyperpar.checkpoint.rules import Fuse
         >>> state = {"gate": {"bias": np.array([1, 2])}, "up": {"bias": np.array([7, 8])}}
         >>> hp.save("fused", state, rules=[Fuse(["gate", "up"], "gate_up")])
         >>> hp.read("fused")["gate_up.bias"].tolist()
@@ -137,7 +137,7 @@ class Stack(_JoiningRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Stack
+        >>> from hyperpar.checkpoint.rules import Stack
         >>> state = {"layers": [{"bias": np.array([1, 2])}, {"bias": np.array([3, 4])}]}
         >>> hp.save("stacked", state, rules=[Stack("layers.{i}", "layers")])
         >>> hp.read("stacked")["layers.bias"].tolist()

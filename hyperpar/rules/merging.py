@@ -20,7 +20,7 @@ class Merge(Rule, frozen=True):
     Example:
         Here the first projection was cut by rows, and the second by columns.
 
-        >>> from hyperpar.rules import Merge
+        >>> from hyperpar.checkpoint.rules import Merge
         >>> [Merge("up.weight", dim=0), Merge("down.weight", dim=1)]
         [Merge(pattern='up.weight', dim=0), Merge(pattern='down.weight', dim=1)]
     """

@@ -19,7 +19,7 @@ class Rename(LeafRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Rename
+        >>> from hyperpar.checkpoint.rules import Rename
         >>> state = {"layers": [{"bias": np.ones(2)}, {"bias": np.ones(2)}]}
         >>> hp.save("renamed", state, rules=[Rename("layers.{i}", "block_{i}")])
         >>> sorted(hp.read("renamed"))
@@ -49,7 +49,7 @@ class Offset(LeafRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Offset
+        >>> from hyperpar.checkpoint.rules import Offset
         >>> stage = {"layers": [{"bias": np.ones(2)}, {"bias": np.ones(2)}]}
         >>> hp.save("second_stage", stage, rules=[Offset("layers.{i}", by=8)])
         >>> sorted(hp.read("second_stage"))

@@ -31,7 +31,7 @@ class Split(LeafRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Split
+        >>> from hyperpar.checkpoint.rules import Split
         >>> rule = Split("qkv", ["q", "k", "v"], sizes=[2, 1, 1], groups=2)
         >>> hp.save("split", {"qkv": np.arange(8)}, rules=[rule])
         >>> stored = hp.read("split")
@@ -85,7 +85,7 @@ class Interleave(ShapeRule, frozen=True):
 
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Interleave
+        >>> from hyperpar.checkpoint.rules import Interleave
         >>> rule = Interleave("gate_up", sizes=[1, 1], groups=2)
         >>> hp.save("regrouped", {"gate_up": np.array([1, 7, 2, 8])}, rules=[rule])
         >>> hp.read("regrouped")["gate_up"].tolist()
@@ -120,7 +120,7 @@ class Unstack(ShapeRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Unstack
+        >>> from hyperpar.checkpoint.rules import Unstack
         >>> state = {"layers": {"bias": np.array([[1, 2], [3, 4]])}}
         >>> hp.save("unstacked", state, rules=[Unstack("layers", "layers.{i}")])
         >>> hp.read("unstacked")["layers.1.bias"].tolist()
@@ -165,7 +165,7 @@ class Flat(LeafRule, frozen=True):
     Example:
         >>> import numpy as np
         >>> import hyperpar as hp
-        >>> from hyperpar.rules import Flat
+        >>> from hyperpar.checkpoint.rules import Flat
         >>> rule = Flat("buffer", [("bias", [3]), ("weight", [2, 2])], align=4)
         >>> hp.save("unflattened", {"buffer": np.arange(8)}, rules=[rule])
         >>> stored = hp.read("unflattened")
