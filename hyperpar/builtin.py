@@ -43,3 +43,15 @@ def hyperpar_launchers() -> list[Any]:
     from hyperpar.launchers.builtin import LAUNCHERS
 
     return LAUNCHERS
+
+
+@hookimpl(trylast=True)
+def hyperpar_storages() -> list[Any]:
+    """Declares local directories, S3, and every other URL that fsspec can open.
+
+    Returns:
+        The providers of storage.
+    """
+    from hyperpar.storage.builtin import PROVIDERS
+
+    return PROVIDERS

@@ -21,6 +21,7 @@ MODULES = (
     ".planner",
     ".platform",
     ".restart",
+    ".storage",
     ".testing",
 )
 

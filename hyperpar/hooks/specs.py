@@ -54,7 +54,7 @@ def hyperpar_storages() -> list[Any] | None:
     """Declares places where checkpoints can be stored.
 
     Returns:
-        The kinds of storage, in the order in which to try them.
+        The providers, each a `hyperpar.storage.StorageProvider`, in the order in which to try them.
     """
 
 

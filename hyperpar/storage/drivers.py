@@ -1,67 +1,88 @@
-"""Finds fsspec's driver for a URL, and sets it up for this process."""
+"""Finds fsspec's driver for a URL, and sets it up for this process. fsspec calls a driver a file system."""
 
 import asyncio
 import os
 import threading
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 
 from hyperpar.errors import InvalidValueError, StorageError
 from hyperpar.storage.threads import MAX_REQUESTS, Transfers
-from hyperpar.storage.urls import hide_secrets, scheme
+from hyperpar.storage.urls import S3_SCHEMES, hide_secrets, is_s3_url, scheme_of
 
-S3_SCHEMES = ("s3", "s3a")
-# Collecting a driver in a forked child would close connections that its parent still uses.
-_kept: dict[int, Any] = {}
+# Asynchronous drivers are never collected. In a forked child, that would close connections which its parent still uses.
+_drivers_kept_alive: dict[int, Any] = {}
+
+
+class Connection(NamedTuple):
+    """One process's way to a directory."""
+
+    driver: Any
+    root: str
+    """The directory's path, as the driver spells it."""
 
 
 def driver_class(url: str) -> Any:
-    protocol = scheme(url)
+    """Finds the class of the driver for a URL's scheme.
+
+    Raises:
+        InvalidValueError: fsspec does not know the scheme.
+        StorageError: The package that has the driver is not installed.
+    """
+    scheme = scheme_of(url)
+    start = f"cannot open {hide_secrets(url)}"
     try:
-        return fsspec.get_filesystem_class(protocol)
+        return fsspec.get_filesystem_class(scheme)
     except ValueError:
         raise InvalidValueError(
-            f"cannot open {hide_secrets(url)}: no fsspec driver is installed for {protocol}://. "
+            f"{start}: no fsspec driver is installed for {scheme}://, and no plugin serves it. "
             "Use a path, or a URL such as s3://bucket/run"
         ) from None
     except ImportError as error:
-        remedy = "Install the extra hyperpar[s3]" if protocol in S3_SCHEMES else error
-        raise StorageError(
-            f"cannot open {hide_secrets(url)}: the driver for {protocol}:// is missing. {remedy}"
-        ) from None
+        remedy = "Install the extra hyperpar[s3]" if scheme in S3_SCHEMES else error
+        raise StorageError(f"{start}: the driver for {scheme}:// is missing. {remedy}") from None
 
 
-def connect(url: str) -> tuple[Any, str]:
-    """The driver, which fsspec caches, and the URL as the driver spells it."""
+def connect(url: str) -> Connection:
+    """Sets up the driver for a URL. fsspec caches drivers, so this is cheap after the first time in a process."""
+    is_chained = "::" in url
+    is_asynchronous = not is_chained and driver_class(url).async_impl
+    is_s3 = is_s3_url(url)
+
     options: dict[str, Any] = {}
-    direct = url.startswith(f"{scheme(url)}://") and "::" not in url
-    if direct and driver_class(url).async_impl:
+    if is_asynchronous:
         options["loop"] = _event_loop(os.getpid())
-    if s3 := is_s3(url):
-        configured: dict[str, Any] = {}
-        for name in S3_SCHEMES:
-            configured |= fsspec.config.conf.get(name, {}).get("config_kwargs", {})
-        # One attempt in botocore and one in s3fs, or their retries would multiply ours.
-        once = {"retries": {"total_max_attempts": 1}}
-        options["config_kwargs"] = {"max_pool_connections": 2 * MAX_REQUESTS} | configured | once
-    driver, path = fsspec.core.url_to_fs(url, **options)
-    if s3:
+    if is_s3:
+        options["config_kwargs"] = _botocore_settings()
+    driver, root = fsspec.core.url_to_fs(url, **options)
+
+    if is_s3:
+        # s3fs makes one attempt, or its retries would multiply hyperpar's.
         driver.retries = 1
-    if direct and driver.async_impl:
-        _kept[id(driver)] = driver
-    return driver, path
+    if not is_chained and driver.async_impl:
+        _drivers_kept_alive[id(driver)] = driver
+    return Connection(driver, root)
 
 
-def is_s3(url: str) -> bool:
-    return url.partition("://")[0] in S3_SCHEMES
+def _botocore_settings() -> dict[str, Any]:
+    """The user's settings from fsspec's configuration, with room for concurrent requests and without retries."""
+    settings: dict[str, Any] = {"max_pool_connections": 2 * MAX_REQUESTS}
+    for scheme in S3_SCHEMES:
+        settings.update(fsspec.config.conf.get(scheme, {}).get("config_kwargs", {}))
+    # botocore makes one attempt, or its retries would multiply hyperpar's.
+    settings["retries"] = {"total_max_attempts": 1}
+    return settings
 
 
 @cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """On fsspec's own loop, name look-ups and TLS set-up fail once the interpreter starts to exit."""
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """Starts the loop for one process. A forked child has another id, and so gets a loop of its own.
+
+    fsspec's own loop will not do. On it, name look-ups and TLS set-up fail once the interpreter starts to exit.
+    """
     loop = asyncio.new_event_loop()
     loop.set_default_executor(Transfers())
-    threading.Thread(target=loop.run_forever, name=f"hyperpar-io-{process}", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=f"hyperpar-io-{process_id}", daemon=True).start()
     return loop

@@ -1,116 +1,150 @@
 """Any fsspec driver, through the calls that they all have."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from hyperpar.errors import HyperparError, NotFoundError
 from hyperpar.storage import retries
 from hyperpar.storage.base import RangeReader, Write
-from hyperpar.storage.remote import RemoteFile, RemoteStorage, Result, check_length
+from hyperpar.storage.remote import DIRECTORY, RemoteFile, RemoteStorage, check_length
 from hyperpar.storage.upload import part_bytes
 
-# Drivers differ in which of these they report.
+# A change in any of these shows that a file was replaced. Drivers differ in which of them they report.
 _VERSION_FIELDS = ("size", "etag", "ETag", "generation", "mtime", "last_modified", "created")
 _ATTEMPTS_OVER_A_RETRYING_DRIVER = 2
 
 
 class GenericStorage(RemoteStorage):
+    """A directory at any URL that fsspec can open. The driver's cache of listings is dropped before each look."""
+
     def kind(self) -> str | None:
-        with suppress(NotFoundError):
-            return "directory" if self.request("look at", "", lambda: self._info(""))["type"] == "directory" else "file"
-        return None
+        try:
+            details = self.request("look at", DIRECTORY, lambda: self._details(DIRECTORY))
+        except NotFoundError:
+            return None
+        return "directory" if details["type"] == "directory" else "file"
 
     def names(self) -> list[str]:
-        def listing() -> list[str]:
-            self._driver.invalidate_cache()
-            root = self._inside("").strip("/")
-            paths = {path.strip("/") for path in self._driver.ls(self._inside(""), detail=False)}
-            return sorted(path.rpartition("/")[2] for path in paths - {root})
-
-        with suppress(NotFoundError):
-            return self.request("list", "", listing)
-        return []
+        try:
+            return self.request("list", DIRECTORY, self._list_once)
+        except NotFoundError:
+            return []
 
     def open(self, name: str) -> RangeReader:
-        opened = self.request("open", name, lambda: self._info(name))
-
-        def fetch(offset: int, buffer: memoryview) -> bool:
-            data = self._driver.cat_file(self._inside(name), start=offset, end=offset + len(buffer))
-            self.traffic.add(1)
-            now = self._info(name)
-            if any(now.get(field) != opened.get(field) for field in _VERSION_FIELDS):
-                return False
-            check_length(len(data), len(buffer))
-            buffer[:] = data
-            return True
-
-        return RemoteFile(self, name, opened["size"] or 0, fetch)
+        details = self.request("open", name, lambda: self._details(name))
+        size = details["size"] or 0
+        return RemoteFile(self, name, size, partial(self._fetch, name, details))
 
     def make(self) -> None:
-        if self.kind() == "file":
-            raise self._not_a_directory()
-        self.request("create", "", lambda: self._driver.makedirs(self._inside(""), exist_ok=True))
+        super().make()
+        self.request("create", DIRECTORY, lambda: self._driver.makedirs(self._driver_path(DIRECTORY), exist_ok=True))
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[Write]:
-        def start() -> Any:
-            return self._driver.open(self._inside(name), "wb", block_size=part_bytes(size))
-
-        def once(step: Callable[[], Result]) -> Result:
-            """A buffered file that has failed is in an unknown state, so only its driver can retry."""
-            try:
-                return step()
-            except Exception as error:
-                raise self._failure("write", name, error) from None
-
         self._refuse_existing(name)
-        file = self.request("write", name, start)
+        path = self._driver_path(name)
+        file = self.request("write", name, lambda: self._driver.open(path, "wb", block_size=part_bytes(size)))
+
+        def write(data: memoryview | bytes) -> None:
+            with self._without_retries(name):
+                file.write(data)
+
         try:
-            yield lambda data: once(lambda: file.write(data))
-            once(file.close)
+            yield write
+            with self._without_retries(name):
+                file.close()
         except BaseException:
-            for step in (lambda: file.discard(), file.close, lambda: self.delete([name])):
-                with suppress(Exception):
-                    step()
+            self._abandon(name, file)
             raise
-        self.traffic.add(0, bytes_written=size)
+        self.traffic.add(bytes_written=size)
 
     def publish(self, name: str, data: bytes, *, replace: bool = True) -> None:
+        if not replace:
+            self._refuse_existing(name)
+        mode = "overwrite" if replace else "create"
         attempts = 0
 
-        def put() -> None:
+        def write_once() -> None:
             nonlocal attempts
             attempts += 1
             try:
-                self._driver.pipe_file(self._inside(name), data, mode="overwrite" if replace else "create")
+                self._driver.pipe_file(self._driver_path(name), data, mode=mode)
             except FileExistsError:
-                self._driver.invalidate_cache()
-                if attempts == 1 or self._driver.cat_file(self._inside(name)) != data:
+                # The file may be from an earlier attempt of this very call, whose reply was lost.
+                is_own_write = attempts > 1 and self._contents(name) == data
+                if not is_own_write:
                     raise
 
-        if not replace:
-            self._refuse_existing(name)  # not every driver honours the mode
-        self.request("write", name, put)
-        self.traffic.add(0, bytes_written=len(data))
+        self.request("write", name, write_once)
+        self.traffic.add(bytes_written=len(data))
 
     def remove_if_empty(self) -> None:
         with suppress(HyperparError):
+            path = self._driver_path(DIRECTORY)
             # Some drivers would take the removal of a top-level directory as that of the bucket.
-            if not self.names() and "/" in self._inside("").strip("/"):
-                self.request("remove", "", lambda: self._driver.rmdir(self._inside("")))
+            is_top_level = "/" not in path.strip("/")
+            if not is_top_level and not self.names():
+                self.request("remove", DIRECTORY, lambda: self._driver.rmdir(path))
 
-    def _refuse_existing(self, name: str) -> None:
-        if self.size(name) is not None:
-            raise self._failure("write", name, FileExistsError())
+    def _delete_once(self, name: str) -> None:
+        self._driver.rm_file(self._driver_path(name))
 
-    def _info(self, name: str) -> Any:
+    def _max_attempts(self) -> int:
+        for connection in self._connections_by_process.values():
+            if getattr(connection.driver, "retries", 0):
+                return _ATTEMPTS_OVER_A_RETRYING_DRIVER
+        return retries.ATTEMPTS
+
+    def _driver_path(self, name: str) -> str:
+        """A file's path as the driver spells it."""
+        root = self._connection().root
+        if name == DIRECTORY:
+            return root
+        return f"{root.rstrip('/')}/{name}"
+
+    def _details(self, name: str) -> Any:
         self._driver.invalidate_cache()
-        return self._driver.info(self._inside(name))
+        return self._driver.info(self._driver_path(name))
 
-    def _remove(self, name: str) -> object:
-        return self._driver.rm_file(self._inside(name))
+    def _contents(self, name: str) -> Any:
+        self._driver.invalidate_cache()
+        return self._driver.cat_file(self._driver_path(name))
 
-    def _attempts(self) -> int:
-        retrying = any(getattr(driver, "retries", 0) for driver, _ in self._connections.values())
-        return _ATTEMPTS_OVER_A_RETRYING_DRIVER if retrying else retries.ATTEMPTS
+    def _list_once(self) -> list[str]:
+        self._driver.invalidate_cache()
+        directory = self._driver_path(DIRECTORY)
+        paths = {path.strip("/") for path in self._driver.ls(directory, detail=False)}
+        # Some drivers list the directory itself among its contents.
+        paths.discard(directory.strip("/"))
+        return sorted(path.rpartition("/")[2] for path in paths)
+
+    def _fetch(self, name: str, details_when_opened: Any, offset: int, buffer: memoryview) -> bool:
+        data = self._driver.cat_file(self._driver_path(name), start=offset, end=offset + len(buffer))
+        # fsspec has no conditional read, so a second request checks that the file has not changed meanwhile.
+        self.traffic.add(requests=1)
+        details = self._details(name)
+        for field in _VERSION_FIELDS:
+            if details.get(field) != details_when_opened.get(field):
+                return False
+        check_length(len(data), len(buffer))
+        buffer[:] = data
+        return True
+
+    @contextmanager
+    def _without_retries(self, name: str) -> Iterator[None]:
+        """Translates the failure of a buffered file. That leaves it in an unknown state, so nothing is repeated."""
+        try:
+            yield
+        except Exception as error:
+            raise self._translate_error("write", name, error) from None
+
+    def _abandon(self, name: str, file: Any) -> None:
+        """Removes what a failed write has left. Any step may fail too, and must not hide the first failure."""
+        with suppress(Exception):
+            file.discard()
+        with suppress(Exception):
+            file.close()
+        with suppress(Exception):
+            self.delete([name])

@@ -12,23 +12,109 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from hyperpar.errors import DamagedError, StorageError
+from hyperpar.errors import DamagedError
 from hyperpar.files import sync_directory
-from hyperpar.storage.base import RangeReader, Storage, Write, storage_error, storage_errors
+from hyperpar.storage.base import RangeReader, Storage, Write, storage_error, storage_errors, truncated_error
 from hyperpar.storage.traffic import Traffic
 
-_BUFFERS_PER_CALL = 1024  # IOV_MAX on Linux, macOS and the BSDs
-_WRITE_BUFFER_BYTES = 128 << 10  # gathers small tensors; whole blocks go straight from their views
+# This is IOV_MAX on Linux, macOS and the BSDs.
+_BUFFERS_PER_CALL = 1024
+# The buffer gathers small tensors. It is smaller than a block, so that whole blocks are written without a copy.
+_WRITE_BUFFER_BYTES = 128 << 10
 _WRITEBACK_BYTES = 8 << 20
-_START_WRITEBACK = 2  # SYNC_FILE_RANGE_WRITE
+_SYNC_FILE_RANGE_WRITE = 2
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+class LocalStorage(Storage):
+    """A directory that the operating system can open."""
+
+    def __init__(self, location: str) -> None:
+        # The path is made absolute, so that a change of working directory does not affect a save in the background.
+        self.location = str(Path(location).expanduser().absolute())
+
+    def child(self, name: str) -> Storage:
+        child = LocalStorage(self.path(name))
+        child.traffic = self.traffic
+        return child
+
+    def kind(self) -> str | None:
+        status = _status_if_exists(self.location)
+        if status is None:
+            return None
+        return "directory" if stat.S_ISDIR(status.st_mode) else "file"
+
+    def names(self) -> list[str]:
+        with storage_errors("list", self.location):
+            try:
+                return sorted(os.listdir(self.location))
+            except FileNotFoundError:
+                return []
+
+    def size(self, name: str) -> int | None:
+        status = _status_if_exists(self.path(name))
+        return None if status is None else status.st_size
+
+    def open(self, name: str) -> RangeReader:
+        return LocalFile(self.path(name), self.traffic)
+
+    def make(self) -> None:
+        super().make()
+        directory = Path(self.location)
+        with storage_errors("create", self.location):
+            missing = [path for path in (directory, *directory.parents) if not path.exists()]
+            directory.mkdir(parents=True, exist_ok=True)
+            for created in missing:
+                sync_directory(created.parent)
+
+    @contextmanager
+    def create(self, name: str, size: int) -> Iterator[Write]:
+        path = self.path(name)
+        with storage_errors("write", path), open(path, "xb", buffering=_WRITE_BUFFER_BYTES) as file:
+            yield _EagerWriter(file).write
+            file.flush()
+            os.fsync(file.fileno())
+        self.traffic.add(requests=1, bytes_written=size)
+
+    def publish(self, name: str, data: bytes, *, replace: bool = True) -> None:
+        path = self.path(name)
+        draft_name = f"{name}.{os.urandom(8).hex()}.tmp"
+        draft_path = self.path(draft_name)
+        try:
+            with self.create(draft_name, len(data)) as write:
+                write(data)
+            with storage_errors("write", path):
+                # The names of the files created earlier must be durable before this file can be seen.
+                sync_directory(self.location)
+                if replace:
+                    os.replace(draft_path, path)
+                else:
+                    _link_if_absent(draft_path, path)
+                sync_directory(self.location)
+        finally:
+            with suppress(OSError):
+                os.unlink(draft_path)
+
+    def delete(self, names: list[str]) -> None:
+        for name in names:
+            path = self.path(name)
+            with storage_errors("remove", path), suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.location)
 
 
 class LocalFile(RangeReader):
+    """An open descriptor, which keeps reading the same file even if another takes its name."""
+
     def __init__(self, path: str, traffic: Traffic) -> None:
         self.path = path
         self._count_read = traffic.add_read
         with storage_errors("open", path):
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe must not hang
+            # Without O_NONBLOCK, opening a named pipe would hang.
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, self._descriptor)
             status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
@@ -69,7 +155,7 @@ class LocalFile(RangeReader):
         while unfilled:
             received = os.preadv(self._descriptor, unfilled, offset)
             if received == 0:
-                raise DamagedError(f"{self.path} is truncated: it ends at byte {offset}, before its data does")
+                raise truncated_error(self.path, offset)
             unfilled = _skip_bytes(unfilled, received)
             offset += received
 
@@ -84,102 +170,52 @@ def _skip_bytes(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
     return []
 
 
-class _Writer:
-    """Has the disk start on what is written, so that the final fsync finds little left to do."""
+class _EagerWriter:
+    """Has the disk start on each few megabytes as they are written, so that the final fsync has little left to do."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._written, self._started = file, 0, 0
+        self._file = file
+        self._bytes_written = 0
+        self._bytes_started = 0
 
     def write(self, data: memoryview | bytes) -> None:
-        self._written += self._file.write(data)
-        if self._written - self._started >= _WRITEBACK_BYTES:
-            if (sync_file_range := _sync_file_range()) is not None:  # a hint only: fsync reports any failure
-                sync_file_range(self._file.fileno(), self._started, self._written - self._started, _START_WRITEBACK)
-            self._started = self._written
+        self._bytes_written += self._file.write(data)
+        bytes_waiting = self._bytes_written - self._bytes_started
+        if bytes_waiting < _WRITEBACK_BYTES:
+            return
+        sync_file_range = _load_sync_file_range()
+        if sync_file_range is not None:
+            # This is only a hint, so its result is ignored. The fsync reports any failure.
+            sync_file_range(self._file.fileno(), self._bytes_started, bytes_waiting, _SYNC_FILE_RANGE_WRITE)
+        self._bytes_started = self._bytes_written
 
 
 @cache
-def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
-    function = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+def _load_sync_file_range() -> Callable[[int, int, int, int], int] | None:
+    """Linux's `sync_file_range`, which Python does not offer, or None on a system without it."""
+    c_library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    function = getattr(c_library, "sync_file_range", None)
     if function is not None:
         function.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
     return function
 
 
-class LocalStorage(Storage):
-    def __init__(self, location: str) -> None:
-        # Absolute, so that a background save is not affected by a change of working directory.
-        self.location = str(Path(location).expanduser().absolute())
-
-    def child(self, name: str) -> Storage:
-        child = LocalStorage(self.path(name))
-        child.traffic = self.traffic
-        return child
-
-    def kind(self) -> str | None:
-        with storage_errors("look at", self.location), suppress(FileNotFoundError, NotADirectoryError):
-            return "directory" if stat.S_ISDIR(os.stat(self.location).st_mode) else "file"
-        return None
-
-    def names(self) -> list[str]:
-        with storage_errors("list", self.location), suppress(FileNotFoundError):
-            return sorted(os.listdir(self.location))
-        return []
-
-    def size(self, name: str) -> int | None:
-        with storage_errors("look at", self.path(name)), suppress(FileNotFoundError, NotADirectoryError):
-            return os.stat(self.path(name)).st_size
-        return None
-
-    def open(self, name: str) -> RangeReader:
-        return LocalFile(self.path(name), self.traffic)
-
-    def make(self) -> None:
-        if self.kind() == "file":
-            raise StorageError(f"{self.location} is a file, but a checkpoint is a directory; choose another path")
-        directory = Path(self.location)
-        with storage_errors("create", self.location):
-            missing = [path for path in (directory, *directory.parents) if not path.exists()]
-            directory.mkdir(parents=True, exist_ok=True)
-            for created in missing:
-                sync_directory(created.parent)
-
-    @contextmanager
-    def create(self, name: str, size: int) -> Iterator[Write]:
-        with storage_errors("write", self.path(name)), open(self.path(name), "xb", _WRITE_BUFFER_BYTES) as file:
-            yield _Writer(file).write
-            file.flush()
-            os.fsync(file.fileno())
-        self.traffic.add(1, bytes_written=size)
-
-    def publish(self, name: str, data: bytes, *, replace: bool = True) -> None:
-        draft = f"{name}.{os.urandom(8).hex()}.tmp"
+def _status_if_exists(path: str) -> os.stat_result | None:
+    with storage_errors("look at", path):
         try:
-            with self.create(draft, len(data)) as write:
-                write(data)
-            with storage_errors("write", self.path(name)):
-                sync_directory(self.location)
-                (os.replace if replace else _rename_exclusively)(self.path(draft), self.path(name))
-                sync_directory(self.location)
-        finally:
-            with suppress(OSError):
-                os.unlink(self.path(draft))
-
-    def delete(self, names: list[str]) -> None:
-        for name in names:
-            with storage_errors("remove", self.path(name)), suppress(FileNotFoundError):
-                os.unlink(self.path(name))
-
-    def remove_if_empty(self) -> None:
-        with suppress(OSError):
-            os.rmdir(self.location)
+            return os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
 
-def _rename_exclusively(source: str, target: str) -> None:
+def _link_if_absent(source: str, target: str) -> None:
+    """Gives a file the name `target`, unless that is taken. Unlike a rename, a link never replaces anything."""
     try:
         os.link(source, target)
     except OSError as error:
-        # Without hard links, the best on offer is to look first.
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS) or os.path.lexists(target):
+        if error.errno not in _NO_HARD_LINKS:
             raise
+        # Without hard links, the best on offer is to look first. A rival could still slip in between.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
         os.replace(source, target)

@@ -5,66 +5,104 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 from hyperpar.errors import AlreadyExistsError, DamagedError, HyperparError, NotFoundError, StorageError
 from hyperpar.storage import drivers, retries
-from hyperpar.storage.base import RangeReader, Storage
+from hyperpar.storage.base import RangeReader, Storage, truncated_error
 from hyperpar.storage.threads import map_concurrently
 from hyperpar.storage.urls import hide_secrets
 
 Result = TypeVar("Result")
 
+Fetch = Callable[[int, memoryview], bool]
+"""Makes one attempt to fill a buffer from an offset, and returns whether the file is still the one that was opened."""
+
+DIRECTORY = ""
+"""The name that stands for a storage's directory itself."""
+
+_DENIED_STATUSES = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
 
 class RemoteStorage(Storage):
+    """A directory behind an fsspec driver. A subclass makes every call of the driver inside `request`."""
+
     remote = True
 
     def __init__(self, url: str) -> None:
+        # A missing driver is reported at once, although nothing connects until the first request.
         drivers.driver_class(url)
         self._url = url if url.endswith("://") else url.rstrip("/")
         self.location = hide_secrets(self._url)
-        self._connections: dict[int, tuple[Any, str]] = {}
+        self._connections_by_process: dict[int, drivers.Connection] = {}
 
     def child(self, name: str) -> Storage:
-        child = type(self)(f"{self._url}{name}" if self._url.endswith("/") else f"{self._url}/{name}")
+        separator = "" if self._url.endswith("/") else "/"
+        child = type(self)(self._url + separator + name)
         child.traffic = self.traffic
         return child
 
-    def size(self, name: str) -> int | None:
-        with suppress(NotFoundError):
-            return self.open(name).size
-        return None
-
     def delete(self, names: list[str]) -> None:
-        def remove(name: str) -> None:
-            with suppress(NotFoundError):
-                self.request("remove", name, lambda: self._remove(name))
-
-        map_concurrently(remove, names)
+        map_concurrently(self._delete_if_exists, names)
 
     def request(self, action: str, name: str, attempt: Callable[[], Result]) -> Result:
-        """Calls `attempt` until it succeeds or fails for good. An empty name stands for the directory."""
+        """Makes a request, and repeats it after each failure that may pass.
+
+        Args:
+            action: What the request does, as a verb that can follow "cannot".
+            name: The file that it concerns, or `DIRECTORY`.
+            attempt: Makes the request once.
+
+        Returns:
+            What the successful attempt returned.
+
+        Raises:
+            NotFoundError: The file or its bucket does not exist.
+            AlreadyExistsError: The file exists, and must not.
+            StorageError: The store refused the request, or every attempt failed.
+        """
         failures = 0
         while True:
-            self.traffic.add(1)
+            self.traffic.add(requests=1)
             try:
                 return attempt()
             except HyperparError:
                 raise
             except Exception as error:
                 failures += 1
-                if not retries.is_transient(error) or failures >= self._attempts():
-                    # Not chained: a traceback would print the driver's message, secrets and all.
-                    raise self._failure(action, name, error, failures) from None
+                worth_repeating = retries.is_transient(error) and failures < self._max_attempts()
+                if not worth_repeating:
+                    # The cause is dropped, since a traceback would print the driver's message, secrets and all.
+                    raise self._translate_error(action, name, error, failures) from None
             time.sleep(retries.delay(failures))
 
-    def _failure(self, action: str, name: str, error: Exception, failures: int = 1) -> HyperparError:
-        start = f"cannot {action} {self.path(name) if name else self.location}"
-        reason = hide_secrets(str(getattr(error, "strerror", None) or error) or type(error).__name__, self._url)
-        status = retries.http_reply(error)[0]
+    @abstractmethod
+    def _delete_once(self, name: str) -> None:
+        """Makes one attempt to remove a file."""
+
+    def _max_attempts(self) -> int:
+        return retries.ATTEMPTS
+
+    def _delete_if_exists(self, name: str) -> None:
+        with suppress(NotFoundError):
+            self.request("remove", name, lambda: self._delete_once(name))
+
+    def _refuse_existing(self, name: str) -> None:
+        """Looks before a write that must replace nothing, since not every store can make the write conditional."""
+        if self.size(name) is not None:
+            raise self._translate_error("write", name, FileExistsError())
+
+    def _translate_error(self, action: str, name: str, error: Exception, failures: int = 1) -> HyperparError:
+        """Makes hyperpar's error from a driver's, with the URL's secrets hidden."""
+        location = self.location if name == DIRECTORY else self.path(name)
+        start = f"cannot {action} {location}"
+        message = str(getattr(error, "strerror", None) or error)
+        reason = hide_secrets(message or type(error).__name__, self._url)
+
         if retries.is_transient(error):
             return StorageError(f"{start} (attempts: {failures}): {reason}. Check the endpoint and the network")
-        if isinstance(error, PermissionError) or status in (401, 403):
+        if isinstance(error, PermissionError) or retries.http_reply(error).status in _DENIED_STATUSES:
             return StorageError(f"{start}: {reason}. Check the credentials and what they allow")
         if isinstance(error, FileNotFoundError):
             return NotFoundError(f"{start}: it does not exist ({reason})")
@@ -72,54 +110,55 @@ class RemoteStorage(Storage):
             return AlreadyExistsError(f"{start}: it already exists")
         return StorageError(f"{start}: {reason}")
 
-    def _not_a_directory(self) -> StorageError:
-        return StorageError(f"{self.location} is a file, but a checkpoint is a directory; choose another path")
-
     @property
     def _driver(self) -> Any:
-        return self._connection()[0]
+        return self._connection().driver
 
-    def _inside(self, name: str) -> str:
-        """A file's path as the driver spells it."""
-        root = self._connection()[1]
-        return f"{root.rstrip('/')}/{name}" if name else root
-
-    def _connection(self) -> tuple[Any, str]:
-        if (process := os.getpid()) not in self._connections:
+    def _connection(self) -> drivers.Connection:
+        """This process's connection, made on first use. A forked child cannot use its parent's."""
+        process_id = os.getpid()
+        if process_id not in self._connections_by_process:
             try:
-                self._connections[process] = drivers.connect(self._url)
+                self._connections_by_process[process_id] = drivers.connect(self._url)
             except Exception as error:
-                raise self._failure("open", "", error) from None
-        return self._connections[process]
-
-    def _attempts(self) -> int:
-        return retries.ATTEMPTS
-
-    @abstractmethod
-    def _remove(self, name: str) -> object: ...
+                raise self._translate_error("open", DIRECTORY, error) from None
+        return self._connections_by_process[process_id]
 
 
 class RemoteFile(RangeReader):
-    """`fetch` fills a buffer from an offset in one attempt, and says whether the object is still the one opened."""
+    """A file that is read with a request for each range.
+
+    Args:
+        storage: The directory that holds the file.
+        name: The file's name.
+        size: Its length when it was opened.
+        fetch: Reads one range.
+    """
 
     remote = True
 
-    def __init__(self, storage: RemoteStorage, name: str, size: int, fetch: Callable[[int, memoryview], bool]) -> None:
-        self.path, self.size = storage.path(name), size
-        self._storage, self._name, self._fetch = storage, name, fetch
+    def __init__(self, storage: RemoteStorage, name: str, size: int, fetch: Fetch) -> None:
+        self.path = storage.path(name)
+        self.size = size
+        self._storage = storage
+        self._name = name
+        self._fetch = fetch
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if offset + len(buffer) > self.size:
-            raise DamagedError(f"{self.path} is truncated: it ends at byte {self.size}, before its data does")
-        if not buffer:
+            raise truncated_error(self.path, self.size)
+        if len(buffer) == 0:
             return
-        with suppress(NotFoundError):
-            if self._storage.request("read", self._name, lambda: self._fetch(offset, buffer)):
-                self._storage.traffic.add(0, len(buffer))
-                return
-        raise DamagedError(f"{self.path} was replaced, truncated or removed while it was being read")
+        try:
+            is_same_file = self._storage.request("read", self._name, lambda: self._fetch(offset, buffer))
+        except NotFoundError:
+            is_same_file = False
+        if not is_same_file:
+            raise DamagedError(f"{self.path} was replaced, truncated or removed while it was being read")
+        self._storage.traffic.add(bytes_read=len(buffer))
 
 
 def check_length(received: int, expected: int) -> None:
+    """Raises an error that counts as transient, if a reply does not have the number of bytes asked for."""
     if received != expected:
         raise ConnectionError(f"expected {expected} bytes in the reply, found {received}")

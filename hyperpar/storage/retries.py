@@ -1,16 +1,19 @@
-"""Which failures of a remote store are worth another attempt, and how long to wait for it."""
+"""Which failures of a remote store are worth another attempt, and how long to wait before it."""
 
 import random
-from collections.abc import Iterator
+from http import HTTPStatus
+from typing import NamedTuple
 
 ATTEMPTS = 6
 FIRST_DELAY_SECONDS = 0.25
-NOT_IMPLEMENTED = 501
-_BUSY_STATUSES = (408, 429)
-# S3 gives these a 4xx status, although the same request may succeed.
+
+_BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+# S3 gives these codes a 4xx status, although the same request may succeed later.
 _TRANSIENT_CODES = {"RequestTimeout", "ConditionalRequestConflict", "BadDigest", "XAmzContentSHA256Mismatch"}
-# By name, because the libraries that define them are optional: builtins, asyncio, botocore and aiohttp.
-_TRANSIENT_CLASSES = {
+# S3 can begin a reply with a successful status, and end it with one of these codes.
+_LATE_TRANSIENT_CODES = {"InternalError", "SlowDown"}
+# These are errors of Python, asyncio, botocore and aiohttp. They go by name, since some of those may not be installed.
+_NETWORK_ERROR_CLASSES = {
     "ConnectionError",
     "TimeoutError",
     "HTTPClientError",
@@ -19,35 +22,64 @@ _TRANSIENT_CLASSES = {
     "ClientConnectionError",
     "ClientPayloadError",
 }
-_jitter = random.SystemRandom()  # differs between forked ranks, and leaves the training run's generator alone
+# This generator differs between forked ranks, and does not disturb the one that the training script may have seeded.
+_jitter = random.SystemRandom()
+
+
+class HttpReply(NamedTuple):
+    """What a server said when a request failed."""
+
+    status: int = 0
+    """The HTTP status, or 0 if the server did not answer."""
+    code: str = ""
+    """S3's name for the error, if it gave one."""
 
 
 def delay(failures: int) -> float:
-    return FIRST_DELAY_SECONDS * 2.0 ** (failures - 1) * _jitter.uniform(0.5, 1)
+    """How many seconds to wait after so many failures. It doubles each time, and is random so that ranks spread out."""
+    longest = FIRST_DELAY_SECONDS * 2.0 ** (failures - 1)
+    return longest * _jitter.uniform(0.5, 1)
 
 
 def is_transient(error: BaseException) -> bool:
-    # Before the status: aiohttp labels a reply that was cut short with a 400 of its own.
-    if any(kind.__name__ in _TRANSIENT_CLASSES for cause in _causes(error) for kind in type(cause).__mro__):
+    """Whether the request that a driver failed with `error` might succeed if it were repeated."""
+    # This comes before the status, because aiohttp labels a reply that was cut short with a 400 of its own.
+    if _is_network_error(error):
         return True
-    status, code = http_reply(error)
-    if status >= 400:
-        return (status >= 500 and status != NOT_IMPLEMENTED) or status in _BUSY_STATUSES or code in _TRANSIENT_CODES
-    return code in ("InternalError", "SlowDown")  # S3 can begin a successful reply and end it with an error
+    reply = http_reply(error)
+    if reply.status < HTTPStatus.BAD_REQUEST:
+        return reply.code in _LATE_TRANSIENT_CODES
+    server_failed = reply.status >= HTTPStatus.INTERNAL_SERVER_ERROR and reply.status != HTTPStatus.NOT_IMPLEMENTED
+    return server_failed or reply.status in _BUSY_STATUSES or reply.code in _TRANSIENT_CODES
 
 
-def http_reply(error: BaseException) -> tuple[int, str]:
-    """The status and S3 error code behind a driver's exception; 0 and nothing if the server did not answer."""
-    for cause in _causes(error):
-        if isinstance(reply := getattr(cause, "response", None), dict):
-            return reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), reply.get("Error", {}).get("Code", "")
+def http_reply(error: BaseException) -> HttpReply:
+    """Finds the server's reply behind a driver's exception."""
+    for candidate in _error_and_cause(error):
+        # botocore keeps the whole reply as a dict.
+        response = getattr(candidate, "response", None)
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            code = response.get("Error", {}).get("Code", "")
+            return HttpReply(status, code)
+        # Other clients keep only the status, under various names.
         for attribute in ("status", "status_code", "code"):
-            if isinstance(status := getattr(cause, attribute, None), int):
-                return status, ""
-    return 0, ""
+            status = getattr(candidate, attribute, None)
+            if isinstance(status, int):
+                return HttpReply(status)
+    return HttpReply()
 
 
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    yield error
-    if error.__cause__ is not None:
-        yield error.__cause__
+def _is_network_error(error: BaseException) -> bool:
+    for candidate in _error_and_cause(error):
+        class_names = {error_class.__name__ for error_class in type(candidate).__mro__}
+        if class_names & _NETWORK_ERROR_CLASSES:
+            return True
+    return False
+
+
+def _error_and_cause(error: BaseException) -> list[BaseException]:
+    """A driver often wraps its HTTP client's exception in an `OSError`."""
+    if error.__cause__ is None:
+        return [error]
+    return [error, error.__cause__]

@@ -1,194 +1,281 @@
-"""S3 and the stores that speak its protocol, through s3fs's client but none of its caches."""
+"""S3 and the stores that speak its protocol, through s3fs's client but none of its caches.
+
+Each object that is written here carries a *mark*: a random value in its metadata. When a reply is lost and the write is
+repeated, the mark tells this writer's own object from a rival's.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from http import HTTPStatus
 from io import BytesIO
 from typing import Any
 
 from fsspec.asyn import sync
 
 from hyperpar.errors import HyperparError, InvalidValueError, NotFoundError
-from hyperpar.storage.base import RangeReader, Write
-from hyperpar.storage.remote import RemoteFile, RemoteStorage, check_length
-from hyperpar.storage.retries import NOT_IMPLEMENTED, http_reply
+from hyperpar.storage.base import RangeReader, Write, not_a_directory_error
+from hyperpar.storage.remote import DIRECTORY, RemoteFile, RemoteStorage, check_length
+from hyperpar.storage.retries import http_reply
 from hyperpar.storage.upload import PartWriter, part_bytes
 from hyperpar.storage.urls import has_user, hide_secrets
 
-_WRITER_FIELD = "hyperpar-write"
-_PRECONDITION_FAILED, _BAD_RANGE = 412, 416
-_CHUNK_BYTES = 1 << 20
-# The driver's time-outs do not cover a server that stops taking a request's body.
-_DEADLINE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 120, 100_000
+_MARK_FIELD = "hyperpar-write"
+_CHANGED_STATUSES = (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
+_RECEIVE_BYTES = 1 << 20
+# Each request has a deadline of its own, because the driver's time-outs miss a server that stops taking the body.
+_DEADLINE_SECONDS = 120
+_SLOWEST_BYTES_PER_SECOND = 100_000
+
+_Fields = dict[str, Any]
+"""The fields of a request or a reply, under botocore's names for them."""
 
 
 class S3Storage(RemoteStorage):
+    """The objects in one bucket whose keys have one prefix."""
+
     def __init__(self, url: str) -> None:
-        self._bucket, _, key = url.partition("://")[2].partition("/")
-        if not self._bucket or has_user(url):
+        bucket, _, key = url.partition("://")[2].partition("/")
+        if not bucket or has_user(url):
             raise InvalidValueError(
                 f"expected s3://bucket/directory, found {hide_secrets(url)}; "
                 "give credentials in the AWS variables or files, or in fsspec's configuration"
             )
         super().__init__(url)
-        self._prefix = "".join(f"{step}/" for step in key.split("/") if step)
+        self._bucket = bucket
+        # The prefix ends in a slash, unless it is the whole bucket's, which is empty.
+        self._prefix = "".join(f"{folder}/" for folder in key.split("/") if folder)
 
     def kind(self) -> str | None:
-        with suppress(NotFoundError):
+        try:
             return self._kind_in_bucket()
-        return None
+        except NotFoundError:
+            return None
 
     def names(self) -> list[str]:
-        keys: set[str] = set()
-        position: dict[str, str] = {}
-        with suppress(NotFoundError):
-            while True:
-                page = self._list(**position)
-                keys.update(entry["Key"] for entry in page.get("Contents", ()))
-                keys.update(entry["Prefix"] for entry in page.get("CommonPrefixes", ()))
-                if not page.get("IsTruncated"):
-                    return sorted({key[len(self._prefix) :].rstrip("/") for key in keys} - {""})
-                position = {"ContinuationToken": page["NextContinuationToken"]}
-        return []
+        try:
+            keys = self._list_keys()
+        except NotFoundError:
+            return []
+        names = {key[len(self._prefix) :].rstrip("/") for key in keys}
+        # Some stores and consoles keep an empty object for the directory itself.
+        names.discard(DIRECTORY)
+        return sorted(names)
 
     def open(self, name: str) -> RangeReader:
-        opened = self.request("open", name, lambda: self._call("head_object", name))
-        size, version = opened["ContentLength"], opened.get("ETag")
-
-        def fetch(offset: int, buffer: memoryview) -> bool:
-            span = f"{offset}-{offset + len(buffer) - 1}"
-            try:
-                reply = self._call("get_object", name, Range=f"bytes={span}", **{"IfMatch": version} if version else {})
-            except OSError as error:
-                if http_reply(error)[0] in (_PRECONDITION_FAILED, _BAD_RANGE):
-                    return False
-                raise
-            # A store may ignore the condition or the range.
-            sent = reply.get("ContentRange") or f"bytes 0-{reply['ContentLength'] - 1}/{reply['ContentLength']}"
-            same = reply.get("ETag") == version and sent.endswith(f"/{size}")
-            usable = same and sent == f"bytes {span}/{size}"
-            sync(self._driver.loop, _receive, reply["Body"], buffer if usable else None, timeout=_deadline(len(buffer)))
-            if same and not usable:
-                raise OSError(f"asked for bytes {span}, the store sent {sent}")
-            return same
-
-        return RemoteFile(self, name, size, fetch)
+        head = self.request("open", name, lambda: self._call("head_object", Key=self._key(name)))
+        size = head["ContentLength"]
+        return RemoteFile(self, name, size, partial(self._fetch, name, size, head.get("ETag")))
 
     def make(self) -> None:
-        """Directories are implied by their files, and buckets are never created."""
+        """Directories are implied by their files. A bucket is never created, so a missing one is an error."""
         if self._kind_in_bucket() == "file":
-            raise self._not_a_directory()
+            raise not_a_directory_error(self.location)
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[Write]:
-        if size <= part_bytes(size):
+        fits_in_one_part = size <= part_bytes(size)
+        if fits_in_one_part:
             with BytesIO() as buffer:
                 yield buffer.write
-                self._put(name, buffer.getvalue(), exclusive=True)
-            return
-        mark = self._new_mark()
-        upload = self.request("write", name, lambda: self._call("create_multipart_upload", name, Metadata=mark))
-
-        def send(number: int, data: bytes) -> dict[str, Any]:
-            part = {"UploadId": upload["UploadId"], "PartNumber": number, "Body": data}
-            reply = self.request("write", name, lambda: self._call("upload_part", name, **part))
-            self.traffic.add(0, bytes_written=len(data))
-            declared = f"Checksum{upload.get('ChecksumAlgorithm')}"
-            return {"PartNumber": number} | {field: reply[field] for field in ("ETag", declared) if field in reply}
-
-        writer = PartWriter(size, send)
-        try:
-            yield writer.write
-            parts = {"UploadId": upload["UploadId"], "MultipartUpload": {"Parts": writer.finish()}}
-            self._finish("complete_multipart_upload", name, mark, parts, exclusive=True)
-        except BaseException:
-            writer.stop()
-            with suppress(HyperparError):
-                self.request(
-                    "abort", name, lambda: self._call("abort_multipart_upload", name, UploadId=upload["UploadId"])
-                )
-            raise
+                self._put(name, buffer.getvalue(), replace=False)
+        else:
+            with self._upload_in_parts(name, size) as write:
+                yield write
 
     def publish(self, name: str, data: bytes, *, replace: bool = True) -> None:
-        if not replace and self.size(name) is not None:  # for the stores that have no conditional writes
-            raise self._failure("write", name, FileExistsError())
-        self._put(name, data, exclusive=not replace)
+        if not replace:
+            self._refuse_existing(name)
+        self._put(name, data, replace=replace)
 
     def remove_if_empty(self) -> None:
-        """Removes the marker that some stores and consoles keep for a directory."""
+        """Removes the empty object that some stores and consoles keep for a directory."""
+        is_whole_bucket = not self._prefix
         with suppress(HyperparError):
-            if self._prefix and not self.names():
-                self.delete([""])
+            if not is_whole_bucket and not self.names():
+                self.delete([DIRECTORY])
 
-    def _put(self, name: str, data: bytes, exclusive: bool) -> None:
-        mark = self._new_mark()
-        self._finish("put_object", name, mark, {"Body": data, "Metadata": mark}, exclusive)
-        self.traffic.add(0, bytes_written=len(data))
+    def _delete_once(self, name: str) -> None:
+        self._call("delete_object", Key=self._key(name))
 
-    def _finish(self, method: str, name: str, mark: dict[str, str], fields: dict[str, Any], exclusive: bool) -> None:
-        """Makes an object appear. Its mark tells an earlier attempt, whose reply was lost, from another writer's."""
+    def _key(self, name: str) -> str:
+        return self._prefix + name
 
-        def write() -> None:
-            try:
-                self._call(method, name, **fields, **{"IfNoneMatch": "*"} if exclusive else {})
-            except OSError as error:
-                if not exclusive or http_reply(error)[0] != NOT_IMPLEMENTED:
-                    raise
-                self._call(method, name, **fields)
+    def _call(self, method: str, **fields: Any) -> Any:
+        """Makes one attempt at one of botocore's methods, on this bucket."""
+        timeout = _deadline_seconds(len(fields.get("Body", b"")))
+        return self._driver.call_s3(method, Bucket=self._bucket, timeout=timeout, **fields)
 
-        def attempt() -> None:
-            try:
-                write()
-            except OSError as error:
-                status, code = http_reply(error)
-                if status != _PRECONDITION_FAILED and code != "NoSuchUpload":
-                    raise
-                self.traffic.add(1)
-                found = {field.lower(): value for field, value in self._call("head_object", name)["Metadata"].items()}
-                if found.get(_WRITER_FIELD) != mark[_WRITER_FIELD]:
-                    raise FileExistsError from None
-
-        self.request("write", name, attempt)
-
-    def _new_mark(self) -> dict[str, str]:
-        return {**self._driver.s3_additional_kwargs.get("Metadata", {}), _WRITER_FIELD: os.urandom(16).hex()}
+    # Listing
 
     def _kind_in_bucket(self) -> str | None:
-        page = self._list(MaxKeys=1)
-        if not self._prefix or page.get("Contents") or page.get("CommonPrefixes"):
+        """The same as `kind`, but raises `NotFoundError` if the bucket does not exist."""
+        page = self._list_page(MaxKeys=1)
+        is_whole_bucket = not self._prefix
+        if is_whole_bucket or page.get("Contents") or page.get("CommonPrefixes"):
             return "directory"
-        with suppress(NotFoundError):
-            found = self.request("look at", "", lambda: self._call("head_object", None, Key=self._prefix[:-1]))
-            return "directory" if "directory" in found.get("ContentType", "") else "file"
+        key = self._prefix.removesuffix("/")
+        try:
+            head = self.request("look at", DIRECTORY, lambda: self._call("head_object", Key=key))
+        except NotFoundError:
+            return None
+        # Some stores show an empty directory as an object with a content type of its own.
+        return "directory" if "directory" in head.get("ContentType", "") else "file"
+
+    def _list_keys(self) -> list[str]:
+        """The keys of the objects directly inside the directory, and the prefixes of the directories there."""
+        keys: list[str] = []
+        page = self._list_page()
+        while True:
+            keys.extend(entry["Key"] for entry in page.get("Contents", ()))
+            keys.extend(entry["Prefix"] for entry in page.get("CommonPrefixes", ()))
+            if not page.get("IsTruncated"):
+                return keys
+            page = self._list_page(ContinuationToken=page["NextContinuationToken"])
+
+    def _list_page(self, **fields: Any) -> Any:
+        list_once = partial(self._call, "list_objects_v2", Prefix=self._prefix, Delimiter="/", **fields)
+        return self.request("list", DIRECTORY, list_once)
+
+    # Reading
+
+    def _fetch(self, name: str, size: int, etag: str | None, offset: int, buffer: memoryview) -> bool:
+        """Reads a range of the object that had `size` and `etag` when it was opened, or returns false if it is gone."""
+        wanted_range = f"{offset}-{offset + len(buffer) - 1}"
+        fields = {"Key": self._key(name), "Range": f"bytes={wanted_range}"}
+        if etag:
+            fields["IfMatch"] = etag
+        try:
+            reply = self._call("get_object", **fields)
+        except OSError as error:
+            if http_reply(error).status in _CHANGED_STATUSES:
+                return False
+            raise
+
+        # A store may ignore the condition or the range, so the reply is checked for both.
+        sent_range = _content_range(reply)
+        is_same_object = reply.get("ETag") == etag and sent_range.endswith(f"/{size}")
+        if is_same_object and sent_range == f"bytes {wanted_range}/{size}":
+            sync(self._driver.loop, _receive, reply["Body"], buffer, timeout=_deadline_seconds(len(buffer)))
+            return True
+        sync(self._driver.loop, _discard, reply["Body"], timeout=_DEADLINE_SECONDS)
+        if is_same_object:
+            raise OSError(f"asked for bytes {wanted_range}, the store sent {sent_range}")
+        return False
+
+    # Writing
+
+    def _put(self, name: str, data: bytes, *, replace: bool) -> None:
+        """Writes a whole object in one request."""
+        mark = _new_mark()
+        fields = {"Body": data, "Metadata": self._metadata(mark)}
+        self._make_visible("put_object", name, fields, mark, replace=replace)
+        self.traffic.add(bytes_written=len(data))
+
+    @contextmanager
+    def _upload_in_parts(self, name: str, size: int) -> Iterator[Write]:
+        key = self._key(name)
+        mark = _new_mark()
+        start_upload = partial(self._call, "create_multipart_upload", Key=key, Metadata=self._metadata(mark))
+        upload = self.request("write", name, start_upload)
+        writer = PartWriter(size, partial(self._send_part, name, upload))
+        try:
+            yield writer.write
+            receipts = writer.finish()
+            fields = {"UploadId": upload["UploadId"], "MultipartUpload": {"Parts": receipts}}
+            self._make_visible("complete_multipart_upload", name, fields, mark, replace=False)
+        except BaseException:
+            writer.stop()
+            abort_upload = partial(self._call, "abort_multipart_upload", Key=key, UploadId=upload["UploadId"])
+            with suppress(HyperparError):
+                self.request("abort", name, abort_upload)
+            raise
+
+    def _send_part(self, name: str, upload: _Fields, number: int, data: bytes) -> _Fields:
+        """Uploads one part, and returns what the request that completes the upload must say about it."""
+        fields = {"Key": self._key(name), "UploadId": upload["UploadId"], "PartNumber": number, "Body": data}
+        reply = self.request("write", name, lambda: self._call("upload_part", **fields))
+        self.traffic.add(bytes_written=len(data))
+        receipt = {"PartNumber": number}
+        # If the store chose a checksum for the upload, it wants each part's again at the end.
+        checksum_field = f"Checksum{upload.get('ChecksumAlgorithm')}"
+        for field in ("ETag", checksum_field):
+            if field in reply:
+                receipt[field] = reply[field]
+        return receipt
+
+    def _make_visible(self, method: str, name: str, fields: _Fields, mark: str, *, replace: bool) -> None:
+        """Makes the request by which an object appears: a put, or the completion of an upload."""
+        key = self._key(name)
+        call = self._call if replace else self._call_if_absent
+
+        def write_once() -> None:
+            try:
+                call(method, Key=key, **fields)
+            except OSError as error:
+                # Both failures are what an earlier attempt would cause, if it succeeded and its reply was lost.
+                reply = http_reply(error)
+                may_exist = reply.status == HTTPStatus.PRECONDITION_FAILED or reply.code == "NoSuchUpload"
+                if not may_exist:
+                    raise
+                if self._read_mark(key) != mark:
+                    raise FileExistsError from None
+
+        self.request("write", name, write_once)
+
+    def _call_if_absent(self, method: str, **fields: Any) -> Any:
+        """Writes only if the key is free. On a store without conditional writes, it writes regardless."""
+        try:
+            return self._call(method, IfNoneMatch="*", **fields)
+        except OSError as error:
+            if http_reply(error).status != HTTPStatus.NOT_IMPLEMENTED:
+                raise
+            return self._call(method, **fields)
+
+    def _metadata(self, mark: str) -> dict[str, str]:
+        """The metadata for a new object: whatever the user has configured, and the mark."""
+        configured = self._driver.s3_additional_kwargs.get("Metadata", {})
+        return {**configured, _MARK_FIELD: mark}
+
+    def _read_mark(self, key: str) -> str | None:
+        self.traffic.add(requests=1)
+        metadata: dict[str, str] = self._call("head_object", Key=key)["Metadata"]
+        for field, value in metadata.items():
+            # Stores differ in how they capitalise the names.
+            if field.lower() == _MARK_FIELD:
+                return value
         return None
 
-    def _list(self, **fields: Any) -> Any:
-        fields |= {"Prefix": self._prefix, "Delimiter": "/"}
-        return self.request("list", "", lambda: self._call("list_objects_v2", None, **fields))
 
-    def _remove(self, name: str) -> object:
-        return self._call("delete_object", name)
-
-    def _call(self, method: str, name: str | None, **fields: Any) -> Any:
-        if name is not None:
-            fields["Key"] = self._prefix + name
-        return self._driver.call_s3(
-            method, Bucket=self._bucket, timeout=_deadline(len(fields.get("Body", b""))), **fields
-        )
+def _new_mark() -> str:
+    return os.urandom(16).hex()
 
 
-def _deadline(nbytes: int) -> float:
+def _deadline_seconds(nbytes: int) -> float:
     return _DEADLINE_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND
 
 
-async def _receive(body: Any, buffer: memoryview | None) -> None:
-    """Fills `buffer`, or with none drops the reply."""
+def _content_range(reply: _Fields) -> str:
+    """Which bytes a reply holds, as in `bytes 0-9/100`. A reply that does not say holds the whole object."""
+    if reply.get("ContentRange"):
+        return str(reply["ContentRange"])
+    length = reply["ContentLength"]
+    return f"bytes 0-{length - 1}/{length}"
+
+
+async def _receive(body: Any, buffer: memoryview) -> None:
+    """Fills `buffer` with the body of a reply."""
     try:
-        if buffer is not None:
-            received = 0
-            while chunk := await body.read(_CHUNK_BYTES):
-                buffer[received : received + len(chunk)] = chunk
-                received += len(chunk)
-            check_length(received, len(buffer))
+        received = 0
+        while data := await body.read(_RECEIVE_BYTES):
+            buffer[received : received + len(data)] = data
+            received += len(data)
+        check_length(received, len(buffer))
     finally:
         body.close()
+
+
+async def _discard(body: Any) -> None:
+    """Drops the body of a reply. This is a coroutine because only the driver's loop may touch its connections."""
+    body.close()

@@ -1,4 +1,8 @@
-"""Threads for transfers. The standard executor will not do: it refuses work once the interpreter starts to exit."""
+"""Threads for transfers.
+
+The standard executor will not do. It refuses work once the interpreter starts to exit, and a save in the background
+must be able to finish then.
+"""
 
 import threading
 from collections import deque
@@ -8,55 +12,83 @@ from functools import partial
 from typing import Any, TypeVar
 
 MAX_REQUESTS = 16
+"""How many requests one transfer has in flight at most."""
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class Transfers(ThreadPoolExecutor):
-    """Starts work in order, on threads that end when it runs out. A subclass because asyncio accepts nothing else."""
+    """Starts calls in the order submitted, on threads that end when no call is waiting. It needs no shutting down.
+
+    It uses nothing of its base class, which it has only because asyncio accepts no other as a default executor.
+
+    Args:
+        limit: How many calls may run at once.
+    """
 
     def __init__(self, limit: int = MAX_REQUESTS) -> None:
         super().__init__(limit)
-        self._free, self._guard = limit, threading.Lock()
+        self._lock = threading.Lock()
+        self._spare_threads = limit
         self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
 
     def submit(self, function: Callable[..., Result], /, *arguments: Any, **options: Any) -> Future[Result]:
+        """Queues a call, and returns the future of its result."""
         future: Future[Result] = Future()
-        with self._guard:
-            self._waiting.append((future, partial(function, *arguments, **options)))
-            if not self._free:
+        call = partial(function, *arguments, **options)
+        with self._lock:
+            self._waiting.append((future, call))
+            if self._spare_threads == 0:
                 return future
-            self._free -= 1
+            self._spare_threads -= 1
         try:
-            threading.Thread(target=self._work, name="hyperpar-transfer", daemon=True).start()
-        except RuntimeError:  # some Pythons start no thread during exit
-            self._work()
+            threading.Thread(target=self._run_waiting_calls, name="hyperpar-transfer", daemon=True).start()
+        except RuntimeError:
+            # Some versions of Python start no thread while they exit, so this thread does the work.
+            self._run_waiting_calls()
         return future
 
-    def _work(self) -> None:
+    def _run_waiting_calls(self) -> None:
         while True:
-            with self._guard:
+            with self._lock:
                 if not self._waiting:
-                    self._free += 1
+                    self._spare_threads += 1
                     return
                 future, call = self._waiting.popleft()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(call())
-                except BaseException as error:
-                    future.set_exception(error)
+            was_cancelled = not future.set_running_or_notify_cancel()
+            if was_cancelled:
+                continue
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
 
 
-def settle(futures: Iterable[Future[Any]]) -> None:
-    """Cancels what has not started, and waits for the rest."""
-    wait([future for future in futures if not future.cancel()])
+def cancel_or_wait(futures: Iterable[Future[Any]]) -> None:
+    """Cancels the calls that have not started, and waits for the rest to end."""
+    started = []
+    for future in futures:
+        if not future.cancel():
+            started.append(future)
+    wait(started)
 
 
 def map_concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """The first failure cancels the calls that have not started."""
+    """Calls a function on each item, several at once.
+
+    If a call fails, its error is raised once those that have started have ended. The others are cancelled.
+
+    Args:
+        function: What to call.
+        items: The argument of each call.
+
+    Returns:
+        The results, in the order of the items.
+    """
     transfers = Transfers()
     futures = [transfers.submit(function, item) for item in items]
     try:
         return [future.result() for future in futures]
     finally:
-        settle(futures)
+        cancel_or_wait(futures)

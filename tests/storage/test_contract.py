@@ -1,5 +1,7 @@
 """What every storage promises, and how locations are understood."""
 
+import errno
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -14,7 +16,7 @@ from hyperpar.storage import open_storage
 from hyperpar.storage.upload import part_bytes
 
 
-@pytest.fixture(params=["tmp_path", "memory_url", "s3_url"])
+@pytest.fixture(params=["tmp_path", "memory_url", "s3_url", "vault_url"])
 def storage(request):
     storage = open_storage(f"{request.getfixturevalue(request.param)}/run 1+é%20")
     assert (storage.kind(), storage.names(), storage.size("a")) == (None, [], None)
@@ -59,10 +61,11 @@ def test_a_written_buffer_may_be_reused_at_once(storage):
     assert np.array_equal(
         np.frombuffer(file.read(0, file.size), np.uint8), np.arange(count, dtype="u1").repeat(buffer.size)
     )
-    assert storage.traffic.totals()[1:] == (file.size, file.size)
+    if not storage.location.startswith("vault://"):  # A plugin need not count its traffic.
+        assert storage.traffic.totals()[1:] == (file.size, file.size)
 
 
-@pytest.mark.parametrize("storage", ["memory_url", "s3_url"], indirect=True)
+@pytest.mark.parametrize("storage", ["memory_url", "s3_url", "vault_url"], indirect=True)
 @pytest.mark.parametrize("later", [b"other", b"o", None])
 def test_an_object_that_changes_while_open_is_an_error(storage, later):
     storage.publish("a", b"first")
@@ -70,6 +73,18 @@ def test_an_object_that_changes_while_open_is_an_error(storage, later):
     storage.delete(["a"]) if later is None else storage.publish("a", later)
     with pytest.raises(DamagedError, match="while it was being read"):
         file.read(2, 2)
+
+
+def test_a_file_system_without_hard_links_still_refuses_to_replace(tmp_path, monkeypatch):
+    def refuse_link(source, target):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr(os, "link", refuse_link)
+    storage = open_storage(tmp_path)
+    storage.publish("a", b"first", replace=False)
+    with pytest.raises(AlreadyExistsError):
+        storage.publish("a", b"other", replace=False)
+    assert (storage.names(), storage.open("a").read(0, 5)) == (["a"], b"first")
 
 
 def test_parts_grow_with_the_file():

@@ -2,12 +2,14 @@
 
 import os
 from itertools import accumulate
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from hyperpar.errors import DamagedError
 from hyperpar.storage import open_storage
+from hyperpar.storage.base import read_scattered
 from hyperpar.storage.prefetch import Prefetch, PrefetchedFile, Span
 
 DATA = np.random.default_rng(0).bytes(6 << 20)
@@ -73,3 +75,11 @@ def test_a_prefetched_read_is_not_fetched_again(memory_url, announced):
     PrefetchedFile(file, prefetch).read_scattered(START, buffers)
     assert b"".join(buffers) == DATA[START : START + 60]
     assert storage.traffic.totals().bytes_read == 60
+
+
+def test_a_plugins_file_need_not_have_the_method(tmp_path):
+    local = stored(tmp_path).open("a")
+    file = SimpleNamespace(path=local.path, size=local.size, remote=False, read=local.read, read_into=local.read_into)
+    buffers = empty_buffers([10, 20])
+    read_scattered(file, START, buffers)
+    assert b"".join(buffers) == DATA[START : START + 30]
