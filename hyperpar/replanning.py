@@ -8,35 +8,53 @@ from typing import Any
 
 from hyperpar import planner
 from hyperpar.errors import InvalidValueError, MismatchError, PlatformError
-from hyperpar.platform import Platform, ProcessGroups, get_platform, init
+from hyperpar.platform import Launch, Platform, ProcessGroups, get_platform, init
 from hyperpar.platform.launchers import detect_launch
 from hyperpar.platform.narrowing import announce, narrowed
 
+# Fewer ranks have less memory, so once this many world sizes have had layouts and none has fitted, the search ends.
 _MAX_SIZES_THAT_DO_NOT_FIT = 16
 _log = logging.getLogger("hyperpar")
 
 
 @dataclass(frozen=True)
 class Job:
-    """This rank's part in the chosen plan."""
+    """This rank's part in the plan that `replan` has chosen.
+
+    Attributes:
+        platform: The platform, which has joined the job.
+        plan: The chosen layout, with its estimated time and memory.
+        groups: The process groups of that layout, with the axes `pp`, `dp`, `cp` and `tp`.
+    """
 
     platform: Platform
     plan: planner.Estimate
     groups: ProcessGroups
-    """With the axes `pp`, `dp`, `cp` and `tp`."""
 
     @property
     def run(self) -> planner.Run:
+        """The degrees of parallelism and the batch sizes, which the script applies."""
         return self.plan.run
 
     def micro_batches(self, step: int) -> list[range]:
-        """This rank's examples for a step, counted from 0. Every layout gives a step the same examples in all."""
+        """Tells which examples this rank trains on in a step. Every layout gives a step the same examples in all.
+
+        Args:
+            step: The step, counted from 0.
+
+        Returns:
+            The numbers of the examples in each of this rank's micro-batches.
+        """
         run = self.run
         replica = self.groups.config.coordinates(self.platform.get_rank())["dp"]
-        starts = (
-            step * run.global_batch + (turn * run.dp + replica) * run.micro_batch for turn in range(run.micro_batches)
-        )
-        return [range(start, start + run.micro_batch) for start in starts]
+        first_of_step = step * run.global_batch
+        batches = []
+        for turn in range(run.micro_batches):
+            # The step's micro-batches are dealt out to the replicas in turn.
+            position = turn * run.dp + replica
+            first = first_of_step + position * run.micro_batch
+            batches.append(range(first, first + run.micro_batch))
+        return batches
 
 
 def replan(
@@ -50,48 +68,101 @@ def replan(
     fixed: Mapping[str, Any] | None = None,
     timeout: float = 1800.0,
 ) -> Job:
-    """Plans for as many ranks as a layout can use, joins the job with those, and builds their groups.
+    """Plans for as many ranks as a layout can use, joins the job with those, and builds their groups. Collective.
 
-    Call it in place of `init`, with one device for each rank. A rank that is left over exits with status 0, and is
-    started again at the next restart.
+    Call it in place of `init`, with one device for each rank.
 
     Args:
+        platform: The platform to start, or its name.
         model: A config's path, a `planner.Model`, or a live model.
+        hardware: The hardware to plan for, or its name in the planner's catalog.
+        global_batch: The number of examples in a step, over all ranks.
+        seq_len: The number of tokens in an example.
         kinds: The kinds of parallelism that the script supports, as for `planner.plan`.
-        fixed: Likewise, such as `{"micro_batch": 2}`.
+        fixed: Settings that the planner may not choose, such as `{"micro_batch": 2}`.
+        timeout: Seconds to wait for the other ranks, now and in later collectives.
+
+    Returns:
+        This rank's part in the chosen plan.
+
+    Raises:
+        InvalidValueError: If no layout fits on this many ranks, or on fewer.
+        PlatformError: If some ranks are left over, but the job already counts on them.
+        MismatchError: If the ranks choose different plans.
+        SystemExit: With status 0, on a rank that is left over. It is started again at the next restart.
+
+    Example:
+        >>> import json, pathlib
+        >>> config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 100}
+        >>> _ = pathlib.Path("config.json").write_text(json.dumps(config))
+        >>> fixed = {"micro_batch": 2}
+        >>> job = replan("numpy", "config.json", hardware="CPU", global_batch=4, seq_len=16, fixed=fixed)
+        >>> job.micro_batches(step=1)
+        [range(4, 6), range(6, 8)]
     """
-    chosen, launch = get_platform(platform), detect_launch()
+    platform = get_platform(platform)
+    launch = detect_launch()
+    description = _describe(model)
+    workload = {"global_batch": global_batch, "seq_len": seq_len, "kinds": kinds, "fixed": fixed}
+
+    world_size = platform.get_world_size()
+    plan = _best_plan(description, hardware, world_size, workload)
+    if plan.run.devices < world_size and not launch.is_scheduler:
+        _join_without_spares(platform, launch, plan.run.devices, timeout)
+    init(platform, timeout=timeout)
+
+    _check_ranks_agree(platform, plan)
+    groups = platform.build_groups(plan.run.group_config())
+    return Job(platform, plan, groups)
+
+
+def _describe(model: Any) -> planner.Model:
     if isinstance(model, str | os.PathLike):
         model = planner.read_config(model).model
-    described = model if isinstance(model, planner.Model) else planner.describe_model(model)
-    rank, world_size = chosen.get_rank(), chosen.get_world_size()
-    job = {"global_batch": global_batch, "seq_len": seq_len, "kinds": kinds, "fixed": fixed}
-    plan = _best_plan(described, hardware, world_size, job)
-    if (size := plan.run.devices) < world_size and not launch.is_scheduler:
-        if chosen.membership() is not None or launch.launcher == "msrun":
-            raise PlatformError(
-                f"a layout can use only {size} of the {world_size} ranks, but the job already counts on them all; "
-                "call replan before anything joins it, under hyperpar run or torchrun"
-            )
-        if rank >= size:
-            _log.warning("rank %d is a spare, since a layout can use only %d of the %d ranks", rank, size, world_size)
-            raise SystemExit(0)
-        announce(narrowed(launch, size))
-        chosen.start(narrowed(launch, size), timeout)
-    init(chosen, timeout=timeout)
-    if len(set(runs := chosen.all_gather_object(repr(plan.run)))) > 1:
-        raise MismatchError(f"the ranks chose different plans, {runs[0]} and others; give them the same arguments")
-    return Job(chosen, plan, chosen.build_groups(plan.run.group_config()))
+    if isinstance(model, planner.Model):
+        return model
+    return planner.describe_model(model)
 
 
-def _best_plan(model: planner.Model, hardware: Any, world_size: int, job: dict[str, Any]) -> planner.Estimate:
-    catalog, reasons = planner.Catalog(), list[str]()
+def _best_plan(
+    model: planner.Model, hardware: str | planner.Hardware, world_size: int, workload: Mapping[str, Any]
+) -> planner.Estimate:
+    """Returns the fastest plan on the most ranks that have one."""
+    catalog = planner.Catalog()
+    reasons: list[str] = []
     for size in range(world_size, 0, -1):
-        plans = planner.plan(model, hardware, devices=size, top=1, catalog=catalog, **job)
+        plans = planner.plan(model, hardware, devices=size, top=1, catalog=catalog, **workload)
         if plans.best:
             return plans.best[0]
-        if plans.evaluated or (size == 1 and not reasons):
+        # A size that has no layout at all, such as a large prime, tells the user little. It serves as a last resort.
+        is_last_resort = size == 1 and not reasons
+        if plans.evaluated or is_last_resort:
             reasons.append(f"on {size}, {plans.why_none}")
         if len(reasons) == _MAX_SIZES_THAT_DO_NOT_FIT:
             break
     raise InvalidValueError(f"there is no plan for {world_size} ranks or fewer; {reasons[0]}")
+
+
+def _join_without_spares(platform: Platform, launch: Launch, size: int, timeout: float) -> None:
+    """Starts a job of the first `size` ranks. The other ranks exit."""
+    rank = platform.get_rank()
+    world_size = platform.get_world_size()
+    has_joined = platform.membership() is not None
+    launcher_waits_for_all = launch.launcher == "msrun"
+    if has_joined or launcher_waits_for_all:
+        raise PlatformError(
+            f"a layout can use only {size} of the {world_size} ranks, but the job already counts on them all; "
+            "call replan before anything joins it, under hyperpar run or torchrun"
+        )
+    if rank >= size:
+        _log.warning("rank %d is a spare, since a layout can use only %d of the %d ranks", rank, size, world_size)
+        raise SystemExit(0)
+    smaller_launch = narrowed(launch, size)
+    announce(smaller_launch)
+    platform.start(smaller_launch, timeout)
+
+
+def _check_ranks_agree(platform: Platform, plan: planner.Estimate) -> None:
+    choices = platform.all_gather_object(repr(plan.run))
+    if len(set(choices)) > 1:
+        raise MismatchError(f"the ranks chose different plans, {choices[0]} and others; give them the same arguments")

@@ -7,10 +7,11 @@ from hyperpar.restart.assignment import (
     RankAssignment,
     ShiftRanks,
 )
+from hyperpar.restart.current_attempt import current_state
 from hyperpar.restart.heartbeat import ping
 from hyperpar.restart.policy import Compose, Initialize, RestartAbort, RetryController
 from hyperpar.restart.state import FrozenState, Mode, Restart
-from hyperpar.restart.wrapper import Wrapper, current_state
+from hyperpar.restart.wrapper import Wrapper
 
 __all__ = [
     "ActivateAllRanks",

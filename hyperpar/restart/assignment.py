@@ -8,33 +8,60 @@ from hyperpar.restart.state import FrozenState, Mode
 
 
 class RankAssignment(ABC):
-    """Every rank must come to the same sizes."""
+    """Chooses the active ranks before an attempt. Every rank runs it, and all must come to the same sizes."""
 
     @abstractmethod
-    def __call__(self, state: FrozenState) -> FrozenState: ...
+    def __call__(self, state: FrozenState) -> FrozenState:
+        """Assigns this rank its part.
+
+        Args:
+            state: This rank's place before the assignment.
+
+        Returns:
+            Its place after the assignment.
+        """
 
 
 class ShiftRanks(RankAssignment):
-    """Closes the gaps that lost ranks leave, keeping the others' order."""
+    """Closes the gaps that lost ranks leave, and keeps the other ranks in order.
+
+    Example:
+        >>> shifted = ShiftRanks()(FrozenState(rank=3, world_size=4, lost_ranks=frozenset({1})))
+        >>> shifted.rank, shifted.world_size
+        (2, 3)
+    """
 
     def __call__(self, state: FrozenState) -> FrozenState:
         if state.rank in state.lost_ranks:
             return replace(state, active_rank=None, mode=Mode.TERMINATED)
-        rank, size = (
-            state.rank - sum(lost < state.rank for lost in state.lost_ranks),
-            state.world_size - len(state.lost_ranks),
-        )
-        shifted = replace(state, rank=rank, world_size=size, lost_ranks=frozenset())
-        return with_active_size(shifted, min(size, state.active_world_size))
+        gaps_below = sum(lost_rank < state.rank for lost_rank in state.lost_ranks)
+        world_size = state.world_size - len(state.lost_ranks)
+        shifted = replace(state, rank=state.rank - gaps_below, world_size=world_size, lost_ranks=frozenset())
+        return with_active_size(shifted, min(world_size, state.active_world_size))
 
 
 class ActivateAllRanks(RankAssignment):
+    """Makes every rank active, so that there are no spares."""
+
     def __call__(self, state: FrozenState) -> FrozenState:
         return with_active_size(state, state.world_size)
 
 
 @dataclass(frozen=True)
 class MaxActiveWorldSize(RankAssignment):
+    """Leaves the ranks beyond a given number as spares.
+
+    Args:
+        max_active_world_size: The most ranks that may train.
+
+    Raises:
+        InvalidValueError: If that is not an integer of 1 or more.
+
+    Example:
+        >>> MaxActiveWorldSize(2)(FrozenState(rank=2, world_size=3)).mode
+        <Mode.INACTIVE: 'inactive'>
+    """
+
     max_active_world_size: int
 
     def __post_init__(self) -> None:
@@ -46,16 +73,31 @@ class MaxActiveWorldSize(RankAssignment):
 
 @dataclass(frozen=True)
 class ActiveWorldSizeDivisibleBy(RankAssignment):
+    """Rounds the number of active ranks down to a multiple, and leaves the rest as spares.
+
+    Args:
+        divisor: The number that must divide the active world size.
+
+    Raises:
+        InvalidValueError: If that is not an integer of 1 or more.
+
+    Example:
+        >>> ActiveWorldSizeDivisibleBy(4)(FrozenState(rank=0, world_size=7)).active_world_size
+        4
+    """
+
     divisor: int
 
     def __post_init__(self) -> None:
         _check_positive(self.divisor)
 
     def __call__(self, state: FrozenState) -> FrozenState:
-        return with_active_size(state, state.active_world_size // self.divisor * self.divisor)
+        left_over = state.active_world_size % self.divisor
+        return with_active_size(state, state.active_world_size - left_over)
 
 
 def with_active_size(state: FrozenState, size: int) -> FrozenState:
+    """Returns `state` for a job whose first `size` ranks are active. A lost rank stays lost."""
     if state.mode is Mode.TERMINATED:
         return state
     if state.rank < size:

@@ -7,39 +7,74 @@ from collections.abc import Iterable
 
 import msgspec
 
+from hyperpar.restart import frameworks
 from hyperpar.restart.policy import RestartAbort
 
-_SYMPTOMS = re.compile(
-    r"another rank has died|Connection (closed|reset)|Broken pipe|Dist(Network|Store|Backend)Error|\[.*gloo.*\]"
-    r"|\bGloo\b|NCCL.*(remote|abort|timeout)|[Cc]oordination service|^hyperpar\.errors\.\w+: on ranks? \d"
+# What the operating system and hyperpar itself say when a peer has gone. Each backend adds its framework's texts.
+_PEER_FAILURE_PATTERNS = (
+    r"Connection (closed|reset)",
+    r"Broken pipe",
+    r"another rank has died",
+    r"^hyperpar\.errors\.\w+: on ranks? \d",
 )
-_MAX_DETAIL_CHARS = 20_000
+_MAX_SUMMARY_CHARACTERS = 300
+_MAX_DETAIL_CHARACTERS = 20_000
 
 
 class Cause(msgspec.Struct, frozen=True):
+    """One reason why an attempt may have ended.
+
+    Attributes:
+        time: When it happened, as `time.time()` gives it.
+        summary: One line. If there is a rank, the line continues "rank N".
+        rank: The rank that it happened to, or None if it happened to a node or to the whole job.
+        detail: A traceback, or the stacks of a hang.
+        is_preemption: Whether it came from outside the job.
+        is_symptom: Whether it looks like what a rank sees when another rank has failed.
+        is_final: Whether the script's own restart policy has given up.
+    """
+
     time: float
     summary: str
     rank: int | None = None
     detail: str = ""
-    """A traceback, or the stacks of a hang."""
     is_preemption: bool = False
     is_symptom: bool = False
-    """Whether it looks like what a rank sees when another has failed."""
     is_final: bool = False
-    """Whether the script's own policy has given up."""
 
     def __str__(self) -> str:
-        return self.summary if self.rank is None else f"rank {self.rank} {self.summary}"
+        if self.rank is None:
+            return self.summary
+        return f"rank {self.rank} {self.summary}"
 
 
 def cause_of(error: BaseException, rank: int | None) -> Cause:
-    text = "".join(traceback.format_exception_only(error)).strip()
-    detail = "".join(traceback.format_exception(error))[-_MAX_DETAIL_CHARS:]
-    summary, detail = (part.encode(errors="backslashreplace").decode() for part in (text.splitlines()[0][:300], detail))
+    """Describes an error that `rank` has just raised."""
+    raised_at = time.time()
+    message = "".join(traceback.format_exception_only(error)).strip()
+    first_line = message.splitlines()[0][:_MAX_SUMMARY_CHARACTERS]
+    detail = "".join(traceback.format_exception(error))[-_MAX_DETAIL_CHARACTERS:]
     is_final = isinstance(error, RestartAbort)
-    is_symptom = not is_final and bool(_SYMPTOMS.search(text))
-    return Cause(time.time(), f"raised {summary}", rank, detail, is_symptom=is_symptom, is_final=is_final)
+    return Cause(
+        time=raised_at,
+        summary=f"raised {_encodable(first_line)}",
+        rank=rank,
+        detail=_encodable(detail),
+        is_symptom=not is_final and _tells_of_a_failed_peer(message),
+        is_final=is_final,
+    )
 
 
 def first_cause(causes: Iterable[Cause]) -> Cause:
+    """Returns the earliest cause that is not a symptom, or the earliest of all if there are only symptoms."""
     return min(causes, key=lambda cause: (cause.is_symptom, cause.time))
+
+
+def _tells_of_a_failed_peer(message: str) -> bool:
+    patterns = (*_PEER_FAILURE_PATTERNS, *frameworks.peer_failure_patterns())
+    return any(re.search(pattern, message) for pattern in patterns)
+
+
+def _encodable(text: str) -> str:
+    """Escapes lone surrogates, as in an undecodable file name, which JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()

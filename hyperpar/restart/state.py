@@ -10,46 +10,80 @@ _UNSET = -1
 
 
 class Mode(Enum):
+    """The part that a rank plays in an attempt."""
+
     INITIALIZED = "initialized"
+    """No rank assignment has run yet."""
     ACTIVE = "active"
+    """The rank trains."""
     INACTIVE = "inactive"
-    """A spare."""
+    """The rank waits as a spare."""
     TERMINATED = "terminated"
+    """The rank has been lost."""
 
 
 class Restart(NamedTuple):
-    """The end of one attempt."""
+    """The end of one attempt.
+
+    Attributes:
+        time: When the attempt ended, as `time.time()` gives it.
+        is_preemption: Whether SIGTERM, a lost node or a resize ended it, rather than a fault in the job.
+        attempt_seconds: How long the attempt lasted.
+    """
 
     time: float
-    """As `time.time()` gives it."""
     is_preemption: bool = False
     attempt_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class FrozenState:
-    """The active and initial values default to `rank` and `world_size`."""
+    """A rank's place in the job, and what has happened to the job so far.
+
+    Args:
+        rank: This process's number among all ranks, spares included.
+        world_size: The number of ranks, spares included.
+        active_rank: This process's number among the ranks that train, or None for a spare. By default, `rank`.
+        active_world_size: The number of ranks that train. By default, `world_size`.
+        initial_rank: The rank in the first attempt. By default, `rank`.
+        initial_world_size: The world size in the first attempt. By default, `world_size`.
+        iteration: The number of this attempt, counted from 0.
+        mode: The part that this rank plays in the attempt.
+        fn_exception: The error that ended the last attempt on this rank, if any did.
+        history: The end of each earlier attempt, oldest first.
+        lost_ranks: The gaps in the world, which `ShiftRanks` closes.
+
+    Raises:
+        InvalidValueError: If `rank` is outside the world.
+
+    Example:
+        >>> state = FrozenState(rank=1, world_size=4)
+        >>> state.active_rank, state.active_world_size, state.iteration
+        (1, 4, 0)
+    """
 
     rank: int
     world_size: int
     _: KW_ONLY
     active_rank: int | None = _UNSET
-    """None for a spare."""
     active_world_size: int = _UNSET
     initial_rank: int = _UNSET
     initial_world_size: int = _UNSET
     iteration: int = 0
-    """0 on the first attempt."""
     mode: Mode = Mode.INITIALIZED
     fn_exception: BaseException | None = None
-    """What ended the last attempt on this rank."""
     history: tuple[Restart, ...] = ()
     lost_ranks: frozenset[int] = frozenset()
-    """Gaps in the world, which `ShiftRanks` closes."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size:
             raise InvalidValueError(f"expected a rank from 0 to {self.world_size - 1}, found {self.rank}")
-        for name in ("active_rank", "active_world_size", "initial_rank", "initial_world_size"):
+        defaults = {
+            "active_rank": self.rank,
+            "active_world_size": self.world_size,
+            "initial_rank": self.rank,
+            "initial_world_size": self.world_size,
+        }
+        for name, default in defaults.items():
             if getattr(self, name) == _UNSET:
-                object.__setattr__(self, name, getattr(self, name.partition("_")[2]))
+                object.__setattr__(self, name, default)

@@ -8,9 +8,10 @@ import click
 from hyperpar.dtypes import DTYPES
 from hyperpar.errors import HyperparError
 from hyperpar.platform import get_platform, init
-from hyperpar.testing import check_platform, run_ranks
+from hyperpar.testing.processes import run_ranks
+from hyperpar.testing.suite import check_platform
 
-_COMMAND = ("-m", "hyperpar.testing")
+_MODULE = "hyperpar.testing"
 
 
 @click.command()
@@ -26,19 +27,26 @@ def main(name: str, world_size: int | None, timeout: float, directory: str | Non
     """Checks that the platform NAME does what hyperpar relies on."""
     if directory is not None and world_size is not None:
         raise click.UsageError("with --directory the launcher sets the world size; leave out --world-size")
+    # A platform that cannot be loaded is bad usage, with status 2. One that fails a check gives status 1.
     try:
         get_platform(name)
     except HyperparError as error:
         raise click.UsageError(str(error)) from None
     try:
-        if directory is not None:
+        if directory is None:
+            _check_in_new_job(name, world_size or 1, timeout)
+        else:
             _check_as_rank(name, directory, timeout)
-            return
-        with tempfile.TemporaryDirectory() as shared:
-            command = [sys.executable, *_COMMAND, "--directory", shared, "--timeout", str(timeout), "--", name]
-            click.echo(run_ranks(command, world_size or 1, timeout=timeout)[0], nl=False)
     except HyperparError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _check_in_new_job(name: str, world_size: int, timeout: float) -> None:
+    """Starts this command again for each rank, and shows what rank 0 says."""
+    with tempfile.TemporaryDirectory() as directory:
+        command = [sys.executable, "-m", _MODULE, "--directory", directory, "--timeout", str(timeout), "--", name]
+        outputs = run_ranks(command, world_size, timeout=timeout)
+    click.echo(outputs[0], nl=False)
 
 
 def _check_as_rank(name: str, directory: str, timeout: float) -> None:
@@ -46,10 +54,11 @@ def _check_as_rank(name: str, directory: str, timeout: float) -> None:
     supported = check_platform(platform, directory)
     if platform.get_rank() == 0:
         click.echo(f"platform {name!r} conforms with a world size of {platform.get_world_size()}")
-        if refused := [dtype for dtype in DTYPES if dtype not in supported]:
+        refused = [dtype for dtype in DTYPES if dtype not in supported]
+        if refused:
             click.echo(f"dtypes it refuses: {', '.join(refused)}")
     platform.stop()
 
 
 if __name__ == "__main__":
-    main(prog_name=" ".join(("python", *_COMMAND)))
+    main(prog_name=f"python -m {_MODULE}")

@@ -1,4 +1,4 @@
-"""Checks of a platform's ranks, gathers and groups."""
+"""Checks of a platform's ranks, gathers and groups. Each is collective, and raises `AssertionError` if it fails."""
 
 import random
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from hyperpar.platform.launchers import detect_launch
 from hyperpar.testing.expect import expect_equal, expect_error
 
 _LARGE_BYTES = (1 << 20) + 1
+# For each kind of gather, the length of the message that a given rank sends.
 _MESSAGE_LENGTHS: dict[str, Callable[[int], int]] = {
     "equal": lambda rank: 5,
     "empty": lambda rank: 0,
@@ -19,76 +20,109 @@ _MESSAGE_LENGTHS: dict[str, Callable[[int], int]] = {
 
 
 def check_membership(platform: Platform) -> None:
-    rank, size = platform.get_rank(), platform.get_world_size()
-    expect_equal("the types of the rank and world size", (type(rank), type(size)), (int, int))
-    if not 0 <= rank < size:
-        raise AssertionError(f"expected a rank from 0 to {size - 1}, found {rank}")
+    """Checks the rank and the world size against the launcher's, and that the platform describes its devices."""
+    rank = platform.get_rank()
+    world_size = platform.get_world_size()
+    expect_equal("the types of the rank and world size", (type(rank), type(world_size)), (int, int))
+    if not 0 <= rank < world_size:
+        raise AssertionError(f"expected a rank from 0 to {world_size - 1}, found {rank}")
+
     launch = detect_launch()
     if launch.world_size > 1:
-        expect_equal("the rank and world size that the launcher gave", (rank, size), (launch.rank, launch.world_size))
-    if size > 1:
-        expect_equal("membership()", platform.membership(), (rank, size))
+        launched = (launch.rank, launch.world_size)
+        expect_equal("the rank and world size that the launcher gave", (rank, world_size), launched)
+    if world_size > 1:
+        expect_equal("membership()", platform.membership(), (rank, world_size))
+
     devices = platform.devices()
     if not devices or not all(isinstance(device, str) for device in devices):
         raise AssertionError(f"devices(): expected one or more descriptions, found {devices!r}")
 
 
 def check_byte_gather(platform: Platform, group: Group | None = None) -> None:
+    """Gathers messages of equal, zero, unequal and large lengths, within `group` or the whole job."""
     members = _members(platform, group)
-    if len(members) == 1:  # the protocol never asks a lone member to gather
+    if len(members) == 1:
+        # hyperpar never asks a lone member to gather.
         return
-    for kind, length in _MESSAGE_LENGTHS.items():
-        # The trailing zeros tell a backend that strips its padding from one that knows the lengths.
-        messages = {
-            rank: random.Random(rank).randbytes(length(rank))[2:].ljust(length(rank), b"\0") for rank in members
-        }
+    for kind, length_for in _MESSAGE_LENGTHS.items():
+        messages = {rank: _message(rank, length_for(rank)) for rank in members}
         gathered = platform.all_gather_bytes(messages[platform.get_rank()], group)
         expect_equal(f"{kind} messages from ranks {members}", gathered, list(messages.values()))
 
 
 def check_object_gather(platform: Platform, group: Group | None = None) -> None:
-    def value(rank: int) -> Any:
-        return {"rank": rank, 1: (None, b"\xff", 2**100), "text": "é" * rank}
-
-    gathered = platform.all_gather_object(value(platform.get_rank()), group)
-    expect_equal("gathered objects", gathered, [value(rank) for rank in _members(platform, group)])
+    """Gathers plain values that JSON could not carry, and passes a barrier, within `group` or the whole job."""
+    gathered = platform.all_gather_object(_plain_value(platform.get_rank()), group)
+    expected = [_plain_value(rank) for rank in _members(platform, group)]
+    expect_equal("gathered objects", gathered, expected)
     platform.barrier(group)
 
 
 def check_groups(platform: Platform) -> None:
-    rank, size = platform.get_rank(), platform.get_world_size()
-    whole = platform.build_groups(_tree(everything=None))
-    # A tree may count devices rather than processes. The `local` axis then spans one process's devices.
-    local = (whole.config.get_node("world").size or 0) // size
-    if local < 1:
-        raise AssertionError(f"expected the open size to be inferred from a world of {size}")
-    inner = 2 if size % 2 == 0 else 1
-    groups = platform.build_groups(_tree(local=local, inner=inner, outer=None))
-    expect_equal("the inferred size", groups.config.get_node("outer").size, size // inner)
-    first = rank - rank % inner
-    expected = {
-        "world": range(size),
+    """Builds a tree of groups with an inferred size, and checks each group's ranks and gathers."""
+    rank = platform.get_rank()
+    world_size = platform.get_world_size()
+    local_size = _places_per_process(platform)
+    inner_size = 2 if world_size % 2 == 0 else 1
+
+    groups = platform.build_groups(_tree(local=local_size, inner=inner_size, outer=None))
+    expect_equal("the inferred size", groups.config.get_node("outer").size, world_size // inner_size)
+
+    inner_position = rank % inner_size
+    first_of_inner = rank - inner_position
+    expected_ranks = {
+        "world": range(world_size),
         "local": range(rank, rank + 1),
-        "inner": range(first, first + inner),
-        "outer": range(rank % inner, size, inner),
+        "inner": range(first_of_inner, first_of_inner + inner_size),
+        "outer": range(inner_position, world_size, inner_size),
     }
-    for name, ranks in expected.items():
-        group = groups[name]
-        expect_equal(f"the ranks of group {name!r} (the first child varies fastest)", group.ranks, tuple(ranks))
-        place = (platform.get_rank(group), platform.get_world_size(group))
-        expect_equal(f"the rank and size in group {name!r}", place, (ranks.index(rank), len(ranks)))
-        check_byte_gather(platform, group)
-        check_object_gather(platform, group)
+    for name, ranks in expected_ranks.items():
+        _check_group(platform, name, groups[name], ranks)
+
     expect_error("an unknown group", lambda: groups["absent"], mentions="absent")
-    expect_error("a tree larger than the job", lambda: platform.build_groups(_tree(everything=local * size + 1)))
+    too_large = _tree(everything=local_size * world_size + 1)
+    expect_error("a tree larger than the job", lambda: platform.build_groups(too_large))
+
+
+def _check_group(platform: Platform, name: str, group: Group, ranks: range) -> None:
+    expect_equal(f"the ranks of group {name!r} (the first child varies fastest)", group.ranks, tuple(ranks))
+    place = (platform.get_rank(group), platform.get_world_size(group))
+    expected_place = (ranks.index(platform.get_rank()), len(ranks))
+    expect_equal(f"the rank and size in group {name!r}", place, expected_place)
+    check_byte_gather(platform, group)
+    check_object_gather(platform, group)
+
+
+def _places_per_process(platform: Platform) -> int:
+    """A platform's trees may count devices rather than processes, and then one process fills several places."""
+    whole = platform.build_groups(_tree(everything=None))
+    places = whole.config.get_node("world").size or 0
+    world_size = platform.get_world_size()
+    if places < world_size:
+        raise AssertionError(f"expected the open size to be inferred from a world of {world_size}")
+    return places // world_size
+
+
+def _message(rank: int, length: int) -> bytes:
+    """Ends in zeros, which tell a backend that strips its padding from one that knows the lengths."""
+    random_bytes = random.Random(rank).randbytes(max(0, length - 2))
+    return random_bytes.ljust(length, b"\0")
+
+
+def _plain_value(rank: int) -> Any:
+    return {"rank": rank, 1: (None, b"\xff", 2**100), "text": "é" * rank}
 
 
 def _members(platform: Platform, group: Group | None) -> tuple[int, ...]:
-    return tuple(range(platform.get_world_size())) if group is None else group.ranks
+    if group is None:
+        return tuple(range(platform.get_world_size()))
+    return group.ranks
 
 
-def _tree(**leaves: int | None) -> ProcessGroupConfig:
+def _tree(**child_sizes: int | None) -> ProcessGroupConfig:
+    """Returns a world with these children. A size of None is left for the platform to infer."""
     config = ProcessGroupConfig(ProcessGroupNode("world"))
-    for name, size in leaves.items():
+    for name, size in child_sizes.items():
         config.add_node(ProcessGroupNode(name, size), "world")
     return config

@@ -12,13 +12,27 @@ from hyperpar.testing import checkpoints, communication, tensors
 
 
 def check_platform(platform: str | Platform, directory: str | os.PathLike[str], *, model: Any = None) -> list[str]:
-    """Runs every check, and returns the names of the dtypes that the platform supports. Collective.
+    """Runs every check of the conformance suite. Collective: call it on every rank of a job of any size.
 
-    Call it on every rank of a job of any size, with one empty `directory` that all of them can reach. With a `model`,
-    it also checks that model's parameters and a round trip of them. A failure raises a `PlatformError` that names the
-    check, on the ranks that see it; let it end the job, as the others may be waiting for them.
+    Args:
+        platform: The platform to check, or its name. It joins the job if it has not yet.
+        directory: An empty directory that every rank can reach.
+        model: One of the framework's models. With it, its parameters and a round trip of them are checked too.
+
+    Returns:
+        The names of the dtypes that the platform supports.
+
+    Raises:
+        PlatformError: If a check fails. It names the check, and is raised on the ranks that see the failure. Let it
+            end the job, since the other ranks may be waiting for those.
+
+    Example:
+        >>> supported = check_platform("numpy", "conformance")
+        >>> "bfloat16" in supported
+        True
     """
-    platform, root = init(platform), Path(directory)
+    platform = init(platform)
+    root = Path(directory)
     with _check(platform, "rank and world size"):
         communication.check_membership(platform)
     with _check(platform, "all_gather_bytes"):
@@ -43,6 +57,7 @@ def check_platform(platform: str | Platform, directory: str | os.PathLike[str], 
 
 @contextmanager
 def _check(platform: Platform, name: str) -> Iterator[None]:
+    """Turns any error in the block into a `PlatformError` that names the check."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Checks of how a platform makes, shows and fills its tensors."""
+"""Checks of how a platform makes, shows and fills its tensors. Each raises `AssertionError` if it fails."""
 
 from math import prod
 from typing import Any
@@ -17,49 +17,55 @@ _SHAPES: tuple[Shape, ...] = ((3, 5), (), (0, 4))
 
 
 def check_tensors(platform: Platform) -> list[str]:
-    """Returns the dtypes that the platform supports. It may refuse the others, but never change them."""
-    for stranger in (None, 1.5, "text", {}, object()):
-        expect_equal(f"view_tensor({stranger!r})", platform.view_tensor(stranger), None)
-    expect_equal("expand() of an unknown object", platform.expand(object()), None)
+    """Checks the platform's tensors, and returns the dtypes that it supports. It may refuse one, but not change it."""
+    _check_strangers_are_declined(platform)
     supported = [dtype for dtype in dtypes.DTYPES if dtype in _REQUIRED_DTYPES or _accepts(platform, dtype)]
     for dtype in supported:
         for shape in _SHAPES:
             values = random_values(shape, dtype)
-            expect_values(platform, f"a {dtype} tensor of shape {list(shape)}", tensor_of(platform, values), values)
-    values = random_values((3, 5), "float32")
-    first, second = tensor_of(platform, values), tensor_of(platform, np.zeros_like(values))
-    views = view_of(platform, first), view_of(platform, second)
-    if views[0].identity is not None and views[0].identity == views[1].identity:
-        raise AssertionError("two unrelated tensors have the same identity, so they would be stored as tied")
-    part = Box((1, 2), (2, 2))
-    views[0].prepare_read()
-    expect_bits(f"read() of the box {part}", views[0].read(part), values[part.slices()])
+            tensor = tensor_of(platform, values)
+            expect_values(platform, f"a {dtype} tensor of shape {list(shape)}", tensor, values)
+    _check_identities_differ(platform)
+    _check_partial_read(platform)
     return supported
 
 
 def check_parameters(platform: Platform, model: Any) -> None:
+    """Checks that `named_parameters` gives each of the model's parameters once, under a steady name."""
     parameters = list(platform.named_parameters(model))
     names = [name for name, _ in parameters]
-    if not names or not all(isinstance(name, str) and name for name in names) or len(set(names)) != len(names):
+    are_names = all(isinstance(name, str) and name for name in names)
+    if not names or not are_names or _has_repeats(names):
         raise AssertionError(f"expected one or more distinct names, found {names}")
-    # Two places that hold one immutable array are two parameters: an update parts them.
-    mutable = [id(tensor) for _, tensor in parameters if not view_of(platform, tensor).immutable]
-    if len(set(mutable)) != len(mutable):
+
+    # Two places that hold one immutable array are two parameters, since an update gives each its own array.
+    mutable_ids = [id(tensor) for _, tensor in parameters if not view_of(platform, tensor).immutable]
+    if _has_repeats(mutable_ids):
         raise AssertionError(f"expected a tied parameter to appear once, found it repeated among {names}")
-    expect_equal("the names on a second call", [name for name, _ in platform.named_parameters(model)], names)
+
+    names_again = [name for name, _ in platform.named_parameters(model)]
+    expect_equal("the names on a second call", names_again, names)
+
     for name, tensor in parameters:
         view = view_of(platform, tensor)
-        if not all(Box.whole(view.shape).contains(box) for box in view.boxes if box.volume):
+        whole = Box.whole(view.shape)
+        if not all(whole.contains(box) for box in view.boxes if box.volume):
             raise AssertionError(f"{name}: expected boxes within the shape {list(view.shape)}, found {view.boxes}")
 
 
 def random_values(shape: Shape, dtype: str) -> Array:
-    """The same on every rank. Random bits, since a detour through another dtype would keep small round numbers."""
-    data = np.frombuffer(np.random.default_rng(0).bytes(prod(shape) * dtypes.itemsize(dtype)), np.uint8)
-    return (data & (1 if dtype == "bool" else 0xFF)).view(dtypes.numpy_dtype(dtype)).reshape(shape)
+    """Returns an array of random bits, the same on every rank.
+
+    Small round numbers would not do, since they would survive a detour through another dtype.
+    """
+    byte_count = prod(shape) * dtypes.itemsize(dtype)
+    random_bytes = np.frombuffer(np.random.default_rng(0).bytes(byte_count), np.uint8)
+    valid_bits = 1 if dtype == "bool" else 0xFF
+    return (random_bytes & valid_bits).view(dtypes.numpy_dtype(dtype)).reshape(shape)
 
 
 def tensor_of(platform: Platform, values: Array) -> Any:
+    """Returns a new tensor of the platform's that holds `values`, made as a load would make it."""
     dtype = dtypes.canonical(values.dtype)
     view = view_of(platform, platform.new_tensor(values.shape, dtype))
     expect_equal("the shape and dtype of new_tensor()", (view.shape, view.dtype), (values.shape, dtype))
@@ -73,6 +79,7 @@ def tensor_of(platform: Platform, values: Array) -> Any:
 
 
 def view_of(platform: Platform, tensor: Any) -> TensorView:
+    """Returns the view of a tensor that the platform ought to recognise."""
     view = platform.view_tensor(tensor)
     if view is None:
         raise AssertionError(f"view_tensor() does not recognise the platform's own {type(tensor).__name__}")
@@ -80,9 +87,12 @@ def view_of(platform: Platform, tensor: Any) -> TensorView:
 
 
 def expect_values(platform: Platform, what: str, tensor: Any, values: Array) -> None:
+    """Checks that this rank holds the whole of `tensor`, with the bits of `values`. `what` names it in a failure."""
     view = view_of(platform, tensor)
-    expect_equal(f"{what}, shape and dtype", (view.shape, view.dtype), (values.shape, dtypes.canonical(values.dtype)))
-    expect_equal(f"{what}, elements held", sum(box.volume for box in view.boxes), values.size)
+    dtype = dtypes.canonical(values.dtype)
+    expect_equal(f"{what}, shape and dtype", (view.shape, view.dtype), (values.shape, dtype))
+    elements_held = sum(box.volume for box in view.boxes)
+    expect_equal(f"{what}, elements held", elements_held, values.size)
     view.check_readable()
     view.prepare_read()
     for box in view.boxes:
@@ -91,13 +101,45 @@ def expect_values(platform: Platform, what: str, tensor: Any, values: Array) -> 
 
 
 def expect_bits(what: str, found: Array, expected: Array) -> None:
+    """Checks that two arrays have the same shape and bits, so that NaNs count too. `what` names them in a failure."""
     expect_equal(f"{what}, shape", found.shape, expected.shape)
     expect_equal(f"{what}, bits", found.tobytes().hex(), expected.tobytes().hex())
 
 
+def _check_strangers_are_declined(platform: Platform) -> None:
+    for stranger in (None, 1.5, "text", {}, object()):
+        expect_equal(f"view_tensor({stranger!r})", platform.view_tensor(stranger), None)
+    expect_equal("expand() of an unknown object", platform.expand(object()), None)
+
+
+def _check_identities_differ(platform: Platform) -> None:
+    values = random_values((3, 5), "float32")
+    # Both tensors are kept alive, or the second could take over the first one's memory.
+    first = tensor_of(platform, values)
+    second = tensor_of(platform, np.zeros_like(values))
+    first_view = view_of(platform, first)
+    second_view = view_of(platform, second)
+    if first_view.identity is not None and first_view.identity == second_view.identity:
+        raise AssertionError("two unrelated tensors have the same identity, so they would be stored as tied")
+
+
+def _check_partial_read(platform: Platform) -> None:
+    values = random_values((3, 5), "float32")
+    tensor = tensor_of(platform, values)
+    view = view_of(platform, tensor)
+    box = Box((1, 2), (2, 2))
+    view.prepare_read()
+    expect_bits(f"read() of the box {box}", view.read(box), values[box.slices()])
+
+
 def _accepts(platform: Platform, dtype: str) -> bool:
     try:
-        view_of(platform, platform.new_tensor((2,), dtype)).check_loadable()
+        tensor = platform.new_tensor((2,), dtype)
+        view_of(platform, tensor).check_loadable()
     except HyperparError:
         return False
     return True
+
+
+def _has_repeats(items: list[Any]) -> bool:
+    return len(set(items)) != len(items)

@@ -13,7 +13,7 @@ import pytest
 from hyperpar.layout import Box
 from hyperpar.platform import codec
 from hyperpar.testing import run_ranks
-from hyperpar.testing.processes import LOOPBACK_ENVIRONMENT, free_port
+from hyperpar.testing.processes import free_port, loopback_environment
 from tests.interop.job import PLAIN, tensors
 from tests.interop.natives import NATIVES
 
@@ -39,7 +39,7 @@ def launch(launcher, size, framework, folder, *actions):
     command = [BIN / launcher, *address, *options, JOB, framework, folder, *actions]
     log = folder / f"{launcher}-{framework}.log"
     with log.open("wb") as output:
-        environment = os.environ | LOOPBACK_ENVIRONMENT | ENVIRONMENT
+        environment = os.environ | loopback_environment() | ENVIRONMENT
         process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT)
     try:
         status = process.wait(LIMIT_SECONDS)

@@ -1,1 +1,10 @@
-"""`hyperpar run`: starts workers, watches them, and starts them again. Imports no framework."""
+"""`hyperpar run`: starts a node's workers, watches them, and starts them again.
+
+Three kinds of process take part, and only the last two import a framework.
+
+- The supervisor runs the loop in `supervisor`. It agrees with the other nodes through `rendezvous`, on the rules in
+  `job`. For each attempt it makes an `attempt_plan`, and an `attempt` starts and watches the workers.
+- The fork server, in `forkserver`, is the workers' parent. The supervisor talks to it through `spawner`.
+- A worker begins in `forked_child`, and runs the user's script in `worker_main`. It tells the supervisor how it is
+  doing through `worker_files`.
+"""

@@ -1,260 +1,180 @@
-"""This node's workers for one generation of the job."""
+"""This node's processes for one attempt of the job."""
 
-import os
-import signal
 import socket
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 
-import msgspec
-
-from hyperpar.errors import name_ranks
-from hyperpar.platform import Backend, Launch
 from hyperpar.restart import heartbeat
 from hyperpar.restart.causes import Cause, first_cause
-from hyperpar.restart.supervisor import fence
-from hyperpar.restart.supervisor.forkserver import Request, kill_group
-from hyperpar.restart.supervisor.job import Job
+from hyperpar.restart.supervisor import worker_files
+from hyperpar.restart.supervisor.attempt_plan import AttemptPlan, ServicePlan, WorkerPlan
+from hyperpar.restart.supervisor.fork_messages import Request
+from hyperpar.restart.supervisor.hangs import find_hang
+from hyperpar.restart.supervisor.logs import Logs
 from hyperpar.restart.supervisor.options import Options
-from hyperpar.restart.supervisor.records import Records
-from hyperpar.restart.supervisor.spawner import Process, Spawner
-from hyperpar.restart.supervisor.worker import RECORDS_VARIABLE, STACKS_SIGNAL
+from hyperpar.restart.supervisor.processes import Process, kill_group
+from hyperpar.restart.supervisor.spawner import Spawner
+from hyperpar.restart.supervisor.worker_files import WorkerFiles
+from hyperpar.restart.supervisor.workers import Worker
 
-_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _WAIT_FOR_CAUSE_SECONDS = 1.0
-_EXIT_LAG_SECONDS = 0.05  # a killed rank's peers can notice before its parent does
 _WAIT_FOR_SERVICE_SECONDS = 1.0
-_WAIT_FOR_STACKS_SECONDS = 0.2
 _WAIT_FOR_DEATH_SECONDS = 60.0
 
 
-@dataclass
-class _Worker:
-    rank: int
-    slot: int
-    process: Process
-    beat: heartbeat.Heartbeat
-    records: str
-
-    @property
-    def has_finished(self) -> bool:
-        return bool(self.beat.finished) or self.process.status == 0
-
-    def read(self, kind: str) -> bytes:
-        with suppress(OSError):
-            return Path(f"{self.records}.{kind}").read_bytes()
-        return b""
-
-
 class Attempt:
-    def __init__(
-        self,
-        options: Options,
-        backend: Backend | None,
-        job: Job,
-        node: str,
-        slots: list[int],
-        spawner: Spawner,
-        records: Records,
-    ) -> None:
-        self.generation, self._options, self._spawner, self._records = job.generation, options, spawner, records
+    """Starts the processes of a plan, tells how they are doing, and ends them.
+
+    Attributes:
+        id: The attempt's id in the job's record.
+        started_at: When it started on this node, on the monotonic clock.
+    """
+
+    def __init__(self, plan: AttemptPlan, options: Options, spawner: Spawner, logs: Logs) -> None:
+        self.id = plan.attempt_id
+        self.started_at = time.monotonic()
+        self._options = options
+        self._spawner = spawner
+        self._logs = logs
         self._scratch = tempfile.TemporaryDirectory(prefix="hyperpar-attempt-")
-        self._began, self._first_fault = time.monotonic(), 0.0
+        self._first_failure_at: float | None = None
+        self._grace_ends_at: float | None = None
+        self._was_asked_to_stop = False
+
         self._service: Process | None = None
-        self._workers: list[_Worker] = []
-        self._was_told_to_stop = False
-        position = [member.id for member in job.members].index(node)
-        first, count = sum(member.workers for member in job.members[:position]), job.members[position].workers
-        host, (port, _) = job.members[0].address, job.members[0].ports
-        for local_rank, slot in enumerate(slots[:count]):
-            launch = Launch("torchrun", first + local_rank, job.world_size, local_rank, count, host=host, port=port)
-            variables = _variables(options, job, launch, position, slots) | dict(
-                backend.variables(launch) if backend else {}
-            )
-            if launch.rank == 0 and backend is not None and backend.service is not None:
-                self._start_service(backend.service, variables, port)
-            self._start_worker(launch.rank, slot, variables)
+        if plan.service is not None:
+            self._service = self._start_service(plan.service)
+        self._workers = [self._start_worker(worker_plan) for worker_plan in plan.workers]
 
     @property
     def has_finished(self) -> bool:
-        """Whether every script has run to its end, unasked, whatever becomes of its process afterwards."""
-        return not self._was_told_to_stop and all(worker.has_finished for worker in self._workers)
+        """Whether every script has run to its end without being asked to stop. Its process may still be exiting."""
+        return not self._was_asked_to_stop and all(worker.has_finished for worker in self._workers)
 
     @property
-    def is_over(self) -> bool:
-        return all(worker.process.status is not None for worker in self._workers)
+    def has_exited(self) -> bool:
+        """Whether every worker's process has ended."""
+        return not any(worker.process.is_alive for worker in self._workers)
 
     @property
     def is_training(self) -> bool:
-        return any(worker.beat.pings for worker in self._workers)
+        """Whether any worker has pinged."""
+        return any(worker.has_pinged for worker in self._workers)
 
     @property
-    def last_progress(self) -> float | None:
-        return max((worker.beat.time for worker in self._workers if worker.beat.pings), default=None)
+    def last_progress_at(self) -> float | None:
+        """The latest sign of life from a worker that has pinged, on the monotonic clock."""
+        times = [worker.heartbeat.time for worker in self._workers if worker.has_pinged]
+        return max(times, default=None)
 
-    def slot_of(self, rank: int | None) -> int | None:
-        return next((worker.slot for worker in self._workers if worker.rank == rank), None)
+    @property
+    def grace_has_begun(self) -> bool:
+        """Whether the workers have been given a time by which to exit."""
+        return self._grace_ends_at is not None
 
-    def fault(self) -> Cause | None:
-        """If all that is known so far is that a peer has gone, it waits a little for the reason."""
-        if not (causes := [cause for worker in self._workers if (cause := self._ending(worker))]):
-            return self._hang()
-        self._first_fault = self._first_fault or time.monotonic()
+    @property
+    def grace_is_over(self) -> bool:
+        """Whether that time has passed."""
+        return self._grace_ends_at is not None and time.monotonic() > self._grace_ends_at
+
+    def begin_grace(self) -> None:
+        """Gives the workers the grace period, from now, in which to exit."""
+        self._grace_ends_at = time.monotonic() + self._options.grace
+
+    def ask_to_stop(self, signal_number: int) -> None:
+        """Signals the workers. From now on, a script that ends has been pre-empted, and has not finished."""
+        self._was_asked_to_stop = True
+        for worker in self._workers:
+            worker.process.send_signal(signal_number)
+
+    def slot_to_blame(self, cause: Cause) -> int | None:
+        """Returns the worker slot on this node that a failure began in, or None if it may have begun elsewhere."""
+        if cause.is_preemption or cause.is_symptom:
+            return None
+        for worker in self._workers:
+            if worker.rank == cause.rank:
+                return worker.slot
+        return None
+
+    def find_failure(self) -> Cause | None:
+        """Returns the crash or the hang that has ended the attempt on this node, or None if none is known yet."""
+        failures = [worker.failure() for worker in self._workers]
+        causes = [cause for cause in failures if cause is not None]
+        if not causes:
+            return find_hang(self._workers, self._options, self.started_at)
+
+        if self._first_failure_at is None:
+            self._first_failure_at = time.monotonic()
         cause = first_cause(causes)
-        is_settled = self.is_over or time.monotonic() - self._first_fault > _WAIT_FOR_CAUSE_SECONDS
-        return cause if is_settled or not cause.is_symptom else None
+        # If all that is known so far is that a peer has gone, that peer gets a moment to say why.
+        has_waited = time.monotonic() - self._first_failure_at > _WAIT_FOR_CAUSE_SECONDS
+        if cause.is_symptom and not self.has_exited and not has_waited:
+            return None
+        return cause
 
-    def stop(self, number: int) -> None:
-        self._was_told_to_stop = True
-        for worker in self._workers:
-            worker.process.send(number)
-
-    def mishaps(self) -> list[str]:
-        """What has gone wrong with workers that were leaving anyway."""
-        found = []
-        for worker in self._workers:
-            if worker.process.status is None:
-                found.append(f"rank {worker.rank} has not exited in time, and is killed; --grace sets that time")
-            elif (cause := _recorded(worker)) is not None and not cause.is_symptom:
-                found.append(f"while stopping, {cause}\n{cause.detail}".rstrip())
-            elif worker.beat.finished and worker.process.status:
-                found.append(f"rank {worker.rank} ran to its end, and then exited with status {worker.process.status}")
-        return found
+    def teardown_problems(self) -> list[str]:
+        """Says what has gone wrong with workers that were leaving anyway."""
+        problems = [worker.teardown_problem() for worker in self._workers]
+        return [problem for problem in problems if problem is not None]
 
     def end(self, cause: Cause | None = None) -> None:
-        """Returns once the processes are gone, and their devices and ports are free. The cascade is not shown."""
-        processes = [worker.process for worker in self._workers] + ([self._service] if self._service else [])
-        for process in (process for process in processes if process.status is None):
-            kill_group(process.pid)
-        deadline = time.monotonic() + _WAIT_FOR_DEATH_SECONDS
-        while any(process.status is None for process in processes) and time.monotonic() < deadline:
-            self._spawner.wait(0.1)
+        """Kills what is left, and returns once it is gone, so that its devices and ports are free.
+
+        Args:
+            cause: The failure on this node that ended the attempt, if one did.
+        """
+        self._kill_processes()
+        if cause is not None and not cause.is_preemption:
+            # The other ranks' errors only follow from the cause, and would bury it on the console.
+            for worker in self._workers:
+                if worker.rank != cause.rank:
+                    self._logs.skip_errors(worker.rank)
+        self._logs.echo_rest()
         for worker in self._workers:
-            if cause is not None and not cause.is_preemption and worker.rank != cause.rank:
-                self._records.skip_errors(f"rank{worker.rank}")
-        for worker in self._workers:
-            cause = _recorded(worker)
-            self._records.keep(
-                f"rank{worker.rank}", (cause.detail if cause else "") + worker.read("stacks").decode(errors="replace")
-            )
+            error = worker.raised_error()
+            traceback = "" if error is None else error.detail
+            self._logs.append_errors(worker.rank, traceback + worker.files.read_stacks())
         self._scratch.cleanup()
 
-    def _start_service(self, module: str, variables: dict[str, str], port: int) -> None:
-        variables = variables | {RECORDS_VARIABLE: f"{self._scratch.name}/service"}
-        self._service = self._spawner.spawn(
-            Request("module", (module,), variables, *self._records.outputs("service", echo=False), is_service=True)
-        )
-        deadline = time.monotonic() + _WAIT_FOR_SERVICE_SECONDS
-        while (
-            self._spawner.obstacle is None and time.monotonic() < deadline
-        ):  # a client that is early backs off for long
-            with suppress(OSError), socket.create_connection((variables["MASTER_ADDR"], port), 0.1):
-                return
-            time.sleep(0.002)
+    def _start_service(self, plan: ServicePlan) -> Process:
+        variables = plan.variables | {worker_files.ENVIRONMENT_VARIABLE: f"{self._scratch.name}/service"}
+        stdout, stderr = self._logs.service_outputs()
+        process = self._spawner.spawn(Request("module", (plan.module,), variables, stdout, stderr, is_service=True))
+        # A forked worker could connect before the service listens, and would then back off for a long time.
+        if self._spawner.cold_reason is None:
+            _wait_until_listening(plan.address)
+        return process
 
-    def _start_worker(self, rank: int, slot: int, variables: dict[str, str]) -> None:
-        records = f"{self._scratch.name}/{rank}"
-        beat = heartbeat.open_heartbeat(f"{records}.beat")
-        variables |= {
-            RECORDS_VARIABLE: records,
-            heartbeat.ENVIRONMENT_VARIABLE: f"{records}.beat",
-            "HYPERPAR_SLOT": str(slot),
+    def _start_worker(self, plan: WorkerPlan) -> Worker:
+        files = WorkerFiles(f"{self._scratch.name}/{plan.rank}")
+        own_heartbeat = heartbeat.open_heartbeat(files.heartbeat_path)
+        variables = plan.variables | {
+            worker_files.ENVIRONMENT_VARIABLE: files.prefix,
+            heartbeat.ENVIRONMENT_VARIABLE: files.heartbeat_path,
+            "HYPERPAR_SLOT": str(plan.slot),
         }
-        request = Request(self._options.kind, self._options.command, variables, *self._records.outputs(f"rank{rank}"))
-        self._workers.append(worker := _Worker(rank, slot, self._spawner.spawn(request), beat, records))
-        self._records.event("worker_started", generation=self.generation, rank=rank, pid=worker.process.pid)
+        stdout, stderr = self._logs.rank_outputs(plan.rank)
+        process = self._spawner.spawn(Request(self._options.kind, self._options.command, variables, stdout, stderr))
+        self._logs.event("worker_started", generation=self.id, rank=plan.rank, pid=process.pid)
+        return Worker(plan.rank, plan.slot, process, own_heartbeat, files)
 
-    def _ending(self, worker: _Worker) -> Cause | None:
-        status, at = worker.process.status, worker.process.ended_at
-        if status is None or worker.has_finished:
-            return None
-        if (recorded := _recorded(worker)) is not None:
-            return recorded
-        if status in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            return Cause(at - _EXIT_LAG_SECONDS, "was pre-empted by SIGTERM", worker.rank, is_preemption=True)
-        if status > 0:
-            return Cause(at - _EXIT_LAG_SECONDS, f"exited with status {status}", worker.rank)
-        name = {int(number): number.name for number in signal.Signals}.get(-status, f"signal {-status}")
-        # Frameworks abort when they lose a peer.
-        return Cause(at - _EXIT_LAG_SECONDS, f"was killed by {name}", worker.rank, is_symptom=status == -signal.SIGABRT)
-
-    def _hang(self) -> Cause | None:
-        now, options = time.monotonic(), self._options
-        running = [worker for worker in self._workers if not worker.has_finished and worker.process.status is None]
-        stopped = [worker for worker in running if worker.process.stopped_at is not None]
-        watched = [worker for worker in running if worker.beat.pings]
-        if any(now - (worker.process.stopped_at or now) > options.step_limit for worker in stopped):
-            summary = f"hung: it has been stopped for {options.step_limit:g} s"
-        elif watched:
-            # Ranks wait for each other, so one's long allowance is everyone's.
-            limit = max(self._limit(worker.beat) for worker in running if worker.beat.pings or worker.beat.slow_work)
-            if now - min(worker.beat.time for worker in watched) <= limit:
-                return None
-            summary = f"hung: no ping for {limit:g} s"
-        elif running and not self.is_training and options.start_up_limit and now - self._began > options.start_up_limit:
-            summary = f"hung: no ping in its first {options.start_up_limit:g} s; does it call hyperpar.restart.ping()?"
-        else:
-            return None
-        stacks, candidates = self._stacks(running), stopped or watched or running
-        fewest = min(worker.beat.pings for worker in candidates)
-        behind = sorted((worker for worker in candidates if worker.beat.pings == fewest), key=lambda own: own.beat.time)
-        # Ranks that wait for another are all at the same call.
-        odd = [worker for worker in behind if len(behind) > 1 and [worker.rank] in stacks.values()]
-        suspects = odd or behind
-        detail = "".join(f"{name_ranks(ranks)}, innermost call first:\n{stack}" for stack, ranks in stacks.items())
-        return Cause(time.time(), summary, suspects[0].rank, detail, is_symptom=len(suspects) > 1)
-
-    def _limit(self, beat: heartbeat.Heartbeat) -> float:
-        is_slow = beat.slow_work > 0 or beat.pings - beat.earlier_pings < 2  # the first step compiles
-        return float(max(beat.allowance, self._options.slow_limit if is_slow else self._options.step_limit))
-
-    def _stacks(self, running: list[_Worker]) -> dict[str, list[int]]:
-        listening = [worker for worker in running if os.path.exists(f"{worker.records}.stacks")]
-        for worker in listening:
-            worker.process.send(STACKS_SIGNAL)
-        time.sleep(_WAIT_FOR_STACKS_SECONDS)
-        ranks: dict[str, list[int]] = {}
-        for worker in listening:
-            lines = worker.read("stacks").decode(errors="replace").splitlines(keepends=True)
-            stack = "".join(
-                line for line in lines if line.startswith("  ") and "runpy" not in line and "/supervisor/" not in line
-            )
-            ranks.setdefault(stack or "  no stack\n", []).append(worker.rank)
-        return ranks
+    def _kill_processes(self) -> None:
+        processes = [worker.process for worker in self._workers]
+        if self._service is not None:
+            processes.append(self._service)
+        for process in processes:
+            if process.is_alive:
+                kill_group(process.pid)
+        deadline = time.monotonic() + _WAIT_FOR_DEATH_SECONDS
+        while any(process.is_alive for process in processes) and time.monotonic() < deadline:
+            self._spawner.wait(0.1)
 
 
-def _recorded(worker: _Worker) -> Cause | None:
-    with suppress(msgspec.DecodeError):
-        return msgspec.structs.replace(msgspec.json.decode(worker.read("cause"), type=Cause), rank=worker.rank)
-    return None
-
-
-def _variables(options: Options, job: Job, launch: Launch, node_rank: int, slots: list[int]) -> dict[str, str]:
-    values = {
-        "RANK": launch.rank,
-        "WORLD_SIZE": launch.world_size,
-        "LOCAL_RANK": launch.local_rank,
-        "LOCAL_WORLD_SIZE": launch.local_world_size,
-        "GROUP_RANK": node_rank,
-        "GROUP_WORLD_SIZE": len(job.members),
-        "ROLE_NAME": options.role,
-        "ROLE_RANK": launch.rank,
-        "ROLE_WORLD_SIZE": launch.world_size,
-        "MASTER_ADDR": launch.host,
-        "MASTER_PORT": launch.port,
-        "HYPERPAR_PORT": job.members[0].ports[1],
-        "TORCHELASTIC_RESTART_COUNT": len(job.history),
-        "TORCHELASTIC_MAX_RESTARTS": options.controller.max_failures,
-        "TORCHELASTIC_RUN_ID": options.job_id,
-        "TORCHELASTIC_USE_AGENT_STORE": False,
-    }
-    if options.rendezvous:
-        guard = fence.Fence(options.rendezvous, options.job_id, job.generation, options.rendezvous_timeout)
-        values[fence.ENVIRONMENT_VARIABLE] = msgspec.json.encode(guard).decode()
-    for name in _DEVICE_LISTS if len(slots) < options.workers[1] else ():  # a retired slot's device goes with it
-        devices = os.environ[name].split(",") if name in os.environ else list(map(str, range(options.workers[1])))
-        values[name] = ",".join(devices[slot] for slot in slots if slot < len(devices))
-    return {name: str(value) for name, value in values.items()}
+def _wait_until_listening(address: tuple[str, int]) -> None:
+    """Gives up quietly after a moment, since the workers retry by themselves."""
+    deadline = time.monotonic() + _WAIT_FOR_SERVICE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(address, timeout=0.1):
+            return
+        time.sleep(0.002)

@@ -1,4 +1,4 @@
-"""Keeps a worker of an earlier generation, on a node that was cut off, from committing a checkpoint."""
+"""Keeps a worker whose attempt has ended, on a node that was cut off, from committing a checkpoint."""
 
 import os
 import time
@@ -7,36 +7,54 @@ import msgspec
 
 from hyperpar.errors import StorageError
 from hyperpar.platform import lifecycle
+from hyperpar.restart.supervisor.job_stores import RedisStore, Unreachable
 
 ENVIRONMENT_VARIABLE = "HYPERPAR_FENCE"
+"""Holds a worker's `Fence`, as JSON."""
 _RETRY_SECONDS = 0.2
 
 
 class Fence(msgspec.Struct):
+    """What a worker needs in order to ask whether its attempt is still the job's current one.
+
+    Attributes:
+        url: The Redis server that holds the job's record.
+        job_id: The job's name on that server.
+        attempt_id: The attempt that the worker belongs to.
+        patience: Seconds to wait for an answer.
+    """
+
     url: str
     job_id: str
-    generation: int
+    attempt_id: int = msgspec.field(name="generation")
     patience: float
 
     def check(self) -> None:
-        from hyperpar.restart.supervisor.stores import RedisStore, Unreachable
+        """Returns once the record shows that the attempt is running.
 
-        store, deadline = RedisStore(self.url, self.job_id), time.monotonic() + self.patience
+        Raises:
+            StorageError: If the attempt has ended, or there is no answer in time.
+        """
+        store = RedisStore(self.url, self.job_id)
+        deadline = time.monotonic() + self.patience
         while time.monotonic() < deadline:
             try:
                 job = store.read()
             except Unreachable:
                 job = None
-            if job is not None and job.generation == self.generation and job.phase in ("running", "draining"):
+            # A server that has restarted is empty, or behind, until a supervisor refills it.
+            if job is None or job.attempt_id < self.attempt_id:
+                time.sleep(_RETRY_SECONDS)
+                continue
+            if job.is_running(self.attempt_id):
                 return
-            if job is not None and job.generation >= self.generation:
-                raise StorageError(
-                    f"generation {self.generation} of this job has ended, so it may not commit a checkpoint"
-                )
-            time.sleep(_RETRY_SECONDS)  # a server that has restarted is behind until a supervisor refills it
+            raise StorageError("this worker's attempt has ended, so it may not commit a checkpoint")
         raise StorageError(f"the checkpoint was not committed: Redis did not answer for {self.patience:g} s")
 
 
 def install_fence() -> None:
-    if text := os.environ.get(ENVIRONMENT_VARIABLE):
-        lifecycle.commit_guards[ENVIRONMENT_VARIABLE] = msgspec.json.decode(text, type=Fence).check
+    """Has every commit in this process check its fence first, if the supervisor has given it one."""
+    text = os.environ.get(ENVIRONMENT_VARIABLE)
+    if text:
+        fence = msgspec.json.decode(text, type=Fence)
+        lifecycle.commit_guards[ENVIRONMENT_VARIABLE] = fence.check

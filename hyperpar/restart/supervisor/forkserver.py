@@ -9,153 +9,173 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
-from hyperpar.platform import Platform, get_platform
+from hyperpar.platform import get_platform
 from hyperpar.platform.registry import backends, imported_platforms
-from hyperpar.restart.supervisor import late_settings, worker
+from hyperpar.restart.supervisor import fork_messages
+from hyperpar.restart.supervisor.fork_messages import Report, Request
+from hyperpar.restart.supervisor.forked_child import run_request
+from hyperpar.restart.supervisor.processes import kill_group
+from hyperpar.restart.supervisor.stop_signals import STOP_SIGNALS
 
-_SET_PARENT_DEATH_SIGNAL = 1
-_ALWAYS_PRELOADED = ("hyperpar.checkpoint.run.checkpointer", "hyperpar.checkpoint.api", "hyperpar.restart")
-
-
-class Request(msgspec.Struct):
-    kind: str
-    command: tuple[str, ...]
-    environment: dict[str, str]
-    stdout: str
-    stderr: str
-    is_service: bool = False
+# `hyperpar` imports the code behind these names on first use, and nearly every worker uses them.
+_PRELOADED_NAMES = ("Checkpointer", "save")
+_PR_SET_PDEATHSIG = 1
 
 
-def main(descriptor: str, mode: str, root: str, platform: str, *modules: str) -> None:
-    sys.path[0] = root
+def main(descriptor: str, mode: str, import_root: str, platform: str, *modules: str) -> None:
+    """Runs the fork server. The arguments come from its command line.
+
+    Args:
+        descriptor: The file descriptor of its socket to the supervisor.
+        mode: `fork` to preload, or `cold` to start a new interpreter for each request.
+        import_root: The directory that comes first on the script's path.
+        platform: The name of the platform to preload, or an empty string.
+        *modules: More modules to preload.
+    """
+    sys.path[0] = import_root
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
-    try:
-        obstacle = _preload(platform, modules) if mode == "fork" else "forking is off"
-    except Exception as error:
-        _send(channel, "broken", f"{type(error).__name__}: {error}")
-        return
-    platforms = [] if obstacle else imported_platforms()
-    _send(channel, "ready", obstacle)
-    if (request := _serve(channel)) is not None:
-        _become_worker(request, platforms, cold=obstacle is not None)
+
+    cold_reason: str | None = "forking is off"
+    if mode == "fork":
+        try:
+            cold_reason = _preload(platform, modules)
+        except Exception as error:
+            _send(channel, fork_messages.Broken(f"{type(error).__name__}: {error}"))
+            return
+    start_cold = cold_reason is not None
+    preloaded = [] if start_cold else imported_platforms()
+    _send(channel, fork_messages.Ready(cold_reason))
+
+    request = _Server(channel).serve()
+    # Only a new child gets this far.
+    run_request(request, preloaded, start_cold)
 
 
 def _preload(platform: str, modules: tuple[str, ...]) -> str | None:
-    """Returns why forking is not safe afterwards, if it is not."""
-    for name in _ALWAYS_PRELOADED:
-        importlib.import_module(name)
+    """Does the imports, and returns the reason why a fork is not safe afterwards, if it is not."""
+    package = importlib.import_module("hyperpar")
+    for name in _PRELOADED_NAMES:
+        getattr(package, name)
     if platform:
         get_platform(platform)
         for name in backends()[platform].preload:
             importlib.import_module(name)
-    threads = len(os.listdir("/proc/self/task"))
+
+    # A platform answers for its framework's native threads in `may_fork`. Nothing answers for other modules' threads.
+    native_threads = _count_native_threads()
     for name in modules:
         importlib.import_module(name)
-    if threading.active_count() > 1 or len(os.listdir("/proc/self/task")) > threads:
+    if threading.active_count() > 1 or _count_native_threads() > native_threads:
         return "importing has started threads"
-    return next((f"importing has started {own.name}" for own in imported_platforms() if not own.may_fork()), None)
+
+    for imported in imported_platforms():
+        if not imported.may_fork():
+            return f"importing has started {imported.name}"
+    return None
 
 
-def _serve(channel: socket.socket) -> Request | None:
-    """Returns a request in a new child. In this process it does not return."""
-    wakeup, alarm = socket.socketpair()
-    alarm.setblocking(False)
-    signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # a scheduler may signal every process of the job
-        signal.signal(number, lambda *_: None)
-    children, parent = set[int](), os.getpid()
-    with suppress(ConnectionError):
+def _count_native_threads() -> int:
+    return len(os.listdir("/proc/self/task"))
+
+
+class _Server:
+    """Forks for each request, and reports what becomes of the children."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._pid = os.getpid()
+        self._children: set[int] = set()
+
+        # Python writes a byte to this pair for each signal that has a handler, so `select` sees a child's exit.
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, _do_nothing)
+        # A scheduler may signal every process of the job. The server must survive that, or its workers could not save.
+        for number in STOP_SIGNALS:
+            signal.signal(number, _do_nothing)
+
+    def serve(self) -> Request:
+        """Returns in each new child, with that child's request. In the server itself it never returns."""
+        with suppress(ConnectionError):
+            while message := self._wait_for_message():
+                child = os.fork()
+                if child == 0:
+                    self._detach_child()
+                    return msgspec.msgpack.decode(message, type=Request)
+                self._adopt(child)
+
+        # The supervisor has gone.
+        for child in self._children:
+            kill_group(child)
+        os._exit(0)
+
+    def _wait_for_message(self) -> bytes:
+        """Reports on the children meanwhile. The message is empty once the supervisor has closed the channel."""
         while True:
-            ready = select.select([channel, wakeup], [], [])[0]
-            if wakeup in ready:
-                wakeup.recv(4096)
-                _reap(channel, children)
-            if channel not in ready:
-                continue
-            if not (message := channel.recv(1 << 20)):
-                break
-            if (child := os.fork()) == 0:
-                _detach(parent, (channel, wakeup, alarm))
-                return msgspec.msgpack.decode(message, type=Request)
-            with suppress(OSError):
-                os.setpgid(child, child)
-            children.add(child)
-            _send(channel, "started", child)
-    for child in children:
-        kill_group(child)
-    os._exit(0)
+            readable, _, _ = select.select([self._channel, self._wakeup_reader], [], [])
+            if self._wakeup_reader in readable:
+                self._wakeup_reader.recv(4096)
+                for child in list(self._children):
+                    self._report_change(child)
+            if self._channel in readable:
+                return self._channel.recv(fork_messages.MAX_MESSAGE_BYTES)
 
+    def _adopt(self, child: int) -> None:
+        # The child does this too, so that its process group exists whichever of the two runs first.
+        with suppress(OSError):
+            os.setpgid(child, child)
+        self._children.add(child)
+        _send(self._channel, fork_messages.Started(child))
 
-def _reap(channel: socket.socket, children: set[int]) -> None:
-    for child in list(children):
-        found = os.waitid(os.P_PID, child, os.WEXITED | os.WSTOPPED | os.WCONTINUED | os.WNOHANG | os.WNOWAIT)
-        if found is None:
-            continue
-        if found.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED):
-            kill_group(child)  # what it started, while its number cannot yet be reused
+    def _report_change(self, child: int) -> None:
+        # Look without reaping. Until a child is reaped, no other process can be given its group's number.
+        any_change = os.WEXITED | os.WSTOPPED | os.WCONTINUED
+        change = os.waitid(os.P_PID, child, any_change | os.WNOHANG | os.WNOWAIT)
+        if change is None:
+            return
+        if change.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED):
+            # Whatever the child has started goes with it.
+            kill_group(child)
+
         pid, status = os.waitpid(child, os.WUNTRACED | os.WCONTINUED | os.WNOHANG)
-        if pid and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
-            _send(channel, "stopped" if os.WIFSTOPPED(status) else "continued", child)
-        elif pid:
-            children.remove(child)
-            _send(channel, "exited", child, os.waitstatus_to_exitcode(status))
+        if pid == 0:
+            return
+        if os.WIFSTOPPED(status):
+            _send(self._channel, fork_messages.Stopped(child))
+        elif os.WIFCONTINUED(status):
+            _send(self._channel, fork_messages.Continued(child))
+        else:
+            self._children.remove(child)
+            _send(self._channel, fork_messages.Exited(child, os.waitstatus_to_exitcode(status)))
+
+    def _detach_child(self) -> None:
+        """Gives a new child its own process group, ties its life to the server's, and undoes the server's set-up."""
+        os.setpgid(0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        server_is_already_dead = os.getppid() != self._pid
+        if server_is_already_dead:
+            os._exit(1)
+
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, *STOP_SIGNALS):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._channel.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
 
-def kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+def _do_nothing(number: int, frame: object) -> None:
+    """A signal handler. Unlike `SIG_IGN`, it wakes the server, and leaves its children for it to reap."""
 
 
-def _detach(parent: int, sockets: tuple[socket.socket, ...]) -> None:
-    os.setpgid(0, 0)
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-    signal.set_wakeup_fd(-1)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    for own in sockets:
-        own.close()
-
-
-def _become_worker(request: Request, platforms: list[Platform], cold: bool) -> None:
-    for number, path in ((1, request.stdout), (2, request.stderr)):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.dup2(descriptor, number)
-        os.close(descriptor)
-    os.environ.update(request.environment)
-    if request.kind == "program":
-        os.execvp(request.command[0], request.command)
-    command = [sys.executable, "-u", "-m", worker.__name__, request.kind, *request.command]
-    if cold:
-        os.execv(sys.executable, command)
-    if (random := sys.modules.get("numpy.random")) is not None:
-        random.seed()
-    for platform in platforms:
-        platform.after_fork()
-    environment, directory = dict(os.environ), os.getcwd()
-
-    def start_again(changed: list[str]) -> None:
-        message = f"the script sets {', '.join(changed)} before importing its framework, so it starts over, cold"
-        print(f"hyperpar: {message}; export that instead", file=sys.stderr)
-        os.chdir(directory)
-        os.execve(sys.executable, command, environment)
-
-    if not request.is_service:
-        late_settings.watch([backends()[own.name] for own in platforms if own.name != "numpy"], start_again)
-    del sys.path[0]
-    worker.main(request.kind, *request.command)
-
-
-def _send(channel: socket.socket, *message: Any) -> None:
-    channel.send(msgspec.msgpack.encode(message))
+def _send(channel: socket.socket, report: Report) -> None:
+    channel.send(msgspec.msgpack.encode(report))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""The state that a job's supervisors share, and its rules. Whichever sees the need makes a change, atomically."""
+"""The record that a job's supervisors share, and the rules by which it changes.
+
+No node leads. Whichever supervisor sees the need for a change makes it, atomically, through a job store. Supervisors of
+different versions may share a record, so its stored keys never change.
+"""
 
 import time
 from collections.abc import Collection
@@ -6,14 +10,24 @@ from typing import Literal
 
 import msgspec
 
-from hyperpar.restart.assignment import ActiveWorldSizeDivisibleBy
 from hyperpar.restart.causes import Cause, first_cause
 from hyperpar.restart.policy import RestartAbort
 from hyperpar.restart.state import FrozenState, Restart
 from hyperpar.restart.supervisor.options import Options
 
+Phase = Literal["forming", "running", "draining", "done", "failed"]
+
 
 class Node(msgspec.Struct, frozen=True):
+    """What one node offers to an attempt.
+
+    Attributes:
+        id: A name that is unique to one run of its supervisor.
+        address: Its address, as the other nodes reach it.
+        ports: The job's main port and its spare port, which are used if this node is the first.
+        workers: How many workers it runs.
+    """
+
     id: str
     address: str
     ports: tuple[int, int]
@@ -21,10 +35,25 @@ class Node(msgspec.Struct, frozen=True):
 
 
 class Job(msgspec.Struct):
+    """The shared record.
+
+    Attributes:
+        version: Grows with every stored change.
+        attempt_id: Grows with every attempt that starts, and goes on growing when a later job takes the same name.
+        phase: A job is `forming` while it gathers nodes for an attempt, and then `running`. It is `draining` while its
+            workers save and stop so that the world can grow. In the end it is `done` or `failed`.
+        members: The nodes of the latest attempt, in the order of their ranks.
+        waiting: The nodes that are ready for the next attempt, by id.
+        finished: The ids of the members whose scripts have all run to their end.
+        history: The end of each attempt that was cut short.
+        cause: What ended the last of those.
+        verdict: Why the job has failed, if it has.
+        since: When the job last began forming or running, as `time.time()` gives it.
+    """
+
     version: int = 0
-    generation: int = 0
-    phase: Literal["forming", "running", "draining", "done", "failed"] = "forming"
-    """While it is draining, the workers have been asked to save and stop, so that the world can grow."""
+    attempt_id: int = msgspec.field(default=0, name="generation")
+    phase: Phase = "forming"
     members: list[Node] = []
     waiting: dict[str, Node] = {}
     finished: list[str] = []
@@ -35,91 +64,169 @@ class Job(msgspec.Struct):
 
     @property
     def world_size(self) -> int:
-        return sum(member.workers for member in self.members)
+        """The number of workers in the latest attempt."""
+        return _count_workers(self.members)
+
+    @property
+    def attempt_number(self) -> int:
+        """The number that users see for the attempt that is running or forming, counted from 0."""
+        return len(self.history)
 
     @property
     def is_over(self) -> bool:
+        """Whether there will be no further attempt."""
         return self.phase in ("done", "failed")
 
-    def has_member(self, node: str) -> bool:
-        return any(member.id == node for member in self.members)
+    def is_running(self, attempt_id: int) -> bool:
+        """Whether that attempt is the current one, and has not ended."""
+        return attempt_id == self.attempt_id and self.phase in ("running", "draining")
 
-    def report(self, generation: int, cause: Cause) -> None:
-        """Every node reports what it saw, and the restart is counted once."""
-        if generation != self.generation or self.is_over:
+    def has_member(self, node_id: str) -> bool:
+        """Whether that node has workers in the latest attempt."""
+        return any(member.id == node_id for member in self.members)
+
+    def knows(self, node_id: str) -> bool:
+        """Whether that node is a member, or is waiting to become one."""
+        return self.has_member(node_id) or node_id in self.waiting
+
+    def is_abandoned(self, lost: set[str]) -> bool:
+        """Whether the job has started, and all of its nodes are among the `lost` ones."""
+        members_are_lost = all(member.id in lost for member in self.members)
+        return bool(self.members) and members_are_lost and lost.issuperset(self.waiting)
+
+    def reset(self) -> None:
+        """Makes the record a new job's. The attempt id is kept, so that no earlier worker can pass the fence."""
+        fresh = Job(version=self.version, attempt_id=self.attempt_id)
+        for name, value in msgspec.structs.asdict(fresh).items():
+            setattr(self, name, value)
+
+    def report_failure(self, attempt_id: int, cause: Cause) -> None:
+        """Notes why one node thinks that an attempt has ended. Every node may do so; the restart counts only once."""
+        if attempt_id != self.attempt_id or self.is_over:
             return
         if self.phase == "forming" and self.cause is not None:
-            # What befell a node, or the whole job, explains whatever its ranks saw.
-            causes = (self.cause, cause)
-            cause = first_cause([own for own in causes if own.rank is None] or causes)
-            self.history[-1] = self.history[-1]._replace(is_preemption=cause.is_preemption)
+            self._revise_cause(self.cause, cause)
+        elif self.phase == "draining":
+            self._end_attempt(Cause(cause.time, "the world is growing", is_preemption=True))
         else:
-            cause = Cause(cause.time, "the world is growing", is_preemption=True) if self.phase == "draining" else cause
-            self.history.append(Restart(time.time(), cause.is_preemption, time.time() - self.since))
-            self.phase, self.since = "forming", time.time()
-        self.cause = cause
+            self._end_attempt(cause)
 
-    def finish(self, generation: int, node: str) -> None:
-        if generation == self.generation and self.phase in ("running", "draining") and node not in self.finished:
-            self.finished.append(node)
-            if all(member.id in self.finished for member in self.members):
-                self.phase = "done"
+    def report_finished(self, attempt_id: int, node_id: str) -> None:
+        """Notes that a node's scripts have run to their end. The job is done once every member's have."""
+        if not self.is_running(attempt_id) or node_id in self.finished:
+            return
+        self.finished.append(node_id)
+        if all(member.id in self.finished for member in self.members):
+            self.phase = "done"
 
-    def lose(self, nodes: Collection[str]) -> None:
-        for node in nodes:
-            self.waiting.pop(node, None)
-            is_known = self.phase == "forming" and self.cause is not None and self.cause.is_preemption
-            if self.has_member(node) and node not in self.finished and not is_known:
-                self.report(self.generation, Cause(time.time(), f"node {node} was lost", is_preemption=True))
+    def report_lost(self, node_ids: Collection[str]) -> None:
+        """Notes that nodes have gone. Losing a member that still had work to do ends the attempt."""
+        for node_id in node_ids:
+            self.waiting.pop(node_id, None)
+            had_work = self.has_member(node_id) and node_id not in self.finished
+            is_already_preempted = self.phase == "forming" and self.cause is not None and self.cause.is_preemption
+            if had_work and not is_already_preempted:
+                cause = Cause(time.time(), f"node {node_id} was lost", is_preemption=True)
+                self.report_failure(self.attempt_id, cause)
 
     def advance(self, options: Options, alive: Collection[str], may_start_short: bool) -> None:
-        """`may_start_short` says that a first start has waited long enough for more nodes."""
-        if self.phase == "running" and self.waiting:
-            others = [node for node in self.waiting.values() if not self.has_member(node.id)]
-            if others and sum(node.workers for node in _chosen([*self.members, *others], options)) > self.world_size:
-                self.phase = "draining"
-        if self.phase != "forming" or any(node not in self.waiting for node in alive):
-            return
+        """Moves the job to its next phase, if it is ready for that.
+
+        Args:
+            options: The limits on nodes and on restarts.
+            alive: The ids of the nodes that are alive. No attempt starts until all of them are waiting for it.
+            may_start_short: Whether the first attempt has waited long enough for more than the fewest nodes.
+        """
+        if self.phase == "running" and self._could_grow(options):
+            self.phase = "draining"
+        all_are_waiting = all(node_id in self.waiting for node_id in alive)
+        if self.phase == "forming" and all_are_waiting:
+            self._start_or_give_up(options, may_start_short)
+
+    def _end_attempt(self, cause: Cause) -> None:
+        now = time.time()
+        self.history.append(Restart(now, cause.is_preemption, attempt_seconds=now - self.since))
+        self.phase = "forming"
+        self.since = now
+        self.cause = cause
+
+    def _revise_cause(self, known: Cause, reported: Cause) -> None:
+        causes = [known, reported]
+        # What happened to a node, or to the whole job, explains whatever single ranks saw.
+        wider_causes = [cause for cause in causes if cause.rank is None]
+        self.cause = first_cause(wider_causes or causes)
+        self.history[-1] = self.history[-1]._replace(is_preemption=self.cause.is_preemption)
+
+    def _could_grow(self, options: Options) -> bool:
+        newcomers = [node for node in self.waiting.values() if not self.has_member(node.id)]
+        if not newcomers:
+            return False
+        members = _choose_members([*self.members, *newcomers], options)
+        return _count_workers(members) > self.world_size
+
+    def _start_or_give_up(self, options: Options, may_start_short: bool) -> None:
         if self.cause is not None and self.cause.is_final:
-            self.phase, self.verdict = "failed", "the script's own restart policy gave up"
+            self._give_up("the script's own restart policy gave up")
             return
-        places = {member.id: at for at, member in enumerate(self.members)}
-        nodes = sorted(self.waiting.values(), key=lambda node: places.get(node.id, len(places)))
-        members = _chosen(nodes, options)
-        size = max(1, sum(node.workers for node in members))
-        state = FrozenState(0, size, iteration=len(self.history), history=tuple(self.history))
+
+        members = _choose_members(self._waiting_in_rank_order(), options)
+        world_size = max(1, _count_workers(members))
+        state = FrozenState(0, world_size, iteration=self.attempt_number, history=tuple(self.history))
         try:
             options.controller.check(state)
         except RestartAbort as abort:
-            self.phase, self.verdict = (
-                "failed",
-                str(abort)
-                .replace("max_failures=", "--max-restarts ")
-                .replace("max_preemptions=", "--max-preemptions "),
-            )
+            self._give_up(_in_terms_of_flags(abort))
             return
-        is_enough = len(nodes) >= options.nodes[1] or (
-            len(nodes) >= options.nodes[0] and (self.history or may_start_short)
-        )
-        if (
-            members
-            and is_enough
-            and (not (delay := options.controller.delay(state)) or time.time() >= self.since + delay)
-        ):
-            self.phase, self.generation, self.since = "running", self.generation + 1, time.time()
-            self.members, self.finished = members, []
-            for member in members:
-                del self.waiting[member.id]
+
+        # Nodes come one by one at first, so the first attempt waits a while for more. A restart does not.
+        accepts_fewest = bool(self.history) or may_start_short
+        nodes_needed = options.nodes.fewest if accepts_fewest else options.nodes.most
+        has_enough_nodes = bool(members) and len(self.waiting) >= nodes_needed
+        # Another node's clock may have set `since`, so it is consulted only if there is a back-off.
+        delay = options.controller.delay(state)
+        is_backing_off = delay > 0 and time.time() < self.since + delay
+        if has_enough_nodes and not is_backing_off:
+            self._start_attempt(members)
+
+    def _waiting_in_rank_order(self) -> list[Node]:
+        """The last attempt's members keep their order, and newcomers follow them."""
+        positions = {member.id: position for position, member in enumerate(self.members)}
+        return sorted(self.waiting.values(), key=lambda node: positions.get(node.id, len(positions)))
+
+    def _start_attempt(self, members: list[Node]) -> None:
+        self.phase = "running"
+        self.attempt_id += 1
+        self.since = time.time()
+        self.members = members
+        self.finished = []
+        for member in members:
+            del self.waiting[member.id]
+
+    def _give_up(self, verdict: str) -> None:
+        self.phase = "failed"
+        self.verdict = verdict
 
 
-def _chosen(nodes: list[Node], options: Options) -> list[Node]:
-    """The first nodes, with as many of their workers as keep the world divisible. The rest are spares."""
-    nodes = nodes[: options.nodes[1]]
-    total = sum(node.workers for node in nodes)
-    left = ActiveWorldSizeDivisibleBy(options.divisor)(FrozenState(0, total)).active_world_size if total else 0
-    chosen = []
-    for node in nodes:
-        if left:
-            chosen.append(msgspec.structs.replace(node, workers=min(left, node.workers)))
-            left -= chosen[-1].workers
-    return chosen
+def _count_workers(nodes: list[Node]) -> int:
+    return sum(node.workers for node in nodes)
+
+
+def _choose_members(nodes: list[Node], options: Options) -> list[Node]:
+    """Takes the first nodes, with as many of their workers as keep the world divisible. The rest are spares."""
+    candidates = nodes[: options.nodes.most]
+    offered = _count_workers(candidates)
+    unplaced = offered - offered % options.world_divisor
+    members = []
+    for node in candidates:
+        if unplaced == 0:
+            break
+        workers = min(unplaced, node.workers)
+        members.append(msgspec.structs.replace(node, workers=workers))
+        unplaced -= workers
+    return members
+
+
+def _in_terms_of_flags(abort: RestartAbort) -> str:
+    """The controller names its own arguments, but the user has set them with flags."""
+    message = str(abort).replace("max_failures=", "--max-restarts ")
+    return message.replace("max_preemptions=", "--max-preemptions ")

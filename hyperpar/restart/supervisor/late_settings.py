@@ -1,35 +1,73 @@
-"""Notices a script that sets a framework's variables before importing it, which is too late for a forked worker."""
+"""Notices a script that sets a framework's variables before importing it.
+
+That works in a new process. In a forked worker it comes too late, since the parent has already imported the framework.
+"""
 
 import builtins
 import os
-import re
 from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
 from typing import Any
 
 from hyperpar.platform import Backend, lifecycle
+from hyperpar.restart import frameworks
 
-_READ_ON_IMPORT = re.compile(r"(JAX|XLA|TF|TPU|LIBTPU|(PY)?TORCH[A-Z]*|MS|GLOG|ASCEND|OMP|MKL)_")
+# The numerical libraries under NumPy and every framework read these as they load. Each backend adds its framework's.
+_IMPORT_TIME_VARIABLES = ("OMP_*", "MKL_*")
 
 
 def watch(preloaded: Collection[Backend], on_change: Callable[[list[str]], object]) -> None:
-    """Calls `on_change` with the variables that have changed by the time that a cold start would import a framework."""
-    before, original, process = dict(os.environ), builtins.__import__, os.getpid()
-    modules, names = {backend.modules[0] for backend in preloaded}, {backend.name for backend in preloaded}
+    """Checks the environment once, at the moment when a new process would import one of the frameworks.
 
-    def check() -> None:
-        modules.clear()
-        names.clear()
-        if builtins.__import__ is on_import:
-            builtins.__import__ = original
-        changed = {key for key, _ in before.items() ^ dict(os.environ).items() if _READ_ON_IMPORT.match(key)}
-        if changed and os.getpid() == process:
-            on_change(sorted(changed))
+    Args:
+        preloaded: The backends whose frameworks were imported before the fork.
+        on_change: Called with the names of the variables that have changed too late, if any have.
+    """
+    if not preloaded:
+        return
+    watcher = _Watcher(preloaded, on_change)
+    builtins.__import__ = watcher.import_module
+    # Asking for a platform, as `init` does, would also import its framework.
+    lifecycle.platform_listeners.append(watcher.note_platform)
 
-    def on_import(name: str, *arguments: Any, **options: Any) -> Any:
-        if name.partition(".")[0] in modules:
-            check()
-        return original(name, *arguments, **options)
 
-    if preloaded:
-        builtins.__import__ = on_import
-        lifecycle.platform_listeners.append(lambda name: check() if name in names else None)
+class _Watcher:
+    def __init__(self, preloaded: Collection[Backend], on_change: Callable[[list[str]], object]) -> None:
+        self._on_change = on_change
+        self._framework_modules = {backend.modules[0] for backend in preloaded}
+        self._platform_names = {backend.name for backend in preloaded}
+        self._environment_at_start = dict(os.environ)
+        self._original_import = builtins.__import__
+        self._worker_pid = os.getpid()
+        self._has_checked = False
+
+    def import_module(self, name: str, *arguments: Any, **options: Any) -> Any:
+        if name.partition(".")[0] in self._framework_modules:
+            self._check_once()
+        return self._original_import(name, *arguments, **options)
+
+    def note_platform(self, name: str) -> None:
+        if name in self._platform_names:
+            self._check_once()
+
+    def _check_once(self) -> None:
+        if self._has_checked:
+            return
+        self._has_checked = True
+        # If the script has put a hook of its own on top of this one, both have to stay.
+        if builtins.__import__ == self.import_module:
+            builtins.__import__ = self._original_import
+
+        changed = [name for name in self._changed_variables() if _is_read_on_import(name)]
+        is_a_child_of_the_script = os.getpid() != self._worker_pid
+        if changed and not is_a_child_of_the_script:
+            self._on_change(changed)
+
+    def _changed_variables(self) -> list[str]:
+        names = {*self._environment_at_start, *os.environ}
+        return sorted(name for name in names if os.environ.get(name) != self._environment_at_start.get(name))
+
+
+def _is_read_on_import(variable: str) -> bool:
+    patterns = (*_IMPORT_TIME_VARIABLES, *frameworks.import_time_variables())
+    return any(fnmatchcase(variable, pattern) for pattern in patterns)

@@ -1,31 +1,61 @@
 """What a supervisor is asked to do."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hyperpar.restart.policy import RetryController
 
-_LONG_FACTOR = 10
-_LEAST_START_UP_SECONDS = 60.0
 _DEFAULT_HANG_SECONDS = 600.0
+_SLOW_WORK_FACTOR = 10
+_MIN_START_UP_SECONDS = 60.0
+
+
+class Span(NamedTuple):
+    """A number that may vary between two bounds, both included."""
+
+    fewest: int
+    most: int
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `hyperpar run`, checked and completed. Times are in seconds.
+
+    Attributes:
+        command: What each worker runs, followed by its arguments.
+        kind: Whether the command starts with a `script`, a `module` or a `program`.
+        platform: The name of the job's backend, if one was given or found.
+        preload: More modules to import before forking.
+        fork: Whether workers may be forked from a parent that has done the imports.
+        workers: How many workers this node runs.
+        nodes: How many nodes the job runs on.
+        world_divisor: A number that must divide the world size.
+        controller: The limits on restarts, and the back-off.
+        hang_timeout: The longest time between two pings, if the user has given one.
+        grace: How long workers have to exit, once they have finished or have been asked to stop.
+        log_dir: Where the logs go, or None for a new temporary directory.
+        rendezvous_url: The Redis server at which the nodes meet, or None for a job on one node.
+        job_id: The job's name on that server.
+        node_timeout: How long a node may be silent before it counts as lost.
+        rendezvous_timeout: How long to wait for enough nodes, or for Redis.
+        address: This node's address as the others reach it, or None to find it out.
+        port: The port for the first attempt, or None for a free one.
+        role: The workers' `ROLE_NAME`, as under torchrun.
+    """
+
     command: tuple[str, ...]
     kind: str
-    """`script`, `module` or `program`."""
     platform: str | None
     preload: tuple[str, ...]
     fork: bool
-    workers: tuple[int, int]
-    """The fewest and the most on this node."""
-    nodes: tuple[int, int]
-    divisor: int
+    workers: Span
+    nodes: Span
+    world_divisor: int
     controller: RetryController
     hang_timeout: float | None
     grace: float
     log_dir: str | None
-    rendezvous: str | None
+    rendezvous_url: str | None
     job_id: str
     node_timeout: float
     rendezvous_timeout: float
@@ -34,15 +64,23 @@ class Options:
     role: str
 
     @property
+    def wants_forking(self) -> bool:
+        """Whether to preload and fork. A program replaces its process, so preloading would gain it nothing."""
+        return self.fork and self.kind != "program"
+
+    @property
     def step_limit(self) -> float:
+        """How long a rank may be silent while it trains."""
         return self.hang_timeout or _DEFAULT_HANG_SECONDS
 
     @property
-    def slow_limit(self) -> float:
-        """For compiling, saving and loading."""
-        return _LONG_FACTOR * self.step_limit
+    def slow_work_limit(self) -> float:
+        """How long a rank may be silent while it compiles, saves or loads."""
+        return _SLOW_WORK_FACTOR * self.step_limit
 
     @property
     def start_up_limit(self) -> float | None:
-        """A script may never ping, so silence from the start counts only if a timeout was asked for."""
-        return self.hang_timeout and max(self.slow_limit, _LEAST_START_UP_SECONDS)
+        """How long to wait for the first ping. A script need never ping, so there is no limit by default."""
+        if not self.hang_timeout:
+            return None
+        return max(self.slow_work_limit, _MIN_START_UP_SECONDS)

@@ -2,105 +2,141 @@
 
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from hyperpar.errors import PlatformError
-from hyperpar.restart.supervisor import forkserver
-from hyperpar.restart.supervisor.detection import import_root
+from hyperpar.restart.supervisor import fork_messages, forkserver
+from hyperpar.restart.supervisor.fork_messages import Report, Request
 from hyperpar.restart.supervisor.options import Options
+from hyperpar.restart.supervisor.processes import Process, kill_group
+from hyperpar.restart.supervisor.script_imports import import_root
 
-
-@dataclass
-class Process:
-    pid: int
-    status: int | None = None
-    """Minus the signal, if one ended it."""
-    ended_at: float = 0.0
-    stopped_at: float | None = None
-
-    def send(self, number: int) -> None:
-        if self.status is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+_SERVER_EXIT_SECONDS = 2.0
+_KILLED = -int(signal.SIGKILL)
 
 
 class Spawner:
-    def __init__(self, options: Options, environment: dict[str, str]) -> None:
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._processes: dict[int, Process] = {}
-        self._started: list[Process] = []
-        self.is_ready = self.is_dead = False
-        self.obstacle: str | None = None
-        """Why the workers start cold, if they do."""
-        forks = options.fork and options.kind != "program"
-        arguments = [
-            str(theirs.fileno()),
-            "fork" if forks else "cold",
-            str(import_root(options.kind, options.command[0])),
-        ]
-        arguments += [options.platform or "", *options.preload]
-        with theirs:
-            self._server = subprocess.Popen(
-                [sys.executable, "-u", "-m", forkserver.__name__, *arguments],
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+    """Starts a fork server, asks it for processes, and keeps track of them.
 
-    def spawn(self, request: forkserver.Request) -> Process:
+    Attributes:
+        is_ready: Whether the server has done its imports.
+        is_dead: Whether the server has died, and its processes with it.
+        cold_reason: Why each process starts a new interpreter, if it does.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.is_ready = False
+        self.is_dead = False
+        self.cold_reason: str | None = None
+        self._alive: dict[int, Process] = {}
+        self._just_started: list[Process] = []
+        self._decoder: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
+        self._channel, server_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with server_channel:
+            self._server = _start_server(options, server_channel.fileno())
+
+    def spawn(self, request: Request) -> Process:
+        """Starts a process. If the server has died, the result is a process that has already been killed."""
         with suppress(ConnectionError):
             self._channel.send(msgspec.msgpack.encode(request))
-        while not self._started and not self.is_dead:
+        while not self._just_started and not self.is_dead:
             self.wait(1.0)
-        return self._started.pop() if self._started else Process(0, -9, time.time())
+        if self._just_started:
+            return self._just_started.pop()
+        return Process(pid=0, status=_KILLED, ended_at=time.time())
 
     def wait(self, seconds: float) -> None:
-        """Returns early if anything has happened to a process."""
+        """Waits at most `seconds` for news from the server, and brings the processes up to date.
+
+        Raises:
+            PlatformError: If the server could not do its imports.
+        """
         if self.is_dead:
             time.sleep(seconds)
-        while not self.is_dead and select.select([self._channel], [], [], seconds)[0]:
+        while not self.is_dead and self._has_message_within(seconds):
+            self._receive()
+            # Take whatever else has already come, but wait no longer.
             seconds = 0
-            try:
-                message = self._channel.recv(1 << 16)
-            except ConnectionError:
-                message = b""
-            self._note(*msgspec.msgpack.decode(message)) if message else self._bury()
 
     def close(self) -> None:
+        """Ends the server, which kills any processes that are left."""
         self._channel.close()
         try:
-            self._server.wait(2.0 if self.is_ready else 0)
+            # A server that is still importing has no children, and would not notice the closed channel.
+            self._server.wait(_SERVER_EXIT_SECONDS if self.is_ready else 0)
         except subprocess.TimeoutExpired:
             self._server.kill()
             self._server.wait()
 
-    def _note(self, event: str, subject: Any, status: int | None = None) -> None:
-        if event == "broken":
-            raise PlatformError(f"cannot import what the workers need: {subject}")
-        if event == "ready":
-            self.is_ready, self.obstacle = True, subject
-        elif event == "started":
-            self._started.append(self._processes.setdefault(subject, Process(subject)))
-        elif event == "exited":
-            process = self._processes.pop(subject)
-            process.status, process.ended_at = status, time.time()
-        else:
-            self._processes[subject].stopped_at = time.monotonic() if event == "stopped" else None
+    def _has_message_within(self, seconds: float) -> bool:
+        readable, _, _ = select.select([self._channel], [], [], seconds)
+        return bool(readable)
 
-    def _bury(self) -> None:
-        """The kernel has killed the workers along with their parent."""
+    def _receive(self) -> None:
+        try:
+            message = self._channel.recv(fork_messages.MAX_MESSAGE_BYTES)
+        except ConnectionError:
+            message = b""
+        if message:
+            self._note_report(self._decoder.decode(message))
+        else:
+            self._note_server_death()
+
+    def _note_report(self, report: Report) -> None:
+        match report:
+            case fork_messages.Broken(error):
+                raise PlatformError(f"cannot import what the workers need: {error}")
+            case fork_messages.Ready(cold_reason):
+                self.is_ready = True
+                self.cold_reason = cold_reason
+            case fork_messages.Started(pid):
+                self._alive[pid] = Process(pid)
+                self._just_started.append(self._alive[pid])
+            case fork_messages.Stopped(pid):
+                self._alive[pid].stopped_at = time.monotonic()
+            case fork_messages.Continued(pid):
+                self._alive[pid].stopped_at = None
+            case fork_messages.Exited(pid, status):
+                self._note_exit(pid, status)
+
+    def _note_exit(self, pid: int, status: int) -> None:
+        process = self._alive.pop(pid)
+        process.status = status
+        process.ended_at = time.time()
+
+    def _note_server_death(self) -> None:
         if not self.is_ready:
             raise PlatformError(f"importing what the workers need ended with status {self._server.wait()}")
         self.is_dead = True
-        for process in self._processes.values():
-            forkserver.kill_group(process.pid)
-            process.status, process.ended_at = -9, time.time()
+        for pid in list(self._alive):
+            # The kernel has killed the worker along with its parent, but not what the worker started.
+            kill_group(pid)
+            self._note_exit(pid, _KILLED)
+
+
+def _start_server(options: Options, channel_descriptor: int) -> subprocess.Popen[bytes]:
+    arguments = [
+        str(channel_descriptor),
+        "fork" if options.wants_forking else "cold",
+        str(import_root(options.kind, options.command[0])),
+        options.platform or "",
+        *options.preload,
+    ]
+    environment = dict(os.environ)
+    if options.workers.most > 1:
+        # As under torchrun, workers that share a machine should not each start a thread for every core.
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    return subprocess.Popen(
+        [sys.executable, "-u", "-m", forkserver.__name__, *arguments],
+        env=environment,
+        pass_fds=[channel_descriptor],
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )

@@ -1,254 +1,235 @@
-"""The loop of one node's supervisor."""
+"""The loop of one node's supervisor.
 
-import os
-import signal
-import socket
+It has one thread, and no step of the loop waits for long. In each turn the supervisor watches its own workers,
+exchanges news with the other nodes, and then does what the job's shared record asks of this node.
+"""
+
 import time
-from contextlib import suppress
+from typing import NamedTuple
 
-import msgspec
-
-from hyperpar.platform.addresses import free_ports
 from hyperpar.platform.registry import backend_named
 from hyperpar.restart.causes import Cause
 from hyperpar.restart.supervisor.attempt import Attempt
-from hyperpar.restart.supervisor.job import Job, Node
-from hyperpar.restart.supervisor.liveness import Liveness
+from hyperpar.restart.supervisor.attempt_plan import plan_attempt
+from hyperpar.restart.supervisor.job import Job
+from hyperpar.restart.supervisor.job_stores import Unreachable
+from hyperpar.restart.supervisor.logs import Logs
 from hyperpar.restart.supervisor.options import Options
-from hyperpar.restart.supervisor.records import Records
+from hyperpar.restart.supervisor.rendezvous import NodeStatus, Rendezvous
+from hyperpar.restart.supervisor.reporting import Reporter
 from hyperpar.restart.supervisor.spawner import Spawner
-from hyperpar.restart.supervisor.stores import LocalStore, RedisStore, Unreachable
+from hyperpar.restart.supervisor.stop_signals import StopRequest
+from hyperpar.restart.supervisor.worker_slots import WorkerSlots
 
-_TICK_SECONDS = 0.05
-_SHARING_SECONDS = 0.2
-_FAULTS_TO_RETIRE = 2
-_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_TURN_SECONDS = 0.05
+
+
+class _Exit(NamedTuple):
+    """The end of the loop: the exit status, and why the job failed if it did."""
+
+    status: int
+    verdict: str = ""
 
 
 class Supervisor:
+    """Runs one node of a job.
+
+    Args:
+        options: What to run, and how.
+
+    Raises:
+        HyperparError: If the platform, the Redis URL or the log directory cannot be used.
+    """
+
     def __init__(self, options: Options) -> None:
-        self._options, self._id = options, f"{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
+        self._options = options
         self._backend = backend_named(options.platform) if options.platform else None
-        self._store = RedisStore(options.rendezvous, options.job_id) if options.rendezvous else LocalStore()
-        self._address = options.address or self._store.own_address()
-        self._records = Records(options.log_dir, self._id if options.rendezvous else None)
-        self._liveness, self._slots = Liveness(options.node_timeout), list(range(options.workers[1]))
-        self._job = Job()
+        self._rendezvous = Rendezvous(options)
+        self._node_id = self._rendezvous.node_id
+        self._logs = Logs(options.log_dir, self._node_id if options.rendezvous_url else None)
+        self._reporter = Reporter(self._logs)
+        self._slots = WorkerSlots(options)
+        self._stop_request = StopRequest()
         self._attempt: Attempt | None = None
-        self._unreported: tuple[int, Cause] | None = None
-        self._blamed: list[int | None] = []
-        self._signal: int | None = None
-        self._deadline: float | None = None
-        """When workers that have been asked to stop, or have finished, are killed."""
-        self._has_joined = self._is_spare = False
-        self._shown = 0
-        self._shared_at = self._reached_at = self._waiting_since = time.monotonic()
-        self._down_since: float | None = None
-        self._lost_seconds = self._restarted_at = 0.0
+        # Since when this node has been waiting for an attempt to form.
+        self._waiting_since = time.monotonic()
 
     def run(self) -> int:
-        """Returns the exit status."""
-        for number in _FORWARDED:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, self._on_signal)
-        self._spawner = self._new_spawner()
+        """Supervises until the job is over or this node is told to stop. No worker outlives the call.
+
+        Returns:
+            The exit status: 0 if the job finished, 1 if it failed, or 128 plus the signal that stopped this node.
+
+        Raises:
+            PlatformError: If the workers' imports fail, or Redis refuses the credentials.
+        """
+        self._stop_request.listen()
+        self._spawner = Spawner(self._options)
         try:
-            while (status := self._tick()) is None:
-                self._spawner.wait(_TICK_SECONDS)
+            ending = self._take_turn()
+            while ending is None:
+                self._spawner.wait(_TURN_SECONDS)
+                ending = self._take_turn()
         finally:
             self._end_attempt()
             self._spawner.close()
-            self._leave()
-        self._summarise(status)
-        return status
+            self._rendezvous.leave()
+        self._reporter.note_end(self._rendezvous.job, ending.status, ending.verdict)
+        return ending.status
 
-    def _on_signal(self, number: int, frame: object) -> None:
-        if self._signal is not None:
-            self._deadline = 0.0  # asked twice
-        self._signal = number
-
-    def _new_spawner(self) -> Spawner:
-        threads = {"OMP_NUM_THREADS": "1"} if self._options.workers[1] > 1 else {}
-        return Spawner(self._options, threads | dict(os.environ))
-
-    def _tick(self) -> int | None:
+    def _take_turn(self) -> _Exit | None:
         if self._attempt is not None:
-            self._watch(self._attempt)
-        self._records.echo()
-        if self._signal is not None and self._attempt is None:
-            return 128 + self._signal
-        if self._spawner.is_dead and self._attempt is None:
-            self._spawner.close()
-            self._spawner = self._new_spawner()
-        if self._attempt is None or self._attempt.has_finished or time.monotonic() - self._shared_at > _SHARING_SECONDS:
+            self._watch_workers(self._attempt)
+        self._logs.echo_lines()
+
+        if self._attempt is None:
+            if self._stop_request.signal_number is not None:
+                return _Exit(128 + self._stop_request.signal_number)
+            if self._spawner.is_dead:
+                self._spawner.close()
+                self._spawner = Spawner(self._options)
+
+        # Other nodes may be waiting for one that is idle or has finished, so such a node speaks up in every turn.
+        has_news = self._attempt is None or self._attempt.has_finished
+        if has_news or self._rendezvous.is_due:
+            was_reachable = self._rendezvous.is_reachable
             try:
-                self._share()
+                self._rendezvous.exchange(self._node_status())
             except Unreachable as error:
-                return self._endure(error)
-        return self._follow(self._job) if self._has_joined else None
+                return self._endure_outage(error, has_just_begun=was_reachable)
 
-    def _watch(self, attempt: Attempt) -> None:
-        now = time.monotonic()
-        if self._down_since is not None and (attempt.is_training or attempt.has_finished):
-            self._lost_seconds += (now if attempt.is_training else self._restarted_at) - self._down_since
-            self._down_since = None
-        is_stopping = self._signal is not None or self._job.phase == "draining"
-        if self._deadline is None and (is_stopping or attempt.has_finished):
-            self._deadline = now + self._options.grace
-            if not attempt.has_finished:
-                self._records.event("stopping", f"asking the workers to stop within {self._options.grace:g} s")
-                attempt.stop(signal.SIGINT if self._signal == signal.SIGINT else signal.SIGTERM)
-        is_late = self._deadline is not None and now > self._deadline
-        if is_stopping and not attempt.has_finished:
-            if attempt.is_over or is_late:
-                self._show_mishaps(attempt)
-                self._fail(attempt, Cause(time.time(), f"node {self._id} was told to stop", is_preemption=True))
-        elif self._signal is not None and (attempt.is_over or is_late):
+        if not self._rendezvous.has_joined:
+            return None
+        return self._follow_job(self._rendezvous.job)
+
+    # Watching this node's workers.
+
+    def _watch_workers(self, attempt: Attempt) -> None:
+        self._reporter.note_progress(attempt)
+        must_stop = self._stop_request.has_come or self._rendezvous.job.phase == "draining"
+        if attempt.has_finished:
+            self._watch_finished_workers(attempt)
+        elif must_stop:
+            self._stop_workers(attempt)
+        else:
+            cause = attempt.find_failure()
+            if cause is not None:
+                self._fail_attempt(attempt, cause)
+
+    def _watch_finished_workers(self, attempt: Attempt) -> None:
+        """The attempt is kept until the job ends, since it is what tells the others that this node has finished."""
+        if not attempt.grace_has_begun:
+            attempt.begin_grace()
+        if self._stop_request.has_come and self._is_done_waiting_for(attempt):
             self._end_attempt()
-        elif not attempt.has_finished and (cause := attempt.fault()) is not None:
-            self._fail(attempt, cause)
 
-    def _show_mishaps(self, attempt: Attempt) -> None:
-        for mishap in attempt.mishaps():
-            self._records.event("teardown_failed", mishap)
+    def _stop_workers(self, attempt: Attempt) -> None:
+        """Asks the workers to save and stop, and ends the attempt in the turn when they have, or their time is up."""
+        if not attempt.grace_has_begun and not self._stop_request.is_repeated:
+            attempt.begin_grace()
+            self._logs.event("stopping", f"asking the workers to stop within {self._options.grace:g} s")
+            attempt.ask_to_stop(self._stop_request.signal_for_workers)
+        if self._is_done_waiting_for(attempt):
+            self._reporter.note_teardown(attempt)
+            cause = Cause(time.time(), f"node {self._node_id} was told to stop", is_preemption=True)
+            self._fail_attempt(attempt, cause)
 
-    def _fail(self, attempt: Attempt, cause: Cause) -> None:
-        self._unreported = attempt.generation, cause
-        slot = None if cause.is_preemption or cause.is_symptom else attempt.slot_of(cause.rank)
-        self._blamed.append(slot)
-        is_repeated = self._blamed[-_FAULTS_TO_RETIRE:] == [slot] * _FAULTS_TO_RETIRE
-        fewest = max(self._options.workers[0], self._options.divisor / self._options.nodes[1])
-        if slot is not None and is_repeated and len(self._slots) - 1 >= fewest:
-            self._slots.remove(slot)
-            self._records.event("slot_retired", f"worker slot {slot} failed twice in a row, and is given up", slot=slot)
+    def _is_done_waiting_for(self, attempt: Attempt) -> bool:
+        return attempt.has_exited or attempt.grace_is_over or self._stop_request.is_repeated
+
+    # Talking to the other nodes.
+
+    def _node_status(self) -> NodeStatus:
+        finished_attempt_id = None
+        if self._attempt is not None and self._attempt.has_finished:
+            finished_attempt_id = self._attempt.id
+        return NodeStatus(
+            is_idle=self._attempt is None and self._spawner.is_ready,
+            workers=len(self._slots.usable),
+            finished_attempt_id=finished_attempt_id,
+            may_start_short=time.monotonic() - self._waiting_since > self._options.node_timeout,
+        )
+
+    def _endure_outage(self, error: Unreachable, has_just_begun: bool) -> _Exit | None:
+        """Training goes on while the store is away, for as long as the rendezvous timeout allows."""
+        timeout = self._options.rendezvous_timeout
+        if has_just_begun:
+            self._logs.event("store_unreachable", f"{error}; trying for {timeout:g} s")
+        if self._rendezvous.seconds_unreachable < timeout:
+            return None
+        return _Exit(1, str(error))
+
+    # Doing what the shared record asks.
+
+    def _follow_job(self, job: Job) -> _Exit | None:
+        attempt = self._attempt
+        if attempt is not None and _has_ended_elsewhere(attempt, job):
+            self._give_up_attempt(attempt)
+            return None
+
+        self._reporter.note_failure(job)
+        if job.is_over:
+            return self._wind_down(job)
+
+        is_running = job.phase == "running"
+        is_member = job.has_member(self._node_id)
+        # Until this node's failure has been reported, the record still shows the attempt that failed.
+        if is_running and is_member and attempt is None and not self._rendezvous.has_unreported_failure:
+            self._start_attempt(job)
+        self._reporter.note_spare(is_running and not is_member)
+        return self._check_time_to_form(job)
+
+    def _give_up_attempt(self, attempt: Attempt) -> None:
+        """The workers here get a last look, since the first cause may be theirs."""
+        cause = None if attempt.has_finished else attempt.find_failure()
+        if cause is None:
+            self._end_attempt()
+        else:
+            self._fail_attempt(attempt, cause)
+
+    def _wind_down(self, job: Job) -> _Exit | None:
+        """Workers that have finished get the grace period for their exit handlers."""
+        if self._attempt is not None:
+            if not self._attempt.has_exited and not self._attempt.grace_is_over:
+                return None
+            self._reporter.note_teardown(self._attempt)
+        if job.phase == "failed":
+            return _Exit(1, job.verdict)
+        return _Exit(0)
+
+    def _check_time_to_form(self, job: Job) -> _Exit | None:
+        now = time.monotonic()
+        if job.phase != "forming":
+            self._waiting_since = now
+        if now - self._waiting_since <= self._options.rendezvous_timeout:
+            return None
+        return _Exit(1, f"only {len(job.waiting)} of the {self._options.nodes.fewest} nodes that it needs have come")
+
+    # Starting and ending attempts.
+
+    def _start_attempt(self, job: Job) -> None:
+        cold_reason = self._spawner.cold_reason if self._options.wants_forking else None
+        self._reporter.note_attempt_starting(job, cold_reason)
+        plan = plan_attempt(self._options, self._backend, job, self._node_id, self._slots.usable)
+        self._attempt = Attempt(plan, self._options, self._spawner, self._logs)
+
+    def _fail_attempt(self, attempt: Attempt, cause: Cause) -> None:
+        self._rendezvous.note_failure(attempt.id, cause)
+        slot = attempt.slot_to_blame(cause)
+        is_given_up = self._slots.note_failure(slot)
+        if is_given_up:
+            self._logs.event("slot_retired", f"worker slot {slot} failed twice in a row, and is given up", slot=slot)
         self._end_attempt(cause)
 
     def _end_attempt(self, cause: Cause | None = None) -> None:
-        if self._attempt is not None:
-            self._down_since = self._down_since or self._attempt.last_progress or time.monotonic()
-            self._attempt.end(cause)
-            self._attempt, self._deadline, self._waiting_since = None, None, time.monotonic()
-
-    def _share(self) -> None:
-        beats, attempt, options = self._store.beat(self._id), self._attempt, self._options
-        expected = [*self._job.waiting, *(member.id for member in self._job.members)] if not self._job.is_over else []
-        lost = self._liveness.lost(beats, expected) - {self._id}
-        alive = beats.keys() - lost
-        has_waited = time.monotonic() - self._waiting_since > options.node_timeout
-
-        def change(job: Job) -> None:
-            if not self._has_joined and (job.is_over or _is_abandoned(job, lost)):
-                if job.is_over and any(job.has_member(node) or node in job.waiting for node in alive):
-                    return  # an earlier job of this name is still leaving
-                _reset(job)
-            if self._unreported is not None:
-                job.report(*self._unreported)
-            job.lose(lost)
-            if attempt is not None and attempt.has_finished:
-                job.finish(attempt.generation, self._id)
-            is_running_here = job.phase != "forming" and job.has_member(self._id)
-            is_free = attempt is None and self._spawner.is_ready and not is_running_here and not job.is_over
-            # A spare offers new ports for each generation, since those that were free long ago may not be so now.
-            if is_free and (self._id not in job.waiting or job.phase == "forming" != self._job.phase):
-                job.waiting[self._id] = self._node(job)
-            job.advance(options, alive, has_waited)
-
-        self._job = self._store.update(change)
-        self._store.forget(lost)
-        self._has_joined |= not self._job.is_over and (self._id in self._job.waiting or self._job.has_member(self._id))
-        self._unreported, self._shared_at = None, time.monotonic()
-        self._reached_at = self._shared_at
-
-    def _node(self, job: Job) -> Node:
-        first, second = free_ports(2)
-        return Node(
-            self._id,
-            self._address,
-            (self._options.port or first if not job.history else first, second),
-            len(self._slots),
-        )
-
-    def _endure(self, error: Unreachable) -> int | None:
-        if self._shared_at == self._reached_at:
-            self._records.event("store_unreachable", f"{error}; trying for {self._options.rendezvous_timeout:g} s")
-        self._liveness.start_afresh()
-        self._shared_at = time.monotonic()
-        if self._shared_at - self._reached_at < self._options.rendezvous_timeout:
-            return None
-        self._job.verdict = str(error)
-        return 1
-
-    def _follow(self, job: Job) -> int | None:
-        attempt, now = self._attempt, time.monotonic()
-        if attempt is not None and (job.phase in ("forming", "failed") or job.generation != attempt.generation):
-            own = None if attempt.has_finished else attempt.fault()
-            self._fail(attempt, own) if own else self._end_attempt()
-            return None
-        if job.phase != "forming" and job.cause is not None and len(job.history) > self._shown:
-            self._shown = len(job.history)
-            message = f"attempt {self._shown - 1} ended: {job.cause}\n{job.cause.detail}".rstrip()
-            fields = msgspec.structs.asdict(job.cause)
-            self._records.event("attempt_failed", message, at=fields.pop("time"), **fields)
-        if job.is_over:
-            is_leaving = attempt is not None and not attempt.is_over and now < (self._deadline or now + 1)
-            if attempt is not None and not is_leaving:
-                self._show_mishaps(attempt)
-            return None if is_leaving else int(job.phase == "failed")
-        if attempt is None and job.phase == "running" and job.has_member(self._id) and self._unreported is None:
-            self._start(job)
-        was_spare, self._is_spare = self._is_spare, job.phase == "running" and not job.has_member(self._id)
-        if self._is_spare and not was_spare:
-            self._records.event("spare", "the job has the nodes that it can use; this one waits as a spare")
-        if job.phase != "forming":
-            self._waiting_since = now
-        elif now - self._waiting_since > self._options.rendezvous_timeout:
-            job.verdict = f"only {len(job.waiting)} of the {self._options.nodes[0]} nodes that it needs have come"
-            return 1
-        return None
-
-    def _start(self, job: Job) -> None:
-        if not job.history and self._options.fork and self._spawner.obstacle and self._options.kind != "program":
-            self._records.event("cold_starts", f"workers start cold, because {self._spawner.obstacle}")
-        message = f"attempt {len(job.history)} starts with {job.world_size} workers" if job.history else None
-        self._records.event("attempt_started", message, generation=job.generation, world_size=job.world_size)
-        self._restarted_at = time.monotonic()
-        self._attempt = Attempt(self._options, self._backend, job, self._id, self._slots, self._spawner, self._records)
-
-    def _leave(self) -> None:
-        def change(job: Job) -> None:
-            if self._unreported is not None:
-                job.report(*self._unreported)
-            job.lose([self._id])
-
-        with suppress(Unreachable):
-            if self._options.rendezvous and self._has_joined:
-                self._store.update(change)
-            self._store.forget([self._id])
-
-    def _summarise(self, status: int) -> None:
-        job = self._job
-        restarts = job.history[: len(job.history) - (job.phase in ("failed", "forming"))]
-        preemptions = sum(restart.is_preemption for restart in restarts)
-        outcome = {0: "finished", 1: f"failed ({job.verdict})"}.get(
-            status
-        ) or f"was stopped by {signal.Signals(status - 128).name}"
-        self._records.event(
-            "job_ended",
-            f"the job {outcome}; restarts: {len(restarts)}, of which {preemptions} for pre-emptions; "
-            f"{self._lost_seconds:.1f} s lost to them; logs in {self._records.directory}",
-            status=status,
-            restarts=len(restarts),
-            preemptions=preemptions,
-            lost_seconds=self._lost_seconds,
-        )
+        if self._attempt is None:
+            return
+        self._reporter.note_attempt_ending(self._attempt)
+        self._attempt.end(cause)
+        self._attempt = None
+        self._waiting_since = time.monotonic()
 
 
-def _is_abandoned(job: Job, lost: set[str]) -> bool:
-    """Whether all that is left of an earlier job of this name is its record."""
-    return bool(job.members) and all(member.id in lost for member in job.members) and job.waiting.keys() <= lost
-
-
-def _reset(job: Job) -> None:
-    """The generation goes on counting, so that no worker of the earlier job passes the fence."""
-    for name, value in msgspec.structs.asdict(Job(version=job.version, generation=job.generation)).items():
-        setattr(job, name, value)
+def _has_ended_elsewhere(attempt: Attempt, job: Job) -> bool:
+    """Whether the job has moved on from an attempt that still has workers on this node."""
+    return job.phase in ("forming", "failed") or job.attempt_id != attempt.id

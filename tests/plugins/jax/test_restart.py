@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hyperpar.restart.supervisor.detection import framework_of
+from hyperpar.restart.supervisor.script_imports import framework_of
 from hyperpar.testing import run_ranks
 from tests.support.jobs import TRAINER, Node, check_survives_faults, check_weights, steps
 from tests.support.replanned import check_replans
