@@ -1,8 +1,7 @@
-"""Everything we use that PyTorch keeps private. A test exercises each name against the installed release."""
+"""Everything private to PyTorch that the backend uses. A test exercises each name against the installed release."""
 
 import os
 import sys
-from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
@@ -10,8 +9,9 @@ import torch
 from torch import nn
 
 ShardOrder = tuple[tuple[int, tuple[int, ...]], ...]
-"""(tensor dim, the mesh axes that split it with the major one first) pairs."""
+"""Pairs of a tensor dim and the mesh axes that split it, with the major axis first."""
 
+# For each of PyTorch's wrappers: where it is defined, its name, and the child under which it keeps the real module.
 _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
@@ -22,7 +22,10 @@ _WRAPPERS = (
 
 def _is_instance(value: object, module: str, name: str) -> bool:
     """Imports nothing: if the class's module has not been imported, there are no instances."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    imported = sys.modules.get(module)
+    if imported is None:
+        return False
+    return isinstance(value, getattr(imported, name, ()))
 
 
 def is_dtensor(value: object) -> bool:
@@ -30,7 +33,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
-    """The shard itself. `to_local` costs an autograd call."""
+    """This rank's data. The public `to_local` costs an autograd call."""
     local: torch.Tensor = dtensor._local_tensor
     return local
 
@@ -45,18 +48,20 @@ def split_factor(placement: Any) -> int | None:
     """Into how many parts a sharding placement cuts a dim before it shards each; None if it does not shard."""
     if _is_instance(placement, "torch.distributed.tensor.placement_types", "_StridedShard"):
         return int(placement.split_factor)
-    return 1 if type(placement) is sys.modules["torch.distributed.tensor"].Shard else None
+    if type(placement) is sys.modules["torch.distributed.tensor"].Shard:
+        return 1
+    return None
 
 
 def is_repeatable_partial(placement: Any) -> bool:
-    """Not so for the output of a sharded embedding: reducing that uses up its mask."""
+    """Whether the terms can be reduced twice. Reducing the output of a sharded embedding uses up its mask."""
     return type(placement).__name__ in ("Partial", "_NormPartial")
 
 
 def awaited(tensor: Any) -> torch.Tensor:
     """The result, if `tensor` stands for a collective that may still be running."""
-    pending = _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-    result: torch.Tensor = tensor.wait() if pending else tensor
+    is_pending = _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    result: torch.Tensor = tensor.wait() if is_pending else tensor
     return result
 
 
@@ -72,7 +77,10 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The name under which `module` keeps the real module, if it is one of PyTorch's wrappers."""
-    return next((child for source, name, child in _WRAPPERS if _is_instance(module, source, name)), None)
+    for source, name, child in _WRAPPERS:
+        if _is_instance(module, source, name):
+            return child
+    return None
 
 
 def is_fsdp2(module: nn.Module) -> bool:
@@ -80,9 +88,10 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 
 def is_fsdp1(module: nn.Module) -> bool:
-    """The wrapper, or a module taken out of it."""
-    inside = any(map(is_fsdp1_parameter, module._parameters.values()))
-    return inside or _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+    """Whether the module is FSDP1's wrapper, or was taken out of one."""
+    if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        return True
+    return any(map(is_fsdp1_parameter, module._parameters.values()))
 
 
 def is_fsdp1_parameter(tensor: torch.Tensor | None) -> bool:
@@ -94,16 +103,27 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def own_tensors(module: nn.Module) -> Iterator[torch.Tensor | None]:
-    yield from module._parameters.values()
-    yield from module._buffers.values()
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """A module's parameters and buffers, without those of its children."""
+    entries = [*module._parameters.values(), *module._buffers.values()]
+    return [tensor for tensor in entries if tensor is not None]
 
 
-def has_custom_loading(module: nn.Module) -> bool:
-    """Whether `load_state_dict` would run code for this module that is not PyTorch's own."""
-    steps = [type(module).load_state_dict, type(module)._load_from_state_dict]
-    steps += [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
-    return any(not str(getattr(step, "__module__", "")).startswith("torch.") for step in steps)
+def has_custom_loading(*modules: nn.Module) -> bool:
+    """Whether `load_state_dict` would run code for any of these modules that is not PyTorch's own."""
+    functions: list[Any] = []
+    for module_type in {type(module) for module in modules}:
+        functions.append(module_type.load_state_dict)
+        functions.append(module_type._load_from_state_dict)
+    for module in modules:
+        functions.extend(module._load_state_dict_pre_hooks.values())
+        functions.extend(module._load_state_dict_post_hooks.values())
+    return not all(map(_is_from_pytorch, functions))
+
+
+def _is_from_pytorch(function: object) -> bool:
+    defined_in = str(getattr(function, "__module__", ""))
+    return defined_in.startswith("torch.")
 
 
 def is_zero_redundancy(optimizer: object) -> bool:
@@ -112,18 +132,25 @@ def is_zero_redundancy(optimizer: object) -> bool:
 
 def has_custom_state_dict(optimizer: torch.optim.Optimizer) -> bool:
     """Whether code that is not PyTorch's own has a say in what the optimizer saves or loads."""
-    kind, base = type(optimizer), torch.optim.Optimizer
-    return bool(
-        (kind.state_dict, kind.load_state_dict) != (base.state_dict, base.load_state_dict)
-        or optimizer._optimizer_state_dict_pre_hooks
-        or optimizer._optimizer_state_dict_post_hooks
-        or optimizer._optimizer_load_state_dict_pre_hooks
-        or optimizer._optimizer_load_state_dict_post_hooks
+    optimizer_type = type(optimizer)
+    overrides_saving = optimizer_type.state_dict is not torch.optim.Optimizer.state_dict
+    overrides_loading = optimizer_type.load_state_dict is not torch.optim.Optimizer.load_state_dict
+    hooks = (
+        optimizer._optimizer_state_dict_pre_hooks,
+        optimizer._optimizer_state_dict_post_hooks,
+        optimizer._optimizer_load_state_dict_pre_hooks,
+        optimizer._optimizer_load_state_dict_post_hooks,
     )
+    return overrides_saving or overrides_loading or any(hooks)
+
+
+def default_store() -> Any:
+    """The key-value store through which the job's ranks connected."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def abort_process_groups() -> None:
-    """An orderly shutdown of NCCL would wait for ranks that are stuck."""
+    """Ends every process group at once. An orderly shutdown of NCCL would wait for ranks that are stuck."""
     if torch.cuda.is_initialized() and "nccl" in str(torch.distributed.get_backend()):  # type: ignore[no-untyped-call]
         torch.distributed.distributed_c10d._abort_process_group()
     else:
@@ -131,7 +158,7 @@ def abort_process_groups() -> None:
 
 
 def forget_meshes() -> None:
-    """DTensor's caches hold meshes, and those hold their process groups."""
+    """Clears DTensor's caches, which hold meshes and so keep their process groups alive."""
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import _redistribute, debug
 
@@ -141,15 +168,20 @@ def forget_meshes() -> None:
 
 
 def import_slow_modules() -> None:
-    """Building the first optimizer imports `_dynamo`, which takes seconds."""
+    """Imports what most programs need later. The first optimizer imports `_dynamo`, which takes seconds."""
     for name in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"):
         import_module(name)
 
 
 def fork_would_lose_cuda() -> bool:
-    """Even counting devices can cause that, and only a forked process is told."""
+    """Whether a forked process could not use CUDA. PyTorch tells that only to the forked process, so this makes one.
+
+    Even counting the devices can be enough to cause it.
+    """
     if torch.version.cuda is None and torch.version.hip is None:
         return False
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         os._exit(int(torch.cuda._is_in_bad_fork()))
-    return os.waitpid(child, 0)[1] != 0
+    _, status = os.waitpid(child, 0)
+    return status != 0

@@ -15,6 +15,8 @@ from hyperpar_torch.runtime import Runtime
 
 
 class TorchPlatform(Platform):
+    """PyTorch, on `torch.distributed`. `Platform` documents the methods."""
+
     name = "torch"
     restarts_in_process = True
 
@@ -43,7 +45,8 @@ class TorchPlatform(Platform):
         return self._runtime.all_gather_bytes(data, group)
 
     def build_groups(self, config: ProcessGroupConfig) -> ProcessGroups:
-        return self._runtime.build_groups(config.resolve(self.get_world_size()))
+        resolved = config.resolve(self.get_world_size())
+        return self._runtime.build_groups(resolved)
 
     def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
         if not isinstance(model, torch.nn.Module):
@@ -51,24 +54,39 @@ class TorchPlatform(Platform):
         return modules.named_parameters(model)
 
     def view_tensor(self, value: Any) -> TensorView | None:
-        if not isinstance(value, torch.Tensor):
-            return None
-        return dtensors.view(value) if internals.is_dtensor(value) else tensors.view(value)
+        if internals.is_dtensor(value):
+            return dtensors.view(value)
+        if isinstance(value, torch.Tensor):
+            return tensors.view(value)
+        return None
 
     def expand(self, value: Any) -> Branch | None:
         if isinstance(value, torch.Generator):
-            return Branch({"state": value.get_state()}, lambda loaded: value.set_state(loaded["state"]))
-        return modules.expand(value) if isinstance(value, torch.nn.Module) else None
+            return _expand_generator(value)
+        if isinstance(value, torch.nn.Module):
+            return modules.expand(value)
+        return None
 
     def view_optimizer(self, value: Any) -> OptimizerView | None:
-        return optimizers.view(value, self.view_tensor) if isinstance(value, torch.optim.Optimizer) else None
+        if isinstance(value, torch.optim.Optimizer):
+            return optimizers.view(value, self.view_tensor)
+        return None
 
     def new_tensor(self, shape: Shape, dtype: str) -> torch.Tensor:
-        native = getattr(torch, dtypes.canonical(dtype), None)
-        if native is None:
+        native_dtype = getattr(torch, dtypes.canonical(dtype), None)
+        if native_dtype is None:
             raise InvalidValueError(f"PyTorch {torch.__version__} has no dtype {dtype}; upgrade it")
-        return torch.empty(shape, dtype=native, device="cpu")
+        return torch.empty(shape, dtype=native_dtype, device="cpu")
 
     def devices(self) -> list[str]:
-        count = torch.cuda.device_count()
-        return ["cpu", *(f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in range(count))]
+        descriptions = ["cpu"]
+        for index in range(torch.cuda.device_count()):
+            descriptions.append(f"cuda:{index} ({torch.cuda.get_device_name(index)})")
+        return descriptions
+
+
+def _expand_generator(generator: torch.Generator) -> Branch:
+    def rebuild(loaded: dict[Any, Any]) -> torch.Generator:
+        return generator.set_state(loaded["state"])
+
+    return Branch({"state": generator.get_state()}, rebuild)

@@ -20,40 +20,63 @@ _POLL_SECONDS = 0.003
 
 
 def is_on_one_host(launch: Launch) -> bool:
-    return launch.world_size in (1, launch.local_world_size) or is_loopback(_address(launch)[0])
+    """Whether all the ranks run on this machine."""
+    if launch.world_size in (1, launch.local_world_size):
+        return True
+    host, _ = _store_address(launch)
+    return is_loopback(host)
 
 
 def open_store(launch: Launch, timeout: timedelta) -> dist.Store:
+    """Connects to the job's store, which rank 0 serves unless the launcher does. Every rank must call it.
+
+    Args:
+        launch: What the launcher said about this rank.
+        timeout: How long to wait for the other ranks.
+
+    Returns:
+        A part of the store that holds no keys of an earlier attempt.
+
+    Raises:
+        PlatformError: If rank 0 cannot listen, or some ranks do not turn up.
+    """
     if launch.world_size == 1:
         return dist.HashStore()
-    host, port = _address(launch)
-    if not _agent_has_store(launch):
-        if is_on_one_host(launch) and (host == "localhost" or not is_loopback(host)):
+    host, port = _store_address(launch)
+    if not _launcher_serves_store(launch):
+        is_loopback_address = host != "localhost" and is_loopback(host)
+        if is_on_one_host(launch) and not is_loopback_address:
             host = "127.0.0.1"
         if launch.rank == 0:
             serve(host, port, os.getpid())
-    shared = dist.PrefixStore("hyperpar", dist.TCPStore(host, port, is_master=False, timeout=timeout))
-    attempt = _announce_attempt(shared, launch, timeout) if launch.rank == 0 else _learn_attempt(shared, launch)
-    return dist.PrefixStore(attempt, shared)
-
-
-def _agent_has_store(launch: Launch) -> bool:
-    return launch.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
-def _address(launch: Launch) -> tuple[str, int]:
-    # Whoever sets torchrun's variables means their port for PyTorch's store.
-    return launch.rendezvous() if launch.launcher == "torchrun" else launch.free_rendezvous()
+    client = dist.TCPStore(host, port, is_master=False, timeout=timeout)
+    store = dist.PrefixStore("hyperpar", client)
+    attempt = _announce_attempt(store, launch, timeout) if launch.rank == 0 else _learn_attempt(store, launch)
+    return dist.PrefixStore(attempt, store)
 
 
 @cache
-def serve(host: str, port: int, process: int) -> dist.TCPStore:
-    """Kept for the life of the process, so that a rank that starts again early never meets a closing server."""
+def serve(host: str, port: int, process_id: int) -> dist.TCPStore:
+    """Serves a store for the life of the process, so that a rank that starts again early never meets a closing one.
+
+    Args:
+        host: The address that the ranks will connect to.
+        port: The port to listen on.
+        process_id: This process's id. It is part of the cache's key, so that a forked process serves its own store.
+
+    Returns:
+        The server.
+
+    Raises:
+        PlatformError: If the port cannot be listened on.
+    """
     descriptor = None
     try:
-        if is_loopback(host):  # left to itself, TCPStore listens on every interface
+        # Left to itself, TCPStore would listen on every interface.
+        if is_loopback(host):
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            descriptor = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN).detach()
+            listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+            descriptor = listener.detach()
         return dist.TCPStore(
             host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=descriptor
         )
@@ -63,27 +86,44 @@ def serve(host: str, port: int, process: int) -> dist.TCPStore:
         ) from error
 
 
+def _launcher_serves_store(launch: Launch) -> bool:
+    return launch.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _store_address(launch: Launch) -> tuple[str, int]:
+    # Whoever sets torchrun's variables means their port for PyTorch's store.
+    if launch.launcher == "torchrun":
+        return launch.rendezvous()
+    return launch.free_rendezvous()
+
+
 def _announce_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
-    """Answers each rank's latest request with a new name.
+    """Makes up a name for this attempt, and answers the other ranks' requests with it until all have joined.
 
     torchrun's restart count would not do as the name: each node keeps its own, and a resize does not raise it.
     """
-    attempt, waiting = uuid.uuid4().hex, list(range(1, launch.world_size))
+    attempt = uuid.uuid4().hex
     deadline = time.monotonic() + timeout.total_seconds()
-    while waiting := [rank for rank in waiting if not store.check([f"{attempt}/joined/{rank}"])]:
+    awaited = list(range(1, launch.world_size))
+    while True:
+        awaited = [rank for rank in awaited if not store.check([f"{attempt}/joined/{rank}"])]
+        if not awaited:
+            return attempt
         if time.monotonic() > deadline:
             raise PlatformError(
-                f"{name_ranks(waiting)} of {launch.world_size} did not join within {timeout.total_seconds():g} s; "
+                f"{name_ranks(awaited)} of {launch.world_size} did not join within {timeout.total_seconds():g} s; "
                 "check that every rank started and calls hyperpar.init"
             )
-        for rank in waiting:
+        # A request may be left from an earlier attempt, so a rank is answered again until it has joined.
+        for rank in awaited:
             if store.check([f"request/{rank}"]):
-                store.set(f"answer/{store.get(f'request/{rank}').decode()}", attempt)
+                request = store.get(f"request/{rank}").decode()
+                store.set(f"answer/{request}", attempt)
         time.sleep(_POLL_SECONDS)
-    return attempt
 
 
 def _learn_attempt(store: dist.Store, launch: Launch) -> str:
+    """Asks rank 0 for the attempt's name. The request is unique, so no earlier attempt can have answered it."""
     request = uuid.uuid4().hex
     store.set(f"request/{launch.rank}", request)
     attempt: str = store.get(f"answer/{request}").decode()

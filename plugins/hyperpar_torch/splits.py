@@ -1,82 +1,114 @@
 """The arithmetic of DTensor's placements: which indices of a dim a rank holds."""
 
 from collections.abc import Sequence
-from itertools import accumulate, product
-from operator import mul
+from itertools import product
 from typing import NamedTuple
 
 from hyperpar.layout import Box
 
-Run = tuple[int, int]
-"""The start and length of consecutive indices."""
+
+class Span(NamedTuple):
+    """Consecutive indices of one dim."""
+
+    start: int
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 class Split(NamedTuple):
-    """One mesh axis's cut of a dim: into `factor` pieces, then each into `parts`, of which we keep number `kept`."""
+    """How one mesh axis cuts a dim: first into `factor` stripes, and then each stripe into `parts` parts."""
 
     axis: int
     parts: int
     kept: int
+    """The number of the part of each stripe that this rank keeps."""
     factor: int
+    """It is 1 for an ordinary `Shard`, and may be more for a strided one."""
 
 
 def decode_order(splits: Sequence[Split]) -> list[Split]:
-    """The same cuts as plain ones in another order, if the factors can be read that way; otherwise unchanged.
+    """Reads the split factors of a dim as an order of cuts.
 
-    FSDP over tensor parallel says "the later axis cut first" with a factor equal to that axis's size.
+    FSDP over tensor parallel says that a later mesh axis cuts first by giving a factor equal to that axis's size.
+
+    Args:
+        splits: The splits of one dim, in the order of the mesh's axes.
+
+    Returns:
+        The splits in the order in which they cut, each with a factor of 1. If the factors describe no order, the
+        splits as they were given.
     """
     ordered: list[Split] = []
     for split in reversed(splits):
-        factors = list(accumulate((other.parts for other in ordered), mul, initial=1))
-        if split.factor not in factors:
+        # The factor of a split at some position is the number of parts that the splits before it make.
+        factor_by_position = [1]
+        for earlier in ordered:
+            factor_by_position.append(factor_by_position[-1] * earlier.parts)
+        if split.factor not in factor_by_position:
             return list(splits)
-        ordered.insert(factors.index(split.factor), Split(split.axis, split.parts, split.kept, factor=1))
+        position = factor_by_position.index(split.factor)
+        ordered.insert(position, Split(split.axis, split.parts, split.kept, factor=1))
     return ordered
 
 
-def held_runs(length: int, splits: Sequence[Split]) -> list[Run]:
-    """What is left of a dim after each cut in turn, in the order of the local tensor."""
-    runs = [(0, length)] if length else []
+def held_spans(length: int, splits: Sequence[Split]) -> list[Span]:
+    """What this rank keeps of a dim of that length after each split in turn, in the order of the local tensor."""
+    spans = [Span(0, length)] if length else []
     for split in splits:
-        whole = (0, sum(size for _, size in runs))
-        pieces = [_chunk(whole, split.factor, piece) for piece in range(split.factor)]
-        runs = _select(runs, [_chunk(piece, split.parts, split.kept) for piece in pieces])
-    return runs
+        remaining = Span(0, total_length(spans))
+        stripes = [_chunk(remaining, split.factor, number) for number in range(split.factor)]
+        kept = [_chunk(stripe, split.parts, split.kept) for stripe in stripes]
+        spans = _select(spans, kept)
+    return spans
 
 
-def places(runs_by_dim: Sequence[Sequence[Run]]) -> dict[Box, Box]:
-    """Each held box of the global tensor, and where it lies in the local one."""
-    located = [list(zip(runs, _local_starts(runs), strict=True)) for runs in runs_by_dim]
-    found = {}
-    for corner in product(*located):
-        size = tuple(length for (_, length), _ in corner)
-        found[Box(tuple(start for (start, _), _ in corner), size)] = Box(tuple(local for _, local in corner), size)
-    return found
+def total_length(spans: Sequence[Span]) -> int:
+    return sum(span.length for span in spans)
 
 
-def _local_starts(runs: Sequence[Run]) -> list[int]:
-    return list(accumulate((size for _, size in runs), initial=0))[:-1]
+def local_boxes(spans_by_dim: Sequence[Sequence[Span]]) -> dict[Box, Box]:
+    """For each shard that the spans make, as a box of the global tensor, where it lies in the local tensor."""
+    located_by_dim = [_end_to_end(spans) for spans in spans_by_dim]
+    boxes = {}
+    for located in product(*located_by_dim):
+        size = tuple(span.length for span, _ in located)
+        global_offset = tuple(span.start for span, _ in located)
+        local_offset = tuple(local_start for _, local_start in located)
+        boxes[Box(global_offset, size)] = Box(local_offset, size)
+    return boxes
 
 
-def _chunk(run: Run, parts: int, index: int) -> Run:
-    """As `torch.chunk` cuts: full parts first, so that the last may be short or empty."""
-    start, length = run
-    step = -(-length // parts)
-    low = min(step * index, length)
-    return start + low, min(step, length - low)
+def _end_to_end(spans: Sequence[Span]) -> list[tuple[Span, int]]:
+    """Each span, with where it starts when they are all laid end to end."""
+    located = []
+    local_start = 0
+    for span in spans:
+        located.append((span, local_start))
+        local_start += span.length
+    return located
 
 
-def _select(runs: Sequence[Run], windows: Sequence[Run]) -> list[Run]:
-    """The indices at those positions of the runs laid end to end."""
-    selected: list[Run] = []
-    located = list(zip(runs, _local_starts(runs), strict=True))
-    for (window, width), ((start, size), position) in product(windows, located):
-        low, high = max(window, position), min(window + width, position + size)
+def _chunk(span: Span, parts: int, number: int) -> Span:
+    """One part of a span, cut as `torch.chunk` cuts: full parts come first, so the last may be short or empty."""
+    full_length = (span.length + parts - 1) // parts
+    skipped = min(full_length * number, span.length)
+    return Span(span.start + skipped, min(full_length, span.length - skipped))
+
+
+def _select(spans: Sequence[Span], windows: Sequence[Span]) -> list[Span]:
+    """Lays the spans end to end, and returns the indices that the windows show. Neighbours are joined."""
+    selected: list[Span] = []
+    for window, (span, local_start) in product(windows, _end_to_end(spans)):
+        low = max(window.start, local_start)
+        high = min(window.end, local_start + span.length)
         if low >= high:
             continue
-        first = start + low - position
-        if selected and sum(selected[-1]) == first:
-            selected[-1] = (selected[-1][0], selected[-1][1] + high - low)
-        else:
-            selected.append((first, high - low))
+        shown = Span(span.start + low - local_start, high - low)
+        if selected and selected[-1].end == shown.start:
+            previous = selected.pop()
+            shown = Span(previous.start, previous.length + shown.length)
+        selected.append(shown)
     return selected

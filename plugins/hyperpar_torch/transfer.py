@@ -12,8 +12,14 @@ from hyperpar.layout import Box
 from hyperpar.platform import Fill
 
 BOUNCE_BYTES = 32 << 20
+"""The size of a bounce buffer: host memory that data passes through on its way to a device."""
+
 _BOUNCE_BUFFERS = 2
-_WITH_STREAMS = ("cuda", "cpu")  # the CPU's streams and events do nothing, but take the same calls
+
+# The CPU's streams and events do nothing, but they take the same calls as a GPU's.
+_DEVICE_TYPES_WITH_STREAMS = ("cuda", "cpu")
+
+# For each dtype that NumPy lacks, an integer dtype of the same width.
 _STAND_INS = {
     getattr(torch, name): torch.uint8 if info.itemsize == 1 else torch.int16
     for name, info in dtypes.DTYPES.items()
@@ -22,30 +28,38 @@ _STAND_INS = {
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    """A CPU tensor's memory; as integers, if NumPy lacks its dtype."""
-    return _as_bits(tensor).numpy()
+    """A writable view of a tensor's memory; as integers, if NumPy lacks its dtype.
 
-
-def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
+    The tensor must be on the CPU, and neither a conjugated nor a negated view. Any other would be copied.
+    """
     stand_in = _STAND_INS.get(tensor.dtype)
-    return tensor if stand_in is None or tensor.is_neg() else tensor.view(stand_in)
+    if stand_in is not None:
+        tensor = tensor.view(stand_in)
+    # Here `force` only detaches the tensor, which it does faster than a separate call.
+    return tensor.numpy(force=True)
 
 
 def allocate_pinned(nbytes: int) -> Array:
+    """Host memory that a GPU can copy to while the program goes on."""
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
 class DeviceCopier:
-    """Copies on the stream that was current when it was made, whichever thread calls it later."""
+    """Copies between a device and the host.
+
+    It uses the stream that was current when it was made, whichever thread calls it later.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._pinned = device.type == "cuda"
-        self._module: Any = torch.get_device_module(device) if device.type in _WITH_STREAMS else None
-        self._stream = self._module.current_stream(device) if self._module else None
+        self._uses_pinned_memory = device.type == "cuda"
+        self._device_module: Any = None
+        self._stream: Any = None
+        if device.type in _DEVICE_TYPES_WITH_STREAMS:
+            self._device_module = torch.get_device_module(device)
+            self._stream = self._device_module.current_stream(device)
 
     def download(self, part: torch.Tensor) -> Array:
+        """A copy of `part` in host memory."""
         source = _as_bits(part)
         host = torch.empty(source.shape, dtype=source.dtype, device="cpu")
         with self._on_stream():
@@ -53,43 +67,83 @@ class DeviceCopier:
         return as_array(host)
 
     def start_download(self, part: torch.Tensor, out: Array) -> Callable[[], object]:
+        """Starts to copy `part` into the contiguous array `out`, and returns a function that waits for the end."""
         source = _as_bits(part)
-        host = torch.from_numpy(out.reshape(-1).view("uint8")).view(source.dtype).view(source.shape)
+        host_bytes = torch.from_numpy(out.reshape(-1).view("uint8"))
+        host = host_bytes.view(source.dtype).view(source.shape)
         with self._on_stream():
-            host.copy_(source, non_blocking=self._pinned)
-        if not self._pinned:
-            return lambda: None
-        done = self._module.Event()
-        done.record(self._stream)
-        wait: Callable[[], object] = done.synchronize
-        return wait
+            host.copy_(source, non_blocking=self._uses_pinned_memory)
+        if not self._uses_pinned_memory:
+            return _do_nothing
+        return self._waiter_for_queued_copies()
 
     def upload(self, local: torch.Tensor, boxes: Sequence[Box], locate: Callable[[Box], Box], fill: Fill) -> None:
-        """Fills one buffer while the other is on its way to the device."""
-        slabs = [slab for box in boxes if box.volume for slab in box.slabs(max(1, BOUNCE_BYTES // local.itemsize))]
+        """Loads a tensor a slab at a time. It fills one bounce buffer while the other is on its way to the device.
+
+        Args:
+            local: The tensor to write to.
+            boxes: The shards that `local` holds.
+            locate: Gives the place in `local` of a part of a shard.
+            fill: Supplies the data.
+        """
+        max_volume = max(1, BOUNCE_BYTES // local.itemsize)
+        slabs: list[Box] = []
+        for box in boxes:
+            if box.volume:
+                slabs.extend(box.slabs(max_volume))
         if not slabs:
             return
         with torch.inference_mode(local.is_inference()), torch.no_grad(), self._on_stream():
-            target, volume = _as_bits(local), max(slab.volume for slab in slabs)
-            buffers = [
-                torch.empty(volume, dtype=target.dtype, device="cpu", pin_memory=self._pinned)
-                for _ in slabs[:_BOUNCE_BUFFERS]
-            ]
-            copies: dict[int, Any] = {}
-            try:
-                for number, slab in enumerate(slabs):
-                    turn = number % len(buffers)
-                    if turn in copies:
-                        copies.pop(turn).synchronize()
-                    staged = buffers[turn][: slab.volume].view(slab.size)
-                    fill(slab, as_array(staged))
-                    target[locate(slab).slices()].copy_(staged, non_blocking=self._pinned)
-                    if self._module:
-                        copies[turn] = self._module.Event()
-                        copies[turn].record(self._stream)
-            finally:
-                for copy in copies.values():
-                    copy.synchronize()
+            self._upload_slabs(_as_bits(local), slabs, locate, fill)
+
+    def _upload_slabs(
+        self, target: torch.Tensor, slabs: Sequence[Box], locate: Callable[[Box], Box], fill: Fill
+    ) -> None:
+        volume = max(slab.volume for slab in slabs)
+        buffer_count = min(_BOUNCE_BUFFERS, len(slabs))
+        buffers = [
+            torch.empty(volume, dtype=target.dtype, device="cpu", pin_memory=self._uses_pinned_memory)
+            for _ in range(buffer_count)
+        ]
+        wait_until_free: list[Callable[[], object]] = [_do_nothing] * buffer_count
+        try:
+            for number, slab in enumerate(slabs):
+                turn = number % buffer_count
+                wait_until_free[turn]()
+                bounce = buffers[turn][: slab.volume].view(slab.size)
+                fill(slab, as_array(bounce))
+                target[locate(slab).slices()].copy_(bounce, non_blocking=self._uses_pinned_memory)
+                wait_until_free[turn] = self._waiter_for_queued_copies()
+        finally:
+            for wait in wait_until_free:
+                wait()
+
+    def _waiter_for_queued_copies(self) -> Callable[[], object]:
+        """A function that returns once all that is on the stream now has finished."""
+        if self._device_module is None:
+            return _do_nothing
+        event = self._device_module.Event()
+        event.record(self._stream)
+        wait: Callable[[], object] = event.synchronize
+        return wait
 
     def _on_stream(self) -> AbstractContextManager[object]:
-        return self._module.stream(self._stream) if self._module else nullcontext()
+        if self._device_module is None:
+            return nullcontext()
+        context: AbstractContextManager[object] = self._device_module.stream(self._stream)
+        return context
+
+
+def _as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, outside autograd, and as integers if NumPy lacks the dtype."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    stand_in = _STAND_INS.get(tensor.dtype)
+    # A negated view keeps its dtype, so that a copy still applies the sign.
+    if stand_in is None or tensor.is_neg():
+        return tensor
+    return tensor.view(stand_in)
+
+
+def _do_nothing() -> None:
+    """Stands for the wait for a copy that has already finished."""

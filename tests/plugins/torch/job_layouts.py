@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
-from views import assert_reads, load_from, view_of
+from views import assert_reads, load_from, start_load_from, view_of
 
 import hyperpar as hp
 from hyperpar.errors import InvalidValueError
@@ -79,9 +79,10 @@ def random_placements():
         if layout := view.mesh_layout():
             assert layout.boxes(view.shape, RANK) == view.boxes
             notated += 1
-        target = spread(torch.zeros(shape), mesh, *placements)
-        load_from(target, source)
-        assert torch.equal(target.to_local(), tensor.to_local())
+        for load in load_from, start_load_from:
+            target = spread(torch.zeros(shape), mesh, *placements)
+            load(target, source)
+            assert torch.equal(target.to_local(), tensor.to_local())
     assert min(several, notated) > 5
 
 

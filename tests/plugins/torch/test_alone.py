@@ -1,10 +1,12 @@
 """A world of one, in this process."""
 
 import ast
+import gc
 import os
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives
 from torch.distributed._shard import sharded_tensor, sharding_spec
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -21,7 +24,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import hyperpar as hp
 import hyperpar_torch
 from hyperpar.errors import InvalidValueError, PlatformError
-from hyperpar.platform import Launch
+from hyperpar.platform import Group, Launch
 from hyperpar.testing import check_platform
 from hyperpar.testing.processes import free_port
 from hyperpar_torch import internals
@@ -95,6 +98,32 @@ def test_private_apis_still_mean_what_we_assume(mesh):
     pending = _functional_collectives.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
     assert internals.is_wrapper_subclass(pending)
     assert_reads(pending, torch.ones(2))
+
+
+def test_equal_meshes_share_their_shardings_and_are_not_kept_alive(platform):
+    meshes = [DeviceMesh("cpu", [0]) for _ in range(2)]
+    local = torch.ones(3)
+    first, second = (view_of(DTensor.from_local(local, mesh, [Shard(0)])) for mesh in meshes)
+    assert first.boxes is second.boxes
+    assert first.identity == second.identity
+    references = [weakref.ref(mesh) for mesh in meshes]
+    del meshes, first, second
+    platform.abandon()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_groups_that_are_not_this_jobs_are_refused(platform):
+    destroyed = dist.new_group([0])
+    dist.destroy_process_group(destroyed)
+    for group, reason in [
+        (Group("others", (1, 2)), "only a group's members"),
+        (Group("too large", (0, 1)), "this job's 1 ranks"),
+        (Group("foreign", (0,), "dp"), "torch platform's build_groups"),
+        (Group("old", (0,), destroyed), "has been destroyed"),
+    ]:
+        with pytest.raises(PlatformError, match=reason):
+            platform.all_gather_bytes(b"", group)
 
 
 def test_only_one_module_touches_private_names():

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -27,3 +28,10 @@ def test_four_ranks_then_three(tmp_path):
 def test_the_planners_bytes_of_state_are_those_of_a_real_run():
     outputs = run_ranks([sys.executable, Path(__file__).with_name("job_state_bytes.py")], 4, timeout=240)
     assert all(output.split()[-1] == "exact" for output in outputs)
+
+
+def test_groups_and_meshes_need_only_their_members(tmp_path):
+    command = [sys.executable, "-m", "tests.plugins.torch.job_groups", tmp_path]
+    search_path = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
+    outputs = run_ranks(command, 4, timeout=240, env={"PYTHONPATH": search_path})
+    assert [output.split() for output in outputs] == [["passed"]] * 4

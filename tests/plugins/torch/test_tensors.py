@@ -7,8 +7,9 @@ from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Box
 from hyperpar_torch import splits, transfer
-from hyperpar_torch.tensors import Holding
-from tests.plugins.torch.views import assert_reads, bits, load_from, view_of
+from hyperpar_torch.holdings import Holding
+from hyperpar_torch.splits import Span
+from tests.plugins.torch.views import assert_reads, bits, load_from, start_load_from, view_of
 
 
 class Tagged(torch.Tensor):
@@ -50,7 +51,7 @@ def upload(tensor, source):
     )
 
 
-@pytest.mark.parametrize("load", [load_from, upload])
+@pytest.mark.parametrize("load", [load_from, start_load_from, upload])
 @pytest.mark.parametrize("kind", KINDS)
 def test_reads_and_loads_in_place(kind, load):
     tensor, other = KINDS[kind](), KINDS[kind]()
@@ -67,7 +68,7 @@ def test_every_bit_pattern_survives_both_paths(name):
     assert assert_reads(source, source).dtype == name
     downloaded = transfer.DeviceCopier(source.device).download(source[3:5, 1:4])
     np.testing.assert_array_equal(dtypes.as_raw(downloaded), bits(source)[3:5, 1:4])
-    for load in load_from, upload:
+    for load in load_from, start_load_from, upload:
         target = torch.empty(8, 64, dtype=source.dtype).T
         load(target, source)
         np.testing.assert_array_equal(bits(target), bits(source))
@@ -81,7 +82,7 @@ def test_host_reads_copy_nothing():
 def test_upload_alternates_between_two_bounded_buffers(monkeypatch):
     monkeypatch.setattr(transfer, "BOUNCE_BYTES", 20)
     whole, local, staged = torch.arange(70.0).reshape(10, 7), torch.zeros(5, 7), []
-    holding = Holding((10, 7), splits.places([[(1, 2), (6, 3)], [(0, 7)]]))
+    holding = Holding((10, 7), splits.local_boxes([[Span(1, 2), Span(6, 3)], [Span(0, 7)]]))
 
     def fill(box, out):
         staged.append((out.ctypes.data, out.nbytes))
@@ -95,12 +96,32 @@ def test_upload_alternates_between_two_bounded_buffers(monkeypatch):
     assert addresses == addresses[:2] * 5
 
 
-def test_autograd_notices_a_load():
+def start_load_and_give_up(tensor, source):
+    view_of(tensor).start_load()
+
+
+@pytest.mark.parametrize("load", [load_from, start_load_from, start_load_and_give_up])
+def test_autograd_notices_a_load(load):
     weight = torch.ones(3, requires_grad=True)
     loss = (weight * weight).sum()
-    load_from(weight, torch.zeros(3))
+    load(weight, torch.zeros(3))
+    assert weight.is_leaf
+    assert weight.requires_grad
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_start_load_offers_a_parameters_own_memory(dtype):
+    parameter = torch.nn.Parameter(torch.zeros(4, 6, dtype=dtype))
+    [(box, array)], _ = view_of(parameter).start_load()
+    assert box == Box.whole((4, 6))
+    assert array.ctypes.data == parameter.data_ptr()
+
+
+def test_start_load_declines_a_large_tensor_that_needs_copies(monkeypatch):
+    monkeypatch.setattr(transfer, "BOUNCE_BYTES", 20)
+    assert view_of(complex_tensor().conj()).start_load() is None
 
 
 def test_identity_finds_ties_and_nothing_else():

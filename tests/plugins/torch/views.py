@@ -32,3 +32,14 @@ def load_from(value, whole):
     view, source = view_of(value), bits(whole)
     view.check_loadable()
     assert view.load(lambda box, out: np.copyto(dtypes.as_raw(out), source[box.slices()])) is value
+
+
+def start_load_from(value, whole):
+    view = view_of(value)
+    source = bits(whole)
+    view.check_loadable()
+    parts, finish = view.start_load()
+    assert [(box, array.shape) for box, array in parts] == [(box, box.size) for box in view.boxes]
+    for box, array in parts:
+        np.copyto(dtypes.as_raw(array), source[box.slices()])
+    assert finish() is value

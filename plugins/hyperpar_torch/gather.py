@@ -1,0 +1,127 @@
+"""The byte gather. It runs on CPU tensors, so that no GPU stream is involved, and needs only the group's members."""
+
+# PyTorch documents its stores and gloo's groups, but does not export them to type checkers.
+# mypy: disable-error-code="attr-defined, name-defined"
+
+import hashlib
+import time
+import weakref
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hyperpar.dtypes import Array
+from hyperpar.errors import PlatformError, name_ranks
+from hyperpar.platform import Group, gather_padded
+from hyperpar_torch import internals
+from hyperpar_torch.groups import carries_cpu_tensors, world_group
+
+_GLOO_DRAIN_SECONDS = 0.1
+
+Ranks = tuple[int, ...]
+
+
+class Gatherer:
+    """Gathers bytes on a group's own `ProcessGroup` if that can carry CPU tensors, and otherwise on a side group.
+
+    A *side group* is a gloo group of the same ranks, which the members connect at their first gather.
+    """
+
+    def __init__(self) -> None:
+        self._has_gathered = False
+        # They are kept by default process group, so that a later job never meets an earlier job's.
+        self._side_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Ranks, Any]] = weakref.WeakKeyDictionary()
+
+    def gather(self, data: bytes, group: Group | None, timeout: timedelta | None) -> list[bytes]:
+        """Exchanges bytes among the members of a group.
+
+        Args:
+            data: This rank's bytes.
+            group: The group, or None for the whole job.
+            timeout: The time limit of a new side group, or None for PyTorch's default.
+
+        Returns:
+            Every member's bytes, in rank order.
+
+        Raises:
+            PlatformError: If the group is not one of this job's, or a member does not take part.
+        """
+        world = world_group()
+        if group is None:
+            group = Group("world", tuple(range(world.size())), world)
+        else:
+            _check_group(group, world)
+        self._has_gathered = True
+        try:
+            carrier = group.native if _can_carry_bytes(group) else self._side_group(tuple(group.ranks), timeout)
+            return gather_padded(data, partial(_gather_equal, carrier))
+        except RuntimeError as error:
+            raise PlatformError(f"another rank has died, or did not make the same call in time: {error}") from error
+
+    def close_side_groups(self) -> None:
+        self._side_groups.clear()
+
+    def wait_before_exit(self) -> None:
+        """Gives gloo's threads time to drop the tensors of the last gather.
+
+        They need the GIL for that, and abort the process if the interpreter is already shutting down. They cannot be
+        joined instead, because a mesh that outlives the job keeps its groups alive.
+        """
+        if self._has_gathered:
+            time.sleep(_GLOO_DRAIN_SECONDS)
+
+    def _side_group(self, ranks: Ranks, timeout: timedelta | None) -> Any:
+        side_groups = self._side_groups.setdefault(world_group(), {})
+        if ranks not in side_groups:
+            side_groups[ranks] = _connect_side_group(ranks, timeout or dist.default_pg_timeout)
+        return side_groups[ranks]
+
+
+def _check_group(group: Group, world: dist.ProcessGroup) -> None:
+    if world.rank() not in group.ranks or not all(0 <= rank < world.size() for rank in group.ranks):
+        raise PlatformError(
+            f"expected a group of this job's {world.size()} ranks that includes rank {world.rank()}, but "
+            f"{group.name!r} has {name_ranks(group.ranks)}; only a group's members may use it"
+        )
+    if group.native is None:
+        return
+    if not isinstance(group.native, dist.ProcessGroup):
+        raise PlatformError(f"expected a group from the torch platform's build_groups, found one of {group.native!r}")
+    try:
+        native_ranks = dist.get_process_group_ranks(group.native)
+    except (KeyError, ValueError) as error:
+        raise PlatformError(
+            f"the ProcessGroup of group {group.name!r} has been destroyed; build the groups again after every init"
+        ) from error
+    if set(native_ranks) != set(group.ranks):
+        raise PlatformError(
+            f"group {group.name!r} lists {name_ranks(group.ranks)}, but its ProcessGroup has "
+            f"{name_ranks(native_ranks)}; list that ProcessGroup's ranks in the whole job"
+        )
+
+
+def _can_carry_bytes(group: Group) -> bool:
+    """Whether the group's own `ProcessGroup` gathers CPU tensors, and in the order of the group's ranks."""
+    if group.native is None or not carries_cpu_tensors(group.native):
+        return False
+    return dist.get_process_group_ranks(group.native) == list(group.ranks)
+
+
+def _connect_side_group(ranks: Ranks, timeout: timedelta) -> Any:
+    """Connects gloo directly. `new_group` would need every rank, or else upset the names of the program's groups."""
+    rank = dist.get_rank()
+    name = hashlib.sha256(repr(ranks).encode()).hexdigest()
+    store = dist.PrefixStore(f"hyperpar/{name}", internals.default_store())
+    # A store may outlive a side group, and its keys would mislead the next one of the same ranks.
+    connection_number = store.add(f"connections of rank {rank}", 1)
+    fresh_store = dist.PrefixStore(str(connection_number), store)
+    return dist.ProcessGroupGloo(fresh_store, ranks.index(rank), len(ranks), timeout)
+
+
+def _gather_equal(carrier: Any, row: Array) -> Array:
+    rows = torch.empty((carrier.size(), row.size), dtype=torch.uint8, device="cpu")
+    carrier.allgather([list(rows)], [torch.from_numpy(row)]).wait()
+    return rows.numpy()
