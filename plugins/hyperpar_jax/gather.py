@@ -1,4 +1,4 @@
-"""The byte gather: an XLA all-gather over one device of each member."""
+"""The byte gather: an XLA all-gather over one device of each member. No other rank takes part."""
 
 import threading
 from collections.abc import Sequence
@@ -16,18 +16,39 @@ from hyperpar_jax import internals
 
 
 class Gatherer:
-    """Gathers among fixed ranks. It keeps its programs, so each width is compiled once."""
+    """Gathers among fixed ranks. It keeps its programs, so each width of message is compiled once.
+
+    Args:
+        ranks: The members, of which this process is one.
+        timeout: How many seconds a gather may take.
+
+    Raises:
+        PlatformError: If this process is no member, or a member is not in the job.
+    """
 
     def __init__(self, ranks: Sequence[int], timeout: float) -> None:
-        first_devices = {device.process_index: device for device in reversed(jax.devices())}
-        self._ranks, self._timeout = ranks, timeout
+        first_devices: dict[int, Any] = {}
+        for device in jax.devices():
+            first_devices.setdefault(device.process_index, device)
+        own_rank = jax.process_index()
+        if own_rank not in ranks or not all(rank in first_devices for rank in ranks):
+            raise PlatformError(
+                f"expected a group of this job's {jax.process_count()} ranks that includes rank {own_rank}, found "
+                f"{name_ranks(ranks)}; only a group's members may use it"
+            )
+        self._ranks = ranks
+        self._timeout = timeout
+        self._device = first_devices[own_rank]
         self._mesh = Mesh(np.array([first_devices[rank] for rank in ranks]), ("ranks",))
-        self._rows = NamedSharding(self._mesh, PartitionSpec("ranks"))  # type: ignore[no-untyped-call]
-        self._device = first_devices[jax.process_index()]
-        self._programs: dict[int, Any] = {}
+        self._row_per_rank = NamedSharding(self._mesh, PartitionSpec("ranks"))  # type: ignore[no-untyped-call]
+        self._programs_by_width: dict[int, Any] = {}
 
     def __call__(self, data: bytes) -> list[bytes]:
-        """XLA's wait takes no time limit and ignores Ctrl-C, so it gets a thread. The caller waits, keeping order."""
+        """Returns every member's bytes, in rank order.
+
+        XLA's wait takes no time limit and ignores Ctrl-C, so it runs in a thread. The caller waits for that thread,
+        which keeps the gather in order with the program's own collectives.
+        """
         outcome: futures.Future[list[bytes]] = futures.Future()
 
         def work() -> None:
@@ -50,7 +71,8 @@ class Gatherer:
             # The program may have set a mesh of its own, or forbidden transfers.
             with jax.set_mesh(self._mesh), jax.transfer_guard("allow"):
                 return gather_padded(data, self._gather_equal)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:  # a failed transfer to the host is a ValueError
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            # JAX reports a failed transfer to the host as a ValueError.
             raise PlatformError(
                 f"a gather among {name_ranks(self._ranks)} failed; one of them has died, or did not make the same "
                 f"call in time: {error}"
@@ -58,18 +80,22 @@ class Gatherer:
 
     def _gather_equal(self, row: Array) -> Array:
         shape = (len(self._ranks), row.size)
-        if row.size not in self._programs:
-            self._programs[row.size] = self._compile(shape)
+        is_first_gather = not self._programs_by_width
+        if is_first_gather and self._device.platform == "cpu":
+            # Gloo gives its peers only 30 s to turn up for their first collective, so they meet here beforehand.
+            internals.wait_at_coordinator(f"hyperpar {name_ranks(self._ranks)}", self._ranks, self._timeout)
+        if row.size not in self._programs_by_width:
+            self._programs_by_width[row.size] = self._compile(shape)
+        program = self._programs_by_width[row.size]
         rows = internals.assemble(
-            shape, row.dtype, self._rows, [row[None]], [self._device], weak_type=False, committed=True
+            shape, row.dtype, self._row_per_rank, [row[np.newaxis]], [self._device], weak_type=False, committed=True
         )
-        return np.asarray(self._programs[row.size](rows).block_until_ready())
+        return np.asarray(program(rows).block_until_ready())
 
     def _compile(self, shape: tuple[int, int]) -> Any:
-        if self._device.platform == "cpu" and not self._programs:
-            # gloo gives its peers only 30 s to turn up for their first collective.
-            internals.wait_at_coordinator(f"hyperpar {name_ranks(self._ranks)}", self._ranks, self._timeout)
-        everywhere = NamedSharding(self._mesh, PartitionSpec())  # type: ignore[no-untyped-call]
+        """A program that takes one row from each member, and gives all the rows to every member."""
+        replicated = NamedSharding(self._mesh, PartitionSpec())  # type: ignore[no-untyped-call]
+        argument = jax.ShapeDtypeStruct(shape, np.uint8, sharding=self._row_per_rank)  # type: ignore[no-untyped-call]
         with jax.disable_jit(False):
-            program = jax.jit(lambda rows: rows, out_shardings=everywhere)
-            return program.lower(jax.ShapeDtypeStruct(shape, np.uint8, sharding=self._rows)).compile()  # type: ignore[no-untyped-call]
+            replicate = jax.jit(lambda rows: rows, out_shardings=replicated)
+            return replicate.lower(argument).compile()

@@ -15,12 +15,15 @@ from hyperpar.layout import Shape
 
 
 def backend_is_started() -> bool:
+    """Whether JAX has created its devices, after which it cannot join a job. Asking does not create them."""
     return bool(xla_bridge.backends_are_initialized())
 
 
 def will_use_tpu() -> bool:
-    """JAX looks at the PCI bus when it is imported, so this starts nothing and asks no server."""
-    return cloud_tpu_init.running_in_cloud_tpu_vm and "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+    """Whether JAX will run on TPUs. It looked at the PCI bus on import, so this starts nothing and asks no server."""
+    chosen_platforms = jax.config.values["jax_platforms"]
+    is_tpu_allowed = not chosen_platforms or "tpu" in chosen_platforms
+    return cloud_tpu_init.running_in_cloud_tpu_vm and is_tpu_allowed
 
 
 def coordinated_place() -> tuple[int, int]:
@@ -29,13 +32,16 @@ def coordinated_place() -> tuple[int, int]:
 
 
 def forget_coordinated_place() -> None:
-    """`shutdown` keeps them, and the next backend would look for peers that are gone."""
-    distributed.global_state.process_id, distributed.global_state.num_processes = 0, 1
+    """`shutdown` keeps the process id and count, so the next backend would look for peers that are gone."""
+    distributed.global_state.process_id = 0
+    distributed.global_state.num_processes = 1
 
 
 def wait_at_coordinator(name: str, process_ids: Sequence[int], timeout: float) -> None:
+    """Waits, for at most `timeout` seconds, until those processes have called it with the same name."""
     client: Any = distributed.global_state.client
-    client.wait_at_barrier(name, int(timeout * 1000), list(process_ids))
+    milliseconds = int(timeout * 1000)
+    client.wait_at_barrier(name, milliseconds, list(process_ids))
 
 
 def bind_cpu_collectives(host: str) -> Callable[[], None]:
@@ -46,7 +52,8 @@ def bind_cpu_collectives(host: str) -> Callable[[], None]:
         client = distributed.global_state.client
         if client is None or jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
             return original.factory()
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=host))
+        collectives = _jax.make_gloo_tcp_collectives(client, hostname=host)
+        return xla_bridge.make_cpu_client(collectives)
 
     def undo() -> None:
         xla_bridge._backend_factories["cpu"] = original
@@ -74,8 +81,10 @@ def assemble(
 @lru_cache(maxsize=4096)
 def _abstract_value(shape: Shape, dtype: np.dtype[Any], sharding: jax.sharding.Sharding, weak_type: bool) -> Any:
     private: Any = core
-    return private.update_aval_with_sharding(private.ShapedArray(shape, dtype, weak_type=weak_type), sharding)
+    unsharded = private.ShapedArray(shape, dtype, weak_type=weak_type)
+    return private.update_aval_with_sharding(unsharded, sharding)
 
 
 def forget_shardings() -> None:
+    """Drops the cached shardings, which would keep a finished job's devices alive."""
     _abstract_value.cache_clear()

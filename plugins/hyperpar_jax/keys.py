@@ -14,20 +14,37 @@ from hyperpar_jax.shardings import concrete_sharding
 
 
 def expand_key(key: Any, cell: Hashable | None = None) -> Branch:
-    generator, trailing = _describe(key.dtype)
+    """Takes a key apart.
+
+    Args:
+        key: A typed PRNG key, an array of them, or a `ShapeDtypeStruct` that stands for either.
+        cell: Identifies the mutable object that holds the key, if there is one. See `ArrayView`.
+
+    Returns:
+        A branch with the children `key_data` and `key_impl`.
+    """
+    generator, bits_shape = _describe(key.dtype)
+    data: Any
     if isinstance(key, jax.ShapeDtypeStruct):
-        data: Any = jax.ShapeDtypeStruct((*key.shape, *trailing), "uint32", sharding=concrete_sharding(key))  # type: ignore[no-untyped-call]
+        shape = (*key.shape, *bits_shape)
+        data = jax.ShapeDtypeStruct(shape, "uint32", sharding=concrete_sharding(key))  # type: ignore[no-untyped-call]
     else:
         data = jax.random.key_data(key)
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
-        stored, bits = loaded["key_impl"], loaded["key_data"]
-        if isinstance(bits, ArrayView):  # left out of a partial load
+        bits = loaded["key_data"]
+        stored_name = loaded["key_impl"]
+        # A partial load hands back the view of what it left out.
+        if isinstance(bits, ArrayView):
             return key
+        # A generator that the program has defined cannot be looked up by its name.
+        stored_generator = generator if stored_name == str(generator) else stored_name
         try:
-            return jax.random.wrap_key_data(bits, impl=generator if stored == str(generator) else stored)
+            return jax.random.wrap_key_data(bits, impl=stored_generator)
         except (TypeError, ValueError) as error:
-            raise InvalidValueError(f"cannot make a PRNG key for the stored generator {stored!r}: {error}") from error
+            raise InvalidValueError(
+                f"cannot make a PRNG key for the stored generator {stored_name!r}: {error}"
+            ) from error
 
     return Branch({"key_data": ArrayView(data, cell), "key_impl": str(generator)}, rebuild)
 
@@ -41,5 +58,6 @@ def _describe(dtype: Any) -> tuple[Any, Shape]:
         generators.append(jax.random.key_impl(key))
         return jax.random.key_data(key)
 
-    shape = jax.eval_shape(unwrap, jax.ShapeDtypeStruct((), dtype)).shape  # type: ignore[no-untyped-call]
-    return generators[0], shape
+    one_key = jax.ShapeDtypeStruct((), dtype)  # type: ignore[no-untyped-call]
+    bits = jax.eval_shape(unwrap, one_key)
+    return generators[0], bits.shape

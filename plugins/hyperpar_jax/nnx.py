@@ -13,36 +13,37 @@ from hyperpar_jax.keys import expand_key
 
 
 def is_variable(value: Any) -> bool:
-    return _is(value, "Variable")
+    return _is_instance(value, "Variable")
 
 
 def is_parameter(value: Any) -> bool:
-    return _is(value, "Param")
+    return _is_instance(value, "Param")
 
 
 def is_optimizer(value: Any) -> bool:
-    """Not one that also holds its model, or more state of its own."""
-    return _is(value, "Optimizer") and _stateful_attributes(value).keys() == {"step", "opt_state"}
+    """Whether `value` is an `nnx.Optimizer` that holds neither its model nor further state of its own."""
+    return _is_instance(value, "Optimizer") and _stateful_attributes(value).keys() == {"step", "opt_state"}
 
 
 def is_module(value: Any) -> bool:
-    """`Pytree` is the base of modules, `Rngs`, optimizers and metrics."""
-    return _is(value, "Pytree")
+    """Whether `value` is an `nnx.Pytree`, which is the base of modules, `Rngs`, optimizers and metrics."""
+    return _is_instance(value, "Pytree")
 
 
 def expand(value: Any) -> Branch | None:
+    """The contents of an NNX variable, module or state; None for anything else."""
     if is_variable(value):
         return _expand_variable(value)
     if is_module(value):
-        return _in_place(value, vars(value), _stateful_attributes(value))
-    if _is(value, "State"):
-        return _in_place(value, value.raw_mapping, dict(value.raw_mapping))
+        return _updated_in_place(value, vars(value), _stateful_attributes(value))
+    if _is_instance(value, "State"):
+        return _updated_in_place(value, value.raw_mapping, dict(value.raw_mapping))
     return None
 
 
 def expand_ref(ref: Any) -> Branch:
-    """A `jax.Ref` is a mutable array, which NNX variables may hold."""
-    content = _content(ref[...], ("ref", id(ref)))
+    """The content of a `jax.Ref`: a mutable array, which NNX variables may hold."""
+    content = _expand_content(ref[...], cell=("ref", id(ref)))
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
         ref[...] = content.rebuild(loaded)
@@ -52,7 +53,8 @@ def expand_ref(ref: Any) -> Branch:
 
 
 def _expand_variable(variable: Any) -> Branch:
-    content = _content(variable.get_raw_value(), ("variable", id(variable)))  # raw: hooks would change the bits
+    # The raw value is used, because a variable's hooks may change what is read or written.
+    content = _expand_content(variable.get_raw_value(), cell=("variable", id(variable)))
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
         variable.set_raw_value(content.rebuild(loaded))
@@ -61,40 +63,60 @@ def _expand_variable(variable: Any) -> Branch:
     return Branch(content.children, rebuild)
 
 
-def _content(value: Any, cell: Hashable) -> Branch:
-    """What a mutable cell holds, tied wherever the cell appears. The key "" adds nothing to names."""
+def _expand_content(value: Any, cell: Hashable) -> Branch:
+    """What a mutable cell holds, tied wherever the cell appears. Its key, the empty string, adds nothing to names."""
     view = view_array(value, cell)
     if view is None and is_array(value) and is_key(value):
         return expand_key(value, cell)
-    # A partial load hands back the view of what it left out.
-    return Branch({"": view or value}, lambda loaded: value if isinstance(loaded[""], TensorView) else loaded[""])
 
-
-def _in_place(owner: Any, store: dict[Any, Any], children: dict[Any, Any]) -> Branch:
     def rebuild(loaded: dict[Any, Any]) -> Any:
-        store.update({key: loaded[key] for key in children})
+        # A partial load hands back the view of what it left out.
+        was_left_out = isinstance(loaded[""], TensorView)
+        return value if was_left_out else loaded[""]
+
+    return Branch({"": value if view is None else view}, rebuild)
+
+
+def _updated_in_place(owner: Any, contents: dict[Any, Any], children: dict[Any, Any]) -> Branch:
+    """A branch that puts its loaded children back into `contents`, the dict in which `owner` keeps them."""
+
+    def rebuild(loaded: dict[Any, Any]) -> Any:
+        contents.update({key: loaded[key] for key in children})
         return owner
 
     return Branch(children, rebuild)
 
 
 def _stateful_attributes(module: Any) -> dict[str, Any]:
-    """Attributes that Flax calls data, or that hold arrays. Sizes, functions and absent biases are left out."""
+    """The attributes that hold state. Sizes, functions and absent biases are left out."""
+    attributes = vars(module)
+    data_names = _data_attribute_names(module)
+    if data_names is None:
+        return {name: value for name, value in attributes.items() if any(map(_holds_state, _leaves(value)))}
+    return {name: value for name, value in attributes.items() if name in data_names and _leaves(value)}
+
+
+def _data_attribute_names(module: Any) -> set[str] | None:
+    """The attributes that Flax calls data. None if the module's class has opted out of being a pytree."""
     entries, _ = jax.tree_util.tree_flatten_with_path(module, is_leaf=lambda item: item is not module)
-    is_pytree = not entries or bool(entries[0][0])
-    data = {jax.tree_util.keystr(path, simple=True) for path, _ in entries}
-    stateful = {}
-    for name, value in vars(module).items():
-        if not is_pytree or name in data:
-            leaves = [value] if _holds_state(value) else jax.tree_util.tree_leaves(value, is_leaf=_holds_state)
-            if leaves and (is_pytree or any(map(_holds_state, leaves))):
-                stateful[name] = value
-    return stateful
+    paths = [path for path, _ in entries]
+    is_leaf = paths == [()]
+    if is_leaf:
+        return None
+    return {jax.tree_util.keystr(path, simple=True) for path in paths}
+
+
+def _leaves(value: Any) -> list[Any]:
+    """The leaves of a pytree, without looking inside variables and modules."""
+    if _holds_state(value):
+        return [value]
+    return jax.tree_util.tree_leaves(value, is_leaf=_holds_state)
 
 
 def _holds_state(value: Any) -> bool:
     return is_variable(value) or is_module(value) or is_array(value) or isinstance(value, np.ndarray | jax.Ref)
 
 
-def _is(value: Any, class_name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("flax.nnx"), class_name, ()))
+def _is_instance(value: Any, class_name: str) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, getattr(nnx, class_name, ()))

@@ -16,45 +16,53 @@ from hyperpar_jax.arrays import view_array
 from hyperpar_jax.gather import Gatherer
 from hyperpar_jax.shardings import placement_of
 
-_ADOPTED_TIMEOUT = 1800.0
+# The time limit of a gather in a job that the program started itself.
+_ADOPTED_TIMEOUT_SECONDS = 1800.0
 
 
 class JaxPlatform(Platform):
+    """JAX, on `jax.distributed`. `Platform` documents the methods."""
+
     name = "jax"
     restarts_in_process = True
 
     def __init__(self) -> None:
         self._started: ExitStack | None = None
-        self._timeout = _ADOPTED_TIMEOUT
-        self._gatherers: dict[tuple[Any, tuple[int, ...]], Gatherer] = {}
+        self._timeout = _ADOPTED_TIMEOUT_SECONDS
+        self._gatherers: dict[tuple[int, ...], Gatherer] = {}
+        self._gatherers_client: Any = None
 
     def start(self, launch: Launch, timeout: float) -> None:
         self._started = runtime.join(launch, timeout) if launch.world_size > 1 else ExitStack()
         self._timeout = timeout
         if internals.will_use_tpu():
-            jax.devices()  # libtpu joins a slice's hosts and numbers them, with or without a launcher
+            # This makes libtpu join a slice's hosts and number them, with or without a launcher.
+            jax.devices()
 
     def stop(self) -> None:
-        started, self._started = self._started, None
-        if started is not None:
-            self._gatherers.clear()
-            placement_of.cache_clear()
-            internals.forget_shardings()
-            started.close()
+        started = self._started
+        if started is None:
+            return
+        self._started = None
+        self._forget_devices()
+        started.close()
 
     def abandon(self) -> None:
         if jax.distributed.is_initialized():
-            gloo.break_connections()  # leaving the coordinator waits for the other ranks, which may be blocked
+            # Leaving the coordinator waits for the other ranks, which may be blocked in a collective.
+            gloo.break_connections()
         self.stop()
 
     def may_fork(self) -> bool:
         return not internals.backend_is_started() and not jax.distributed.is_initialized()
 
     def membership(self) -> tuple[int, int] | None:
-        coordinated = jax.distributed.is_initialized()
-        if internals.backend_is_started() and (coordinated or jax.process_count() > 1):
+        has_coordinator = jax.distributed.is_initialized()
+        # The hosts of a TPU slice are a job even without a coordinator.
+        if internals.backend_is_started() and (has_coordinator or jax.process_count() > 1):
             return jax.process_index(), jax.process_count()
-        if coordinated:
+        # Asking JAX for the process index here would start its backend.
+        if has_coordinator:
             return internals.coordinated_place()
         return None if self._started is None else (0, 1)
 
@@ -67,19 +75,18 @@ class JaxPlatform(Platform):
         return super().get_world_size(group)
 
     def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
-        ranks = tuple(range(jax.process_count())) if group is None else group.ranks
+        ranks = tuple(range(jax.process_count())) if group is None else tuple(group.ranks)
         if len(ranks) == 1:
             return [data]
-        key = (jax.local_devices()[0].client, ranks)  # the user may have restarted a runtime of their own
-        if key not in self._gatherers:
-            self._gatherers[key] = Gatherer(ranks, self._timeout)
-        return self._gatherers[key](data)
+        gather = self._gatherer_of(ranks)
+        return gather(data)
 
     def build_groups(self, config: ProcessGroupConfig) -> ProcessGroups:
         try:
             groups = meshes.build_groups(config)
         except Exception:
-            self.all_gather_object("an unusable tree")  # the other ranks may be waiting
+            # The other ranks may be waiting to compare their trees with this one.
+            self.all_gather_object("an unusable tree")
             raise
         natives = {name: group.native for name, group in groups.groups.items()}
         trees = self.all_gather_object(f"axes {dict(groups.mesh.shape)} and groups {natives}")
@@ -106,6 +113,23 @@ class JaxPlatform(Platform):
 
     def devices(self) -> list[str]:
         return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.local_devices()]
+
+    def _gatherer_of(self, ranks: tuple[int, ...]) -> Gatherer:
+        # A program that starts its own jobs may have started another since the last gather, with new devices.
+        client = jax.local_devices()[0].client
+        if client is not self._gatherers_client:
+            self._gatherers.clear()
+            self._gatherers_client = client
+        if ranks not in self._gatherers:
+            self._gatherers[ranks] = Gatherer(ranks, self._timeout)
+        return self._gatherers[ranks]
+
+    def _forget_devices(self) -> None:
+        """Drops everything that refers to the job's devices, and would keep its connections open."""
+        self._gatherers.clear()
+        self._gatherers_client = None
+        placement_of.cache_clear()
+        internals.forget_shardings()
 
 
 def _ask_tpu_for_numbering() -> None:

@@ -19,6 +19,7 @@ _LEFT_TO_THE_CORE = frozenset({type(None), bool, int, float, str, bytes, dict, l
 
 
 def expand(value: Any) -> Branch | None:
+    """The contents of any container that JAX or Flax knows, and that the core cannot take apart by itself."""
     if type(value) in _LEFT_TO_THE_CORE or _is_namedtuple(value):
         return None
     if isinstance(value, jax.Ref):
@@ -28,32 +29,70 @@ def expand(value: Any) -> Branch | None:
     return nnx.expand(value) or expand_node(value)
 
 
+def expand_node(node: Any) -> Branch | None:
+    """Takes one level of a pytree apart.
+
+    Args:
+        node: Any object.
+
+    Returns:
+        Its children, and a function that builds a new node from them. None if JAX takes the object for a leaf.
+
+    Raises:
+        InvalidValueError: If two children have the same key.
+    """
+    entries, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda item: item is not node)
+    paths = [path for path, _ in entries]
+    children = [child for _, child in entries]
+    is_leaf = paths == [()]
+    if is_leaf:
+        return None
+    # A Linen box only annotates its value, so it adds nothing to the value's name.
+    is_transparent = len(children) == 1 and _is_linen_box(node)
+    keys = [""] if is_transparent else [_plain_key(path[0]) for path in paths]
+    if len(set(keys)) != len(keys):
+        raise InvalidValueError(f"a {type(node).__name__} flattens to keys that repeat, {keys}; give each its own")
+
+    def rebuild(loaded: dict[Any, Any]) -> Any:
+        return jax.tree_util.tree_unflatten(structure, [loaded[key] for key in keys])
+
+    return Branch(dict(zip(keys, children, strict=True)), rebuild)
+
+
 def named_parameters(model: Any) -> Iterator[tuple[str, Any]]:
-    """Every array of a pytree except PRNG keys. Of NNX's variables, only each `Param`, once."""
+    """Every array of a pytree except PRNG keys, with its name. Of NNX's variables, only each `Param`, once."""
     if _children(model) is None:
         raise InvalidValueError(f"expected a pytree of arrays or an NNX module, found a {type(model).__name__}")
-    return _walk(model, (), {})
+    return _parameters_under(model, (), {})
 
 
-def _walk(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+def _parameters_under(value: Any, path: tuple[str, ...], visited: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+    """`visited` holds the NNX objects met so far, and so keeps their ids from being used again."""
     if nnx.is_variable(value) or nnx.is_module(value):
-        if id(value) in seen:
+        if id(value) in visited:
             return
-        seen[id(value)] = value
+        visited[id(value)] = value
     if nnx.is_variable(value):
         if nnx.is_parameter(value):
-            yield from _walk(value.get_raw_value(), path, seen)
+            yield from _parameters_under(value.get_raw_value(), path, visited)
     elif isinstance(value, jax.Ref):
         yield ".".join(path), value[...]
-    elif isinstance(value, np.ndarray | Sharded) or (is_array(value) and not is_key(value)):
+    elif isinstance(value, np.ndarray | Sharded):
         yield ".".join(path), value
-    elif not is_array(value):
-        for key, child in (_children(value) or {}).items():
-            yield from _walk(child, path if key == "" else (*path, str(key)), seen)
+    elif is_array(value):
+        if not is_key(value):
+            yield ".".join(path), value
+    else:
+        children = _children(value) or {}
+        for key, child in children.items():
+            child_path = path if key == "" else (*path, str(key))
+            yield from _parameters_under(child, child_path, visited)
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
-    if (branch := expand(value)) is not None:
+    """The children of any container, Python's own included; None if `value` is no container."""
+    branch = expand(value)
+    if branch is not None:
         return branch.children
     if isinstance(value, Mapping):
         return value
@@ -66,23 +105,15 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def expand_node(node: Any) -> Branch | None:
-    entries, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda item: item is not node)
-    if entries and not entries[0][0]:  # an empty path: the node is a leaf
-        return None
-    keys = [""] if len(entries) == 1 and _is_linen_box(node) else [_readable(path[0]) for path, _ in entries]
-    if len(set(keys)) != len(keys):
-        raise InvalidValueError(f"a {type(node).__name__} flattens to keys that repeat, {keys}; give each its own")
-    children = {key: child for key, (_, child) in zip(keys, entries, strict=True)}
-    return Branch(children, lambda loaded: jax.tree_util.tree_unflatten(structure, [loaded[key] for key in keys]))
-
-
-def _readable(entry: Any) -> Any:
+def _plain_key(entry: Any) -> Any:
+    """The key, attribute name or index that one entry of a JAX key path stands for."""
     if isinstance(entry, jax.tree_util.DictKey | jax.tree_util.FlattenedIndexKey):
         return entry.key
     if isinstance(entry, jax.tree_util.GetAttrKey):
         return entry.name
-    return entry.idx if isinstance(entry, jax.tree_util.SequenceKey) else str(entry)
+    if isinstance(entry, jax.tree_util.SequenceKey):
+        return entry.idx
+    return str(entry)
 
 
 def _is_namedtuple(value: Any) -> bool:
@@ -90,5 +121,6 @@ def _is_namedtuple(value: Any) -> bool:
 
 
 def _is_linen_box(node: Any) -> bool:
+    """Whether the node is a box of metadata around one value, such as `flax.linen.Partitioned`."""
     meta = sys.modules.get("flax.core.meta")
     return meta is not None and isinstance(node, meta.AxisMetadata)

@@ -11,13 +11,23 @@ import jax
 import numpy as np
 import psutil
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import hyperpar as hp
+from hyperpar.platform import Group
 from hyperpar.platform.launchers import detect_launch
 from hyperpar.testing import check_platform
 from hyperpar_jax import internals
 from hyperpar_jax.gather import Gatherer
-from tests.plugins.jax.shardings import assert_holds, check_groups, check_views, random_case
+from tests.plugins.jax.shardings import (
+    assert_holds,
+    check_groups,
+    check_views,
+    place,
+    random_case,
+    start_and_finish_load,
+)
+from tests.support.apart import check_groups_gather_apart, in_turns
 
 SEEDS = range(60)
 
@@ -63,6 +73,33 @@ def groups(platform, rank):
     assert not compilations
 
 
+def apart(directory):
+    """Four processes with two devices each."""
+    platform = hp.init("jax", timeout=120)
+    rank = platform.get_rank()
+    halves = [(0, 1), (2, 3)]
+    built = platform.build_groups(hp.ProcessGroupConfig.flat(dp=2, tp=4))
+    check_groups_gather_apart(platform, Path(directory, "built"), halves, lambda team: built["tp"])
+    check_groups_gather_apart(platform, Path(directory, "listed"), [(0, 1, 3)], lambda team: Group("listed", team))
+    with pytest.raises(hp.HyperparError, match="only a group's members"):
+        platform.all_gather_bytes(b"", Group("others", halves[1 - rank // 2]))
+
+    def save_and_load(team):
+        devices = [device for device in jax.devices() if device.process_index in team]
+        sharding = NamedSharding(Mesh(np.array(devices), ("x",)), PartitionSpec("x"))
+        values = np.arange(16, dtype=np.uint32).reshape(8, 2)
+        view = platform.view_tensor(place(values, sharding))
+        view.prepare_read()
+        assert all(np.array_equal(view.read(box), values[box.slices()]) for box in view.boxes)
+        assert_holds(start_and_finish_load(view, values + 1), values + 1, sharding)
+        keys = platform.expand(jax.random.wrap_key_data(place(values, sharding)))
+        bits = start_and_finish_load(keys.children["key_data"], values + 2)
+        loaded = keys.rebuild({**keys.children, "key_data": bits})
+        assert_holds(jax.random.key_data(loaded), values + 2, bits.sharding)
+
+    in_turns(Path(directory, "views"), rank, halves, save_and_load)
+
+
 def launchers(directory, slurm_port, openmpi_port, msrun_port):
     """One pair of processes joins, and leaves, a job under each launcher's variables."""
     rank = os.environ["RANK"]
@@ -84,6 +121,7 @@ def launchers(directory, slurm_port, openmpi_port, msrun_port):
             platform = hp.init("jax", timeout=60)
             assert platform.all_gather_object(rank) == ["0", "1"]
             assert jax.process_index() == int(rank)
+            check_views(platform, seed=1)  # the same sharding as in the last job, on this job's devices
             platform.stop()
             assert platform.membership() is None
     assert (jax.process_count(), jax.numpy.add(np.float32(1), 1).item()) == (1, 2)
@@ -123,5 +161,5 @@ def adopted(rank, port, directory):
 
 
 if __name__ == "__main__":
-    {"everything": everything, "launchers": launchers}[sys.argv[1]](*sys.argv[2:])
+    {"everything": everything, "apart": apart, "launchers": launchers}[sys.argv[1]](*sys.argv[2:])
     print("passed")

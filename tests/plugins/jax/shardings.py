@@ -55,6 +55,14 @@ def filler(values, calls=None):
     return fill
 
 
+def start_and_finish_load(view, values):
+    parts, finish = view.start_load()
+    assert [(box, array.shape) for box, array in parts] == [(box, box.size) for box in view.boxes]
+    for box, array in parts:
+        filler(values)(box, array)
+    return finish()
+
+
 def assert_holds(array, values, sharding):
     assert (array.shape, array.dtype, array.sharding) == (values.shape, values.dtype, sharding)
     assert {shard.device for shard in array.addressable_shards} == sharding.addressable_devices
@@ -78,6 +86,7 @@ def check_views(platform, seed):
         view, calls = platform.view_tensor(destination), []
         assert_holds(view.load(filler(values, calls)), values, destination.sharding)
         assert [box for box, _ in calls] == list(view.boxes)
+        assert_holds(start_and_finish_load(view, values), values, destination.sharding)
 
 
 def check_groups(groups):

@@ -9,7 +9,7 @@ import hyperpar as hp
 from hyperpar.layout import Box
 from hyperpar.storage import open_storage
 from hyperpar.testing import check_platform
-from tests.plugins.jax.shardings import assert_holds, check_views, filler, place, random_bits
+from tests.plugins.jax.shardings import assert_holds, check_views, filler, place, random_bits, start_and_finish_load
 
 
 @pytest.fixture
@@ -74,7 +74,35 @@ def test_a_box_held_elsewhere_is_refused(platform, mesh):
         view.read(Box((3,), (2,)))
 
 
-def test_loading_keeps_every_property_of_the_target(platform, mesh):
+def load(view, values):
+    return view.load(filler(values))
+
+
+@pytest.mark.parametrize("rows", [8, 1 << 16])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_jax_adopts_the_memory_that_start_load_offers(platform, mesh, rows, dtype):
+    target = jax.ShapeDtypeStruct((rows, 64), dtype, sharding=NamedSharding(mesh, P("dp")))
+    parts, finish = platform.view_tensor(target).start_load()
+    adopted = {shard.data.unsafe_buffer_pointer() for shard in finish().addressable_shards}
+    assert adopted == {array.ctypes.data for _, array in parts}
+
+
+def test_started_loads_are_independent_of_one_another_and_of_the_target(platform):
+    target = jnp.zeros(4)
+    started = [platform.view_tensor(target).start_load() for _ in range(3)]
+    for number, ([(_, array)], _) in enumerate(started):
+        array[...] = number + 1
+    assert [finish().tolist() for _, finish in started] == [[1] * 4, [2] * 4, [3] * 4]
+    assert target.tolist() == [0] * 4
+
+
+def test_start_load_refuses_to_narrow(platform):
+    with pytest.raises(hp.HyperparError, match="JAX_ENABLE_X64"):
+        platform.view_tensor(jax.ShapeDtypeStruct((), "int64")).start_load()
+
+
+@pytest.mark.parametrize("load", [load, start_and_finish_load])
+def test_loading_keeps_every_property_of_the_target(platform, mesh, load):
     explicit = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Explicit,) * 2)
     values = np.arange(8, dtype=np.float32)
     with jax.default_device(jax.devices()[5]):
@@ -89,7 +117,7 @@ def test_loading_keeps_every_property_of_the_target(platform, mesh):
     ]
     assert targets[2].weak_type
     for target in targets:
-        loaded = platform.view_tensor(target).load(filler(values + 1))
+        loaded = load(platform.view_tensor(target), values + 1)
         assert_holds(loaded, values + 1, target.sharding)
         assert (jax.typeof(loaded), loaded.committed) == (jax.typeof(target), target.committed)
         view = platform.view_tensor(loaded)

@@ -1,3 +1,4 @@
+import os
 import socket
 import subprocess
 import sys
@@ -11,15 +12,18 @@ import hyperpar_jax
 from hyperpar.platform import Launch
 from hyperpar.testing.processes import free_port, run_ranks
 from hyperpar_jax import internals
+from hyperpar_jax.gpus import share_of_gpus
 from hyperpar_jax.platform import JaxPlatform
-from hyperpar_jax.runtime import share_of_gpus
 from tests.plugins.jax.job import SEEDS
 from tests.plugins.jax.shardings import assert_holds, random_case
 
 
-def run_job(processes, *arguments):
-    environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(Path(__file__).parents[3])}
-    outputs = run_ranks([sys.executable, "-m", "tests.plugins.jax.job", *arguments], processes, env=environment)
+def run_job(processes, *arguments, timeout=120):
+    search_path = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
+    environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": search_path}
+    outputs = run_ranks(
+        [sys.executable, "-m", "tests.plugins.jax.job", *arguments], processes, env=environment, timeout=timeout
+    )
     assert all("passed" in output for output in outputs)
 
 
@@ -33,6 +37,10 @@ def test_three_processes_then_one(tmp_path):
 
 def test_a_user_started_job_and_each_launcher(tmp_path):
     run_job(2, "launchers", tmp_path, *[str(free_port()) for _ in range(3)])
+
+
+def test_groups_and_meshes_need_only_their_members(tmp_path):
+    run_job(4, "apart", tmp_path, timeout=240)
 
 
 def test_a_started_backend_cannot_join_a_job():
