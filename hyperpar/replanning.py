@@ -8,8 +8,8 @@ from typing import Any
 
 from hyperpar import planner
 from hyperpar.errors import InvalidValueError, MismatchError, PlatformError
+from hyperpar.launchers import detect_launch
 from hyperpar.platform import Launch, Platform, ProcessGroups, get_platform, init
-from hyperpar.platform.launchers import detect_launch
 from hyperpar.platform.narrowing import announce, narrowed
 
 # Fewer ranks have less memory, so once this many world sizes have had layouts and none has fitted, the search ends.

@@ -1,15 +1,21 @@
 """What a plugin declares about a framework without importing it."""
 
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
+from hyperpar.errors import InvalidValueError
 from hyperpar.platform.launchers import Launch
 from hyperpar.platform.protocol import Platform
 
 
 @dataclass(frozen=True)
 class Backend:
-    """A platform that has not been imported yet. A plugin returns one from its `hyperpar_backend` hook."""
+    """A platform that has not been imported yet. A plugin returns one from its `hyperpar_backend` hook.
+
+    Raises:
+        InvalidValueError: If a field that lists names or patterns holds anything else.
+    """
 
     name: str
     """What users call the platform, as in `hyperpar.init(name)`."""
@@ -28,3 +34,41 @@ class Backend:
 
     It must not import the framework, because a checkpoint may be read where that is not installed.
     """
+    _: KW_ONLY
+    peer_failure_patterns: tuple[str, ...] = ()
+    """Regular expressions for the errors that a rank sees when another rank has failed.
+
+    Each is searched for in the error's type and message. Such an error counts as the cause only as a last resort.
+    """
+    import_time_variables: tuple[str, ...] = ()
+    """The environment variables that the framework reads as it is imported, with shell-style wildcards.
+
+    A forked worker starts over in a new interpreter if its script sets one of these before importing the framework.
+    """
+    device_list_variables: tuple[str, ...] = ()
+    """The environment variables that list, with commas, the devices that a process may use.
+
+    When `hyperpar run` gives up a worker slot, it takes that slot's device out of each list.
+    """
+    count_accelerators: Callable[[], int] | None = None
+    """Counts the usable accelerators, without importing the framework, for `--nproc-per-node gpu` and `auto`."""
+    loopback_variables: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The environment variables that keep the framework's sockets on loopback, for `hyperpar.testing.run_ranks`."""
+
+    def __post_init__(self) -> None:
+        # A mistake must show now, as a broken plugin, and not later, while a job's failure is being reported.
+        _check_strings("peer_failure_patterns", self.peer_failure_patterns)
+        _check_strings("import_time_variables", self.import_time_variables)
+        _check_strings("device_list_variables", self.device_list_variables)
+        for pattern in self.peer_failure_patterns:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                message = f"peer_failure_patterns takes regular expressions; found {pattern!r} ({error})"
+                raise InvalidValueError(message) from None
+
+
+def _check_strings(field_name: str, value: object) -> None:
+    """A lone string is the likely mistake, and each of its characters would then count as an item."""
+    if not isinstance(value, tuple | list) or not all(isinstance(item, str) for item in value):
+        raise InvalidValueError(f"{field_name} takes a tuple of strings, such as ('one',); found {value!r}")

@@ -18,9 +18,9 @@ from typing import Any
 import msgspec
 
 from hyperpar.errors import InvalidValueError, PlatformError
+from hyperpar.launchers import Launch, detect_launch
 from hyperpar.platform import Platform, get_platform, init, lifecycle
 from hyperpar.platform.addresses import free_ports
-from hyperpar.platform.launchers import Launch, detect_launch
 from hyperpar.platform.narrowing import announced, narrowed
 from hyperpar.restart import heartbeat
 from hyperpar.restart.assignment import with_active_size

@@ -14,7 +14,6 @@ from hyperpar.restart.policy import RestartAbort
 _PEER_FAILURE_PATTERNS = (
     r"Connection (closed|reset)",
     r"Broken pipe",
-    r"another rank has died",
     r"^hyperpar\.errors\.\w+: on ranks? \d",
 )
 _MAX_SUMMARY_CHARACTERS = 300

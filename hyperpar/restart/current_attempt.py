@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hyperpar.platform.launchers import detect_launch
+from hyperpar.launchers import detect_launch
 from hyperpar.restart.state import FrozenState, Mode
 
 # One state for each `Wrapper` that is running, the innermost last.

@@ -1,33 +1,49 @@
-"""What restarts need to know about frameworks."""
+"""What restarts need to know about frameworks, gathered from the backends' declarations. No framework is imported.
 
-import glob
-import os
+Every declared backend counts, and not only the job's own. A script may use several frameworks, or may reach one in a
+way that `hyperpar run` cannot see.
+"""
+
+from hyperpar.platform.registry import backends
 
 
 def peer_failure_patterns() -> list[str]:
     """Returns regular expressions for the errors that a rank sees when another rank has failed."""
-    return [
-        r"Dist(Network|Store|Backend)Error",
-        r"\[.*gloo.*\]",
-        r"\bGloo\b",
-        r"NCCL.*(remote|abort|timeout)",
-        r"[Cc]oordination service",
-    ]
+    patterns: list[str] = []
+    for backend in backends().values():
+        patterns.extend(backend.peer_failure_patterns)
+    return patterns
 
 
 def import_time_variables() -> list[str]:
     """Returns wildcard patterns for the environment variables that a framework reads as it is imported."""
-    return ["JAX_*", "XLA_*", "TF_*", "TPU_*", "LIBTPU_*", "TORCH*_*", "PYTORCH*_*", "MS_*", "GLOG_*", "ASCEND_*"]
+    patterns: list[str] = []
+    for backend in backends().values():
+        patterns.extend(backend.import_time_variables)
+    return patterns
 
 
 def device_list_variables() -> list[str]:
     """Returns the environment variables that list the devices which a process may use."""
-    return ["CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"]
+    names: set[str] = set()
+    for backend in backends().values():
+        names.update(backend.device_list_variables)
+    return sorted(names)
 
 
 def count_accelerators(platform: str | None) -> int:
-    """Counts the accelerators that this process may use."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return len(glob.glob("/dev/nvidia[0-9]*"))
-    return len([device for device in visible.split(",") if device])
+    """Counts the accelerators that this process may use.
+
+    Args:
+        platform: The name of the job's backend, if it is known.
+
+    Returns:
+        That backend's count. If it has no way to count, the largest count that any backend gives.
+    """
+    counters = {}
+    for name, backend in backends().items():
+        if backend.count_accelerators is not None:
+            counters[name] = backend.count_accelerators
+    if platform in counters:
+        return counters[platform]()
+    return max((count() for count in counters.values()), default=0)

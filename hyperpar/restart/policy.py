@@ -160,6 +160,14 @@ class Compose:
         self._callbacks = steps
 
     def __call__(self, state: Any) -> Any:
+        """Runs the callbacks.
+
+        Args:
+            state: What to pass to the rightmost one.
+
+        Returns:
+            The last result that was not None, or `state` if there was none.
+        """
         for callback in reversed(self._callbacks):
             result = callback(state)
             if result is not None:

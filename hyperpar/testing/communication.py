@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hyperpar.groups import ProcessGroupConfig, ProcessGroupNode
+from hyperpar.launchers import detect_launch
 from hyperpar.platform import Group, Platform
-from hyperpar.platform.launchers import detect_launch
 from hyperpar.testing.expect import expect_equal, expect_error
 
 _LARGE_BYTES = (1 << 20) + 1

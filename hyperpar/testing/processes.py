@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hyperpar.errors import HyperparError
 from hyperpar.platform.addresses import free_ports
+from hyperpar.platform.registry import backends
 
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 3.0
@@ -67,7 +68,10 @@ def run_ranks(
 
 def loopback_environment() -> dict[str, str]:
     """Returns the variables that keep a job on this machine's loopback interface, with one thread for each rank."""
-    return {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    variables = {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    for backend in backends().values():
+        variables.update(backend.loopback_variables)
+    return variables
 
 
 def free_port() -> int:

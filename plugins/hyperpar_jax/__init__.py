@@ -2,22 +2,38 @@
 
 import re
 
+import hyperpar_gloo
 from hyperpar.platform import Backend, Platform, hookimpl
 
 # Orbax stores the array of an NNX variable under `.value`. A random key's two parts follow that.
 _VARIABLE_SUFFIX = re.compile(r"(\.value)+(?=(\.key_data|\.key_impl)?$)")
 
+_PEER_FAILURE_PATTERNS = (
+    r"[Cc]oordination service",
+    r"NCCL.*(remote|abort|timeout)",
+    *hyperpar_gloo.PEER_FAILURE_PATTERNS,
+)
+
 
 @hookimpl
 def hyperpar_backend() -> Backend:
-    return Backend("jax", ("jax", "jaxlib", "flax", "optax"), _create, unwrap_name=_unwrap_name)
-
-
-def _unwrap_name(name: str) -> str:
-    return _VARIABLE_SUFFIX.sub("", name)
+    """Declares the backend."""
+    return Backend(
+        name="jax",
+        modules=("jax", "jaxlib", "flax", "optax"),
+        create=_create,
+        unwrap_name=_unwrap_name,
+        peer_failure_patterns=_PEER_FAILURE_PATTERNS,
+        import_time_variables=("JAX_*", "XLA_*", "TF_*", "TPU_*", "LIBTPU_*"),
+        device_list_variables=("CUDA_VISIBLE_DEVICES",),
+    )
 
 
 def _create() -> Platform:
     from hyperpar_jax.platform import JaxPlatform
 
     return JaxPlatform()
+
+
+def _unwrap_name(name: str) -> str:
+    return _VARIABLE_SUFFIX.sub("", name)

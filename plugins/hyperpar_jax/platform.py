@@ -10,7 +10,8 @@ from hyperpar import dtypes
 from hyperpar.errors import MismatchError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView, gloo
+from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
+from hyperpar_gloo import break_connections
 from hyperpar_jax import internals, meshes, optimizers, pytrees, runtime
 from hyperpar_jax.arrays import view_array
 from hyperpar_jax.gather import Gatherer
@@ -50,7 +51,7 @@ class JaxPlatform(Platform):
     def abandon(self) -> None:
         if jax.distributed.is_initialized():
             # Leaving the coordinator waits for the other ranks, which may be blocked in a collective.
-            gloo.break_connections()
+            break_connections()
         self.stop()
 
     def may_fork(self) -> bool:

@@ -1,20 +1,40 @@
 """hyperpar's PyTorch backend. Importing this module does not import torch."""
 
+import glob
 import os
 
+import hyperpar_gloo
 from hyperpar.platform import Backend, Launch, Platform, hookimpl
 
 # DistributedDataParallel, torch.compile, activation checkpointing and FSDP each keep the model in such an attribute.
 _WRAPPER_PARTS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
+_PEER_FAILURE_PATTERNS = (
+    r"Dist(Network|Store|Backend)Error",
+    r"NCCL.*(remote|abort|timeout)",
+    # This backend says so when one of hyperpar's own gathers fails.
+    r"another rank has died",
+    *hyperpar_gloo.PEER_FAILURE_PATTERNS,
+)
 
-def _unwrap_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 
-
-def _variables(launch: Launch) -> dict[str, str]:
-    interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if launch.host == "127.0.0.1" else ()
-    return {"TORCHELASTIC_USE_AGENT_STORE": "True"} | {name: os.environ.get(name, "lo") for name in interfaces}
+@hookimpl
+def hyperpar_backend() -> Backend:
+    """Declares the backend."""
+    return Backend(
+        name="torch",
+        modules=("torch",),
+        create=_create,
+        preload=("hyperpar_torch.preload",),
+        service="hyperpar_torch.service",
+        variables=_worker_variables,
+        unwrap_name=_unwrap_name,
+        peer_failure_patterns=_PEER_FAILURE_PATTERNS,
+        import_time_variables=("TORCH*_*", "PYTORCH*_*"),
+        device_list_variables=("CUDA_VISIBLE_DEVICES",),
+        count_accelerators=_count_gpus,
+        loopback_variables=hyperpar_gloo.LOOPBACK_VARIABLES,
+    )
 
 
 def _create() -> Platform:
@@ -23,14 +43,22 @@ def _create() -> Platform:
     return TorchPlatform()
 
 
-@hookimpl
-def hyperpar_backend() -> Backend:
-    return Backend(
-        "torch",
-        ("torch",),
-        _create,
-        ("hyperpar_torch.preload",),
-        "hyperpar_torch.service",
-        _variables,
-        unwrap_name=_unwrap_name,
-    )
+def _worker_variables(launch: Launch) -> dict[str, str]:
+    # The service holds the job's store, as torchrun's agent would, so rank 0 must not start one.
+    variables = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    if launch.host == "127.0.0.1":
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            variables[name] = os.environ.get(name, "lo")
+    return variables
+
+
+def _unwrap_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+
+
+def _count_gpus() -> int:
+    """Counts NVIDIA's GPUs without starting CUDA."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return len(glob.glob("/dev/nvidia[0-9]*"))
+    return len([device for device in visible.split(",") if device])

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from hyperpar.errors import PlatformError
 from hyperpar.groups import ProcessGroupConfig
-from hyperpar.platform import Group, Launch, ProcessGroups, gloo
+from hyperpar.platform import Group, Launch, ProcessGroups
+from hyperpar_gloo import break_connections
 from hyperpar_torch import groups, internals, rendezvous
 from hyperpar_torch.gather import Gatherer
 
@@ -70,7 +71,7 @@ class Runtime:
 
     def abandon(self) -> None:
         if dist.is_initialized():
-            gloo.break_connections()
+            break_connections()
             self._gatherer.close_side_groups()
             internals.abort_process_groups()
         self.stop()

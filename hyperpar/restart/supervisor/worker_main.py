@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from hyperpar.platform import lifecycle
+from hyperpar.platform.registry import backends
 from hyperpar.restart import heartbeat
 from hyperpar.restart.causes import cause_of
 from hyperpar.restart.supervisor import worker_files
@@ -29,6 +30,8 @@ def main(kind: str, target: str, *arguments: str) -> None:
     files = WorkerFiles(os.environ[worker_files.ENVIRONMENT_VARIABLE])
     worker_pid = os.getpid()
     _connect_to_supervisor(files)
+    # Describing a failure needs the backends' declarations, and a process that has failed may be unable to import.
+    backends()
     sys.argv = [target, *arguments]
     sys.path.insert(0, str(import_root(kind, target)))
 
