@@ -1,4 +1,4 @@
-"""Canonical dtype names, and how each framework and file format spells them."""
+"""The dtypes that hyperpar supports, under one canonical name each, such as `float32`."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,11 +9,20 @@ import numpy.typing as npt
 from hyperpar.errors import InvalidValueError
 
 Array = npt.NDArray[Any]
+"""A NumPy array of any dtype."""
 
 
 class DType(NamedTuple):
+    """What hyperpar knows of one dtype.
+
+    Attributes:
+        itemsize: The number of bytes in an element.
+        safetensors: Its name in a safetensors file, or `None` unless every supported release of safetensors has one.
+        in_numpy: Whether NumPy has it. If not, it comes from ml_dtypes.
+    """
+
     itemsize: int
-    safetensors: str | None  # None: not every supported safetensors release has a name for it
+    safetensors: str | None
     in_numpy: bool = True
 
 
@@ -39,40 +48,97 @@ DTYPES = {
     "float8_e5m2fnuz": DType(1, None, in_numpy=False),
     "float8_e8m0fnu": DType(1, None, in_numpy=False),
 }
+"""Every supported dtype, by its canonical name."""
 
-_BY_SPELLING = {name.replace("_", ""): name for name in DTYPES}
-_RAW: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
+_NAMES_WITHOUT_UNDERSCORES = {name.replace("_", ""): name for name in DTYPES}
+
+_RAW_DTYPES_BY_ITEMSIZE: dict[int, np.dtype[Any]] = {
+    1: np.dtype("uint8"),
+    2: np.dtype("uint16"),
+    4: np.dtype("uint32"),
+    8: np.dtype("uint64"),
+    16: np.dtype("V16"),
+}
 
 
 @lru_cache(maxsize=256)
 def canonical(dtype: object) -> str:
-    """`float32` for `torch.float32`, `Float32`, `np.dtype("f4")` or their text."""
+    """Finds a dtype's canonical name.
+
+    Args:
+        dtype: NumPy's or a framework's dtype, or its text. A module's prefix, case and underscores make no difference.
+
+    Returns:
+        A key of `DTYPES`.
+
+    Raises:
+        InvalidValueError: The dtype is not supported.
+
+    Example:
+        >>> canonical(np.dtype("f4")), canonical("toy.BFloat16")
+        ('float32', 'bfloat16')
+    """
     text = dtype.name if isinstance(dtype, np.dtype) else str(dtype)
-    name = _BY_SPELLING.get(text.rpartition(".")[2].lower().replace("_", ""))
+    _, _, without_module = text.rpartition(".")
+    name = _NAMES_WITHOUT_UNDERSCORES.get(without_module.lower().replace("_", ""))
     if name is None:
         raise InvalidValueError(f"dtype {text} is not supported; convert to one of: {', '.join(DTYPES)}")
     return name
 
 
 def itemsize(name: str) -> int:
+    """Says how wide a dtype is.
+
+    Args:
+        name: A canonical name.
+
+    Returns:
+        The number of bytes in an element.
+    """
     return DTYPES[name].itemsize
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """The dtype to compute with. Imports ml_dtypes, which is slow, only for the types that NumPy lacks."""
+    """Finds the dtype with which NumPy can compute.
+
+    Args:
+        name: A canonical name.
+
+    Returns:
+        NumPy's own dtype, or else that of ml_dtypes.
+    """
     if DTYPES[name].in_numpy:
         return np.dtype(name)
-    import ml_dtypes
+
+    import ml_dtypes  # This import is slow.
 
     scalar_type: type[np.generic] = getattr(ml_dtypes, name)
     return np.dtype(scalar_type)
 
 
 def raw_dtype(name: str) -> np.dtype[Any]:
-    """An opaque dtype of the same width, for moving bits without interpreting them."""
-    return _RAW[DTYPES[name].itemsize]
+    """Finds a dtype for moving bits without interpreting them.
+
+    Args:
+        name: A canonical name.
+
+    Returns:
+        An opaque dtype of the same width.
+    """
+    return _RAW_DTYPES_BY_ITEMSIZE[DTYPES[name].itemsize]
 
 
 def as_raw(array: Array) -> Array:
-    """A view of `array`, contiguous or not, in which equal elements have equal bits."""
-    return array.view(_RAW[array.itemsize])
+    """Views an array as bits, so that copying it converts nothing and comparing it compares bits.
+
+    Args:
+        array: An array of a supported dtype, with any strides.
+
+    Returns:
+        A view of the same memory, with an opaque dtype of the same width.
+
+    Example:
+        >>> as_raw(np.array([0.0, -0.0], np.float16)).tolist()
+        [0, 32768]
+    """
+    return array.view(_RAW_DTYPES_BY_ITEMSIZE[array.itemsize])

@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 
 
 class HyperparError(Exception):
-    """Base of the errors raised for bad input or damaged data."""
+    """The base of every error that hyperpar raises for bad input or damaged data.
+
+    Most subclasses are also one of Python's own errors, so `except FileNotFoundError` and the like work too.
+    """
 
 
 class InvalidValueError(HyperparError, ValueError):
@@ -40,7 +43,22 @@ class UnsupportedFormatError(HyperparError):
 
 
 def bullet_list(lines: Sequence[str], limit: int = 50) -> str:
-    """Indented lines to follow a heading, cut short so that a huge model gives a readable error."""
+    """Formats a list to follow a message's heading.
+
+    Args:
+        lines: The list's items.
+        limit: How many to show, so that a huge model still gives a readable error. The rest are counted.
+
+    Returns:
+        The items, each indented on a new line.
+
+    Example:
+        >>> print("missing:" + bullet_list(["a", "b", "c"], limit=2))
+        missing:
+          - a
+          - b
+          ... and 1 more
+    """
     shown = [f"\n  - {line}" for line in lines[:limit]]
     if len(lines) > limit:
         shown.append(f"\n  ... and {len(lines) - limit} more")
@@ -48,17 +66,45 @@ def bullet_list(lines: Sequence[str], limit: int = 50) -> str:
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
-    """`0-3, 6` for ranks 0, 1, 2, 3 and 6."""
-    runs: list[list[int]] = []
+    """Formats ranks briefly.
+
+    Args:
+        ranks: The ranks, in any order. They may repeat.
+
+    Returns:
+        The ranks in ascending order, with consecutive ones as a range.
+
+    Example:
+        >>> rank_ranges([6, 0, 1, 2, 3])
+        '0-3, 6'
+    """
+    ranges: list[range] = []
     for rank in sorted(set(ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+        continues_last_range = bool(ranges) and ranges[-1].stop == rank
+        first = ranges.pop().start if continues_last_range else rank
+        ranges.append(range(first, rank + 1))
+    return ", ".join(_describe_range(consecutive) for consecutive in ranges)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2` or `ranks 0-3, 6`."""
+    """Formats ranks as a phrase for a message.
+
+    Args:
+        ranks: The ranks, in any order. They may repeat.
+
+    Returns:
+        The word "rank" or "ranks", and then their `rank_ranges`.
+
+    Example:
+        >>> name_ranks([2]), name_ranks([0, 1, 2])
+        ('rank 2', 'ranks 0-2')
+    """
     distinct = set(ranks)
-    return f"rank{'s' if len(distinct) > 1 else ''} {rank_ranges(distinct)}"
+    noun = "ranks" if len(distinct) > 1 else "rank"
+    return f"{noun} {rank_ranges(distinct)}"
+
+
+def _describe_range(ranks: range) -> str:
+    if len(ranks) == 1:
+        return str(ranks[0])
+    return f"{ranks[0]}-{ranks[-1]}"

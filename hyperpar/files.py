@@ -5,11 +5,23 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+# A temporary name keeps only this much of the file's, so that it stays within the file system's limit.
+_KEPT_NAME_CHARS = 40
+
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replaces `path`, whose folder must exist, and returns once the change is durable. Raises `OSError`."""
+    """Creates or replaces a file, and returns once the change is durable.
+
+    Args:
+        path: The file. Its directory must exist.
+        data: The file's new contents.
+
+    Raises:
+        OSError: The file cannot be written.
+    """
     target = Path(path)
-    temporary = target.parent / f".{target.name[:40]}.{os.urandom(8).hex()}.tmp"
+    # The temporary file is in the same directory, because a rename is atomic only within one file system.
+    temporary = target.parent / _temporary_name(target.name)
     try:
         with open(temporary, "xb") as file:
             file.write(data)
@@ -24,14 +36,29 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 def sync_directory(path: str | os.PathLike[str]) -> None:
-    """Makes the creation, renaming and removal of the directory's entries durable."""
-    if os.name == "nt":  # Windows cannot open a directory
+    """Makes the creation, renaming and removal of a directory's entries durable, where the system can.
+
+    Args:
+        path: The directory.
+
+    Raises:
+        OSError: The directory cannot be opened, or the device fails.
+    """
+    # Windows cannot open a directory.
+    if os.name == "nt":
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such operation
+        # Some network file systems have no such operation.
+        is_unsupported = error.errno in (errno.EINVAL, errno.ENOTSUP)
+        if not is_unsupported:
             raise
     finally:
         os.close(descriptor)
+
+
+def _temporary_name(name: str) -> str:
+    """Returns a hidden name that no other writer will choose."""
+    return f".{name[:_KEPT_NAME_CHARS]}.{os.urandom(8).hex()}.tmp"

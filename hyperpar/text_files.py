@@ -1,5 +1,6 @@
 """Text files as people save them: with or without a byte-order mark, and with any line ends."""
 
+import codecs
 import os
 import re
 import sys
@@ -9,8 +10,25 @@ from hyperpar.errors import InvalidValueError, NotFoundError, StorageError
 
 MAX_TEXT_BYTES = 1 << 20
 
+_LINE_END = re.compile(r"\r\n?")
+_NO_BREAK_SPACE = "\xa0"
+
 
 def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
+    """Reads a small text file, such as a config or a launch script.
+
+    Args:
+        path: A local file in UTF-8, in UTF-16 with a byte-order mark, or in Latin-1.
+        limit: The most bytes that the file may have.
+
+    Returns:
+        The text, with Unix line ends, and with ordinary spaces in place of no-break ones.
+
+    Raises:
+        NotFoundError: There is no such file.
+        StorageError: The file cannot be read.
+        InvalidValueError: The file is too large, is empty, or is not text.
+    """
     try:
         with open(path, "rb") as file:
             data = file.read(limit + 1)
@@ -20,16 +38,29 @@ def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
         raise StorageError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > limit:
         raise InvalidValueError(f"{path} is larger than the limit of {limit >> 20} MiB; is it the right file?")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # only names and comments can be other than ASCII
-    if "\0" in text or not text.strip():
-        raise InvalidValueError(f"{path} is {'not text' if text.strip() else 'empty'}; is it the right file?")
-    return re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+
+    text = _decode(data)
+    if not text.strip():
+        raise InvalidValueError(f"{path} is empty; is it the right file?")
+    if "\0" in text:
+        raise InvalidValueError(f"{path} is not text; is it the right file?")
+    # Text that was copied from a web page often has no-break spaces.
+    return _LINE_END.sub("\n", text).replace(_NO_BREAK_SPACE, " ")
 
 
 def parse_toml(text: str, path: str) -> Any:
+    """Parses TOML.
+
+    Args:
+        text: A file's text.
+        path: The file's path, for errors.
+
+    Returns:
+        The top table, as a dict.
+
+    Raises:
+        InvalidValueError: The text is not valid TOML.
+    """
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -39,3 +70,12 @@ def parse_toml(text: str, path: str) -> Any:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InvalidValueError(f"{path} is not valid TOML: {error}") from None
+
+
+def _decode(data: bytes) -> str:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        # Latin-1 accepts any bytes. A wrong guess does little harm, since only names and comments go beyond ASCII.
+        return data.decode("latin-1")

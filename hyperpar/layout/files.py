@@ -1,4 +1,4 @@
-"""`.layout` files: JSON of the form `{"<rank>": {"<parameter>": entry}}`."""
+"""`.layout` files, which say what each rank holds of each parameter."""
 
 import json
 import os
@@ -16,20 +16,38 @@ from hyperpar.layout.entries import Entry, checked_entry, entry_boxes
 __all__ = ["Layout", "combine_layout", "entry_boxes", "load_layout", "save_layout"]
 
 Layout = dict[str, dict[str, Entry]]
+"""`{"<rank>": {"<parameter>": entry}}`. A file holds this as JSON."""
 
 MAX_FILE_BYTES = 256 * 2**20
+
 _MAX_LISTED_RANKS = 1000
+_RANK_KEY = re.compile("0|[1-9][0-9]{0,8}")
 
 
 def save_layout(layout: Mapping[Any, Mapping[str, Any]], path: str | os.PathLike[str]) -> None:
-    """Checks `layout` and writes it atomically, creating parent folders."""
-    checked = _checked(layout, "the layout")
+    """Checks a layout and writes it to a file, all at once.
+
+    Args:
+        layout: `{rank: {parameter: entry}}`, such as `get_current_layout` returns. A rank may be a number or text.
+        path: The local file to create or replace. Missing parent directories are made.
+
+    Raises:
+        InvalidValueError: The layout is invalid, or is too large for one file.
+        StorageError: The file cannot be written.
+
+    Example:
+        >>> save_layout({0: {"bias": {"type": "Float32", "full_shape": [4]}}}, "model.layout")
+        >>> load_layout("model.layout")
+        {'0': {'bias': {'type': 'float32', 'full_shape': [4]}}}
+    """
+    checked = _checked_layout(layout, source="the layout")
     try:
         data = _render(checked).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidValueError(f"the layout holds something that JSON cannot: {error}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InvalidValueError(f"the layout takes over {MAX_FILE_BYTES >> 20} MiB; save one file for each rank")
+
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, data)
@@ -38,110 +56,174 @@ def save_layout(layout: Mapping[Any, Mapping[str, Any]], path: str | os.PathLike
 
 
 def load_layout(path: str | os.PathLike[str]) -> Layout:
-    """Reads and checks one file. Dtypes come back canonical, and `mesh_shape` as `device_matrix`."""
+    """Reads and checks one layout file.
+
+    Args:
+        path: A local file.
+
+    Returns:
+        `{"<rank>": {"<parameter>": entry}}`. Dtypes have their canonical names, and `mesh_shape` is `device_matrix`.
+
+    Raises:
+        NotFoundError: There is no such file.
+        InvalidValueError: The path is a directory, or the file is too large or is not a valid layout.
+        StorageError: The file cannot be read.
+    """
+    data = _read_file(path)
+    try:
+        # msgspec's parser is quicker, but would keep the last of two equal keys without a word.
+        parsed = json.loads(data, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise InvalidValueError(f"{path} is nested too deeply to be a layout") from None
+    except ValueError as error:
+        raise InvalidValueError(f"{path} is not a valid UTF-8 JSON layout: {error}") from None
+    return _checked_layout(parsed, source=str(path))
+
+
+def combine_layout(directory: str | os.PathLike[str]) -> Layout:
+    """Merges the `*.layout` files of a directory, which must hold each rank of one job exactly once.
+
+    Args:
+        directory: A local directory. Its hidden files and its subdirectories' files are ignored.
+
+    Returns:
+        `{"<rank>": {"<parameter>": entry}}`, in rank order.
+
+    Raises:
+        NotFoundError: There is no such directory.
+        InvalidValueError: It has no layout files, a file is invalid, a rank is missing or repeated, or the files come
+            from jobs of different sizes.
+        StorageError: The directory or a file cannot be read.
+
+    Example:
+        >>> for rank in (0, 1):
+        ...     save_layout({rank: {"bias": {"type": "float32", "full_shape": [4]}}}, f"layouts/{rank}.layout")
+        >>> list(combine_layout("layouts"))
+        ['0', '1']
+    """
+    combined: Layout = {}
+    path_by_rank: dict[str, Path] = {}
+    for path in _layout_files(directory):
+        for rank, entries in load_layout(path).items():
+            if rank in combined:
+                raise InvalidValueError(f"rank {rank} is in both {path_by_rank[rank]} and {path}; remove one")
+            combined[rank] = entries
+            path_by_rank[rank] = path
+
+    _check_complete(combined, _world_size(combined, path_by_rank), directory)
+    return {rank: combined[rank] for rank in sorted(combined, key=int)}
+
+
+def _read_file(path: str | os.PathLike[str]) -> bytes:
     try:
         with open(path, "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
-            data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)  # a pipe has no size
+            is_too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
+            # A pipe has no size, so the read has a limit too.
+            data = b"" if is_too_large else file.read(MAX_FILE_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"there is no layout file at {path}") from None
     except IsADirectoryError:
         raise InvalidValueError(f"{path} is a directory; read it with combine_layout") from None
     except OSError as error:
         raise StorageError(f"cannot read {path}: {error.strerror}") from error
-    if too_large or len(data) > MAX_FILE_BYTES:
+
+    if is_too_large or len(data) > MAX_FILE_BYTES:
         raise InvalidValueError(f"{path} is larger than a layout file may be ({MAX_FILE_BYTES >> 20} MiB)")
-    try:
-        # msgspec's parser would keep the last of two equal keys without a word.
-        parsed = json.loads(data, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
-    except RecursionError:
-        raise InvalidValueError(f"{path} is nested too deeply to be a layout") from None
-    except ValueError as error:
-        raise InvalidValueError(f"{path} is not a valid UTF-8 JSON layout: {error}") from None
-    return _checked(parsed, str(path))
+    return data
 
 
-def combine_layout(directory: str | os.PathLike[str]) -> Layout:
-    """Merges the directory's `*.layout` files, which must hold each rank of the job exactly once."""
+def _layout_files(directory: str | os.PathLike[str]) -> list[Path]:
     try:
-        names = sorted(name for name in os.listdir(directory) if name.endswith(".layout") and name[0] != ".")
+        names = os.listdir(directory)
     except FileNotFoundError:
         raise NotFoundError(f"there is no directory at {directory}") from None
     except NotADirectoryError:
         raise InvalidValueError(f"{directory} is not a directory; read one file with load_layout") from None
     except OSError as error:
         raise StorageError(f"cannot list {directory}: {error.strerror}") from error
-    if not names:
+
+    layout_names = [name for name in names if name.endswith(".layout") and not name.startswith(".")]
+    if not layout_names:
         raise InvalidValueError(f"{directory} has no *.layout files; write each rank's with save_layout")
-    combined: Layout = {}
-    sources: dict[str, Path] = {}
-    for path in (Path(directory, name) for name in names):
-        for rank, entries in load_layout(path).items():
-            if rank in combined:
-                raise InvalidValueError(f"rank {rank} is in both {sources[rank]} and {path}; remove one")
-            combined[rank], sources[rank] = entries, path
-    _check_complete(combined, sources, directory)
-    return {rank: combined[rank] for rank in sorted(combined, key=int)}
+    return [Path(directory, name) for name in sorted(layout_names)]
 
 
-def _check_complete(layout: Layout, sources: dict[str, Path], directory: str | os.PathLike[str]) -> None:
-    last_rank = max(map(int, layout))
-    stated: dict[int, Path] = {}
+def _world_size(layout: Layout, path_by_rank: Mapping[str, Path]) -> int:
+    """Works out how many ranks the job had, from the sizes that the entries state and the ranks that they mention."""
+    last_rank = max(int(rank) for rank in layout)
+    path_by_stated_size: dict[int, Path] = {}
     for rank, entries in layout.items():
         for entry in entries.values():
             if entry.get("world_size"):
-                stated.setdefault(entry["world_size"], sources[rank])
-            elif not entry.get("interleaved_parallel"):
-                last_rank = max([last_rank, *(entry.get("rank_list") or ())])
-    if len(stated) > 1:
-        jobs = ", ".join(f"{size} in {path}" for size, path in stated.items())
+                path_by_stated_size.setdefault(entry["world_size"], path_by_rank[rank])
+            elif entry.get("rank_list") and not entry.get("interleaved_parallel"):
+                last_rank = max(last_rank, *entry["rank_list"])
+
+    if len(path_by_stated_size) > 1:
+        jobs = ", ".join(f"{size} in {path}" for size, path in path_by_stated_size.items())
         raise InvalidValueError(f"the files come from jobs of different world sizes ({jobs}); remove the stale ones")
-    size = max([last_rank + 1, *stated])
-    if size > len(layout):
-        missing = list(islice((rank for rank in range(size) if str(rank) not in layout), _MAX_LISTED_RANKS))
-        more = " and more" if len(missing) < size - len(layout) else ""
-        raise InvalidValueError(
-            f"{directory} is missing {name_ranks(missing)}{more} of a job of {size}; every rank must save its layout"
-        )
+    return max([last_rank + 1, *path_by_stated_size])
 
 
-def _checked(layout: Any, source: str) -> Layout:
+def _check_complete(layout: Layout, world_size: int, directory: str | os.PathLike[str]) -> None:
+    missing_count = world_size - len(layout)
+    if missing_count <= 0:
+        return
+    # A damaged file may state a huge world size, so only the first missing ranks are looked for.
+    missing = (rank for rank in range(world_size) if str(rank) not in layout)
+    listed = list(islice(missing, _MAX_LISTED_RANKS))
+    more = " and more" if len(listed) < missing_count else ""
+    raise InvalidValueError(
+        f"{directory} is missing {name_ranks(listed)}{more} of a job of {world_size}; every rank must save its layout"
+    )
+
+
+def _checked_layout(layout: Any, source: str) -> Layout:
+    """Returns a copy in canonical spelling. `source` says, for errors, where the layout came from."""
     if not isinstance(layout, Mapping) or not layout:
         found = "no ranks" if isinstance(layout, Mapping) else f"a {type(layout).__name__}"
         raise InvalidValueError(f'{source}: expected {{"<rank>": {{"<parameter>": entry}}}}, found {found}')
+
     checked: Layout = {}
     for key, entries in layout.items():
         rank = str(key)
-        if not re.fullmatch("0|[1-9][0-9]{0,8}", rank):
+        if not _RANK_KEY.fullmatch(rank):
             raise InvalidValueError(f'{source}: expected a rank such as "0" as the key, found {rank[:80]!r}')
         if rank in checked:
             raise InvalidValueError(f"{source}: rank {rank} appears twice, as a number and as text; keep one")
-        if not isinstance(entries, Mapping) or not all(isinstance(name, str) for name in entries):
-            raise InvalidValueError(f"{source}: rank {rank} must map parameter names to entries")
-        checked[rank] = {}
-        for name, entry in entries.items():
-            try:
-                checked[rank][name] = checked_entry(entry, int(rank))
-            except InvalidValueError as error:
-                raise InvalidValueError(f"{source}: rank {rank}, parameter {name!r}: {error}") from None
+        checked[rank] = _checked_entries(entries, int(rank), source)
+    return checked
+
+
+def _checked_entries(entries: Any, rank: int, source: str) -> dict[str, Entry]:
+    if not isinstance(entries, Mapping) or not all(isinstance(name, str) for name in entries):
+        raise InvalidValueError(f"{source}: rank {rank} must map parameter names to entries")
+
+    checked = {}
+    for name, entry in entries.items():
+        try:
+            checked[name] = checked_entry(entry, rank)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"{source}: rank {rank}, parameter {name!r}: {error}") from None
     return checked
 
 
 def _render(layout: Layout) -> str:
-    """One line for each parameter, so that files can be searched and compared."""
-    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-    blocks = []
+    """Writes JSON with one line for each parameter, so that files can be searched and compared."""
+    to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+    rank_sections = []
     for rank, entries in layout.items():
-        lines = ",".join(f"\n    {encode(name)}: {encode(entry)}" for name, entry in entries.items())
-        blocks.append(f'  "{rank}": {{{lines}\n  }}')
-    return "{\n" + ",\n".join(blocks) + "\n}\n"
+        lines = [f"\n    {to_json(name)}: {to_json(entry)}" for name, entry in entries.items()]
+        rank_sections.append(f'  "{rank}": ' + "{" + ",".join(lines) + "\n  }")
+    return "{\n" + ",\n".join(rank_sections) + "\n}\n"
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
-        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise ValueError(f"the key {repeated!r} appears twice in one object")
+        key_counts = Counter(key for key, _ in pairs)
+        [(repeated_key, _)] = key_counts.most_common(1)
+        raise ValueError(f"the key {repeated_key!r} appears twice in one object")
     return mapping
 
 

@@ -1,4 +1,8 @@
-"""The platform layer: everything a plugin needs to add a framework."""
+"""The platform layer: everything a plugin needs to add a framework.
+
+A plugin declares a `Backend`, which creates a `Platform`. The platform connects the job's processes, and shows the
+framework's objects to the core as a `TensorView`, a `Branch` or an `OptimizerView`.
+"""
 
 from hyperpar.hooks import hookimpl
 from hyperpar.launchers import Launch

@@ -1,4 +1,8 @@
-"""Plain Python values as JSON that keeps their exact types. Decoding builds only the types listed here."""
+"""Plain Python values as JSON that keeps their exact types.
+
+JSON's own types stand for themselves. Any other value becomes an object with one key, which is the tag of its type.
+Decoding builds only the types that are listed here, so it is safe on data from anywhere.
+"""
 
 import base64
 import math
@@ -14,66 +18,119 @@ from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 
 MAX_DEPTH = 64
-_EXACT_IN_JSON = 2**53
-_COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
-_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
+"""How deeply a value may nest. The limit also stops the walk over a value that contains itself."""
+
+# Many JSON readers hold every number as a float64, which is exact only below this.
+_EXACT_INTEGER_LIMIT = 2**53
+
+_COLLECTION_TAGS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
+_MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
+_CONTAINER_CLASSES = {tag: container_class for container_class, tag in (_COLLECTION_TAGS | _MAPPING_TAGS).items()}
+
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
-CONTAINERS = frozenset({list, *_COLLECTIONS, *_MAPPINGS})
+"""Python's classes that can be encoded and hold no other values. Their subclasses cannot be encoded."""
+
+CONTAINERS = frozenset({list, *_COLLECTION_TAGS, *_MAPPING_TAGS})
+"""The classes of container that can be encoded. Their other subclasses cannot."""
 
 
 def encode(value: Any, depth: int = 0) -> Any:
-    """JSON's own types stand for themselves; everything else is an object with one key, the type's tag."""
+    """Turns a value into what JSON can hold. Equal values of equal types give equal results, in any process.
+
+    Args:
+        value: A plain value, which may hold NumPy arrays and scalars.
+        depth: How many containers already enclose the value.
+
+    Returns:
+        Lists, dicts, strings, finite numbers, booleans and `None`.
+
+    Raises:
+        InvalidValueError: The value holds another type, or nests too deeply.
+
+    Example:
+        >>> encode([1, (2.5, "a")])
+        [1, {'tuple': [2.5, 'a']}]
+    """
     if depth > MAX_DEPTH:
         raise InvalidValueError(f"a value nests more than {MAX_DEPTH} levels deep, or contains itself; flatten it")
-    kind = type(value)
-    if value is None or kind is bool:
-        return value
-    if kind is int:
-        return value if abs(value) < _EXACT_IN_JSON else {"int": hex(value)}
-    if kind is float:
-        return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
-    if kind is str:
-        return value if is_unicode(value) else {"str": _text(value.encode("utf-8", "surrogatepass"))}
-    if kind is list:
-        return [encode(item, depth + 1) for item in value]
-    if kind in _MAPPINGS:
-        return {_MAPPINGS[kind]: [[encode(key, depth + 1), encode(item, depth + 1)] for key, item in value.items()]}
-    if kind in _COLLECTIONS:
-        items = [encode(item, depth + 1) for item in value]
-        # A set's order differs between processes, and equal values must encode equally.
-        return {_COLLECTIONS[kind]: items if kind is tuple else sorted(items, key=msgspec.json.encode)}
-    if kind is bytes or kind is bytearray:
-        return {kind.__name__: _text(value)}
-    if kind is complex:
-        return {"complex": [encode(value.real), encode(value.imag)]}
-    if kind is np.ndarray or isinstance(value, np.generic):
-        array = np.asarray(value)
-        name = dtypes.canonical(array.dtype)
-        data = _text(array.astype(dtypes.numpy_dtype(name), copy=False).tobytes())
-        return {"array" if kind is np.ndarray else "scalar": [name, list(array.shape), data]}
+
+    value_class = type(value)
+    if value_class in SCALARS:
+        return _encode_scalar(value)
+    if value_class in CONTAINERS:
+        return _encode_container(value, depth)
+    if value_class is np.ndarray:
+        return {"array": _encode_array(value)}
+    if isinstance(value, np.generic):
+        return {"scalar": _encode_array(np.asarray(value))}
     raise InvalidValueError(
-        f"cannot encode a {kind.__module__}.{kind.__qualname__} without pickle; expected None, a number, a string, "
-        "bytes, a NumPy array, or a list, tuple, set or dict of those. Convert it first"
+        f"cannot encode a {value_class.__module__}.{value_class.__qualname__} without pickle; expected None, a number, "
+        "a string, bytes, a NumPy array, or a list, tuple, set or dict of those. Convert it first"
     )
 
 
 def decode(encoded: Any) -> Any:
+    """Undoes `encode`.
+
+    Args:
+        encoded: What `encode` returned, perhaps after a trip through JSON.
+
+    Returns:
+        A value that equals the original, and has the same types.
+
+    Raises:
+        InvalidValueError: `encode` cannot have returned this.
+    """
     try:
-        return _decode(encoded, 0)
+        return _decode(encoded, depth=0)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError, struct.error) as error:
         raise InvalidValueError(f"not a validly encoded value: {error}") from None
 
 
 def dumps(value: Any) -> bytes:
+    """Encodes a value as JSON text.
+
+    Args:
+        value: A plain value, which may hold NumPy arrays and scalars.
+
+    Returns:
+        The text, in UTF-8.
+
+    Raises:
+        InvalidValueError: The value holds another type, or nests too deeply.
+
+    Example:
+        >>> loads(dumps({1: {b"bytes"}}))
+        {1: {b'bytes'}}
+    """
     return msgspec.json.encode(encode(value))
 
 
 def loads(data: bytes) -> Any:
+    """Undoes `dumps`.
+
+    Args:
+        data: What `dumps` returned.
+
+    Returns:
+        A value that equals the original, and has the same types.
+
+    Raises:
+        InvalidValueError: The data is JSON, but not an encoded value.
+        msgspec.DecodeError: The data is not JSON.
+    """
     return decode(msgspec.json.decode(data))
 
 
 def is_unicode(text: str) -> bool:
-    """False for text with lone surrogates, which JSON cannot hold."""
+    """Says whether JSON can hold a string.
+
+    Args:
+        text: Any string.
+
+    Returns:
+        `False` if it has lone surrogates, as a file's name may.
+    """
     if text.isascii():
         return True
     try:
@@ -83,43 +140,89 @@ def is_unicode(text: str) -> bool:
     return True
 
 
+def _encode_scalar(value: Any) -> Any:
+    value_class = type(value)
+    if value_class is int and abs(value) >= _EXACT_INTEGER_LIMIT:
+        return {"int": hex(value)}
+    if value_class is float and not math.isfinite(value):
+        # The bits are stored, so that a NaN keeps its sign and its payload.
+        return {"float": struct.pack(">d", value).hex()}
+    if value_class is str and not is_unicode(value):
+        return {"str": _to_base64(value.encode("utf-8", "surrogatepass"))}
+    if value_class is bytes or value_class is bytearray:
+        return {value_class.__name__: _to_base64(value)}
+    if value_class is complex:
+        return {"complex": [_encode_scalar(value.real), _encode_scalar(value.imag)]}
+    return value
+
+
+def _encode_container(container: Any, depth: int) -> Any:
+    container_class = type(container)
+    if container_class in _MAPPING_TAGS:
+        # JSON's keys can only be strings, so a mapping is stored as a list of pairs.
+        pairs = [[encode(key, depth + 1), encode(item, depth + 1)] for key, item in container.items()]
+        return {_MAPPING_TAGS[container_class]: pairs}
+
+    items = [encode(item, depth + 1) for item in container]
+    if container_class is list:
+        return items
+    if container_class is not tuple:
+        # A set's order differs between processes, and equal values must encode equally.
+        items.sort(key=msgspec.json.encode)
+    return {_COLLECTION_TAGS[container_class]: items}
+
+
+def _encode_array(array: dtypes.Array) -> list[Any]:
+    dtype_name = dtypes.canonical(array.dtype)
+    in_native_order = array.astype(dtypes.numpy_dtype(dtype_name), copy=False)
+    return [dtype_name, list(array.shape), _to_base64(in_native_order.tobytes())]
+
+
 def _decode(encoded: Any, depth: int) -> Any:
+    # The two parts of a complex number lie one level below the deepest value.
     if depth > MAX_DEPTH + 1:
         raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
     if type(encoded) is list:
         return [_decode(item, depth + 1) for item in encoded]
     if type(encoded) is not dict:
         return encoded
-    ((tag, body),) = encoded.items()
-    if tag in _LEAF_DECODERS:
-        return _LEAF_DECODERS[tag](body)
-    kind = _CONTAINERS[tag]
-    if kind in _MAPPINGS:
-        return kind({_decode(key, depth + 1): _decode(item, depth + 1) for key, item in body})
-    return kind(_decode(item, depth + 1) for item in body)
+
+    [(tag, body)] = encoded.items()
+    if tag in _SCALAR_AND_ARRAY_DECODERS:
+        return _SCALAR_AND_ARRAY_DECODERS[tag](body)
+    container_class = _CONTAINER_CLASSES[tag]
+    if container_class in _MAPPING_TAGS:
+        return container_class({_decode(key, depth + 1): _decode(item, depth + 1) for key, item in body})
+    return container_class(_decode(item, depth + 1) for item in body)
 
 
-def _text(data: bytes | bytearray) -> str:
+def _decode_complex(body: list[Any]) -> complex:
+    # Starting at the greatest depth allows the parts to be numbers, but nothing nested.
+    parts = _decode(body, depth=MAX_DEPTH)
+    return complex(*parts)
+
+
+def _decode_array(body: list[Any]) -> dtypes.Array:
+    dtype_name, shape, text = body
+    writable_bytes = bytearray(_from_base64(text))
+    return np.frombuffer(writable_bytes, dtypes.numpy_dtype(dtype_name)).reshape(shape)
+
+
+def _to_base64(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
-def _binary(text: str) -> bytes:
+def _from_base64(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-def _array(body: list[Any]) -> dtypes.Array:
-    name, shape, data = body
-    return np.frombuffer(bytearray(_binary(data)), dtypes.numpy_dtype(name)).reshape(shape)
-
-
-_CONTAINERS = {tag: kind for kind, tag in (_COLLECTIONS | _MAPPINGS).items()}
-_LEAF_DECODERS: dict[str, Callable[[Any], Any]] = {
+_SCALAR_AND_ARRAY_DECODERS: dict[str, Callable[[Any], Any]] = {
     "int": lambda body: int(body, 16),
     "float": lambda body: struct.unpack(">d", bytes.fromhex(body))[0],
-    "str": lambda body: _binary(body).decode("utf-8", "surrogatepass"),
-    "bytes": _binary,
-    "bytearray": lambda body: bytearray(_binary(body)),
-    "complex": lambda body: complex(*_decode(body, MAX_DEPTH)),
-    "array": _array,
-    "scalar": lambda body: _array(body)[()],
+    "str": lambda body: _from_base64(body).decode("utf-8", "surrogatepass"),
+    "bytes": _from_base64,
+    "bytearray": lambda body: bytearray(_from_base64(body)),
+    "complex": _decode_complex,
+    "array": _decode_array,
+    "scalar": lambda body: _decode_array(body)[()],
 }

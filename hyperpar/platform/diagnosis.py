@@ -1,4 +1,7 @@
-"""What this machine offers. Each framework is asked in a process of its own, since importing one can crash or hang."""
+"""Finds out what this machine offers, for `hyperpar doctor`.
+
+Each framework is asked in a process of its own, since importing one can crash or hang.
+"""
 
 import json
 import subprocess
@@ -14,11 +17,30 @@ from hyperpar.platform.backend import Backend
 from hyperpar.platform.registry import backends, get_platform, is_installed
 
 _PROBE_SECONDS = 120
-_MARKER = "hyperpar-probe:"  # frameworks print to standard output too
+
+# Frameworks print to standard output too, so the line with the probe's answer begins with this.
+_ANSWER_MARKER = "hyperpar-probe:"
+
+# The working directory is dropped from the path, so that a file there is not imported in a framework's place.
+_PROBE_PROGRAM = f"""
+import sys
+sys.path[:] = [entry for entry in sys.path if entry]
+from {__name__} import probe
+probe(sys.argv[1])
+"""
 
 
 @dataclass(frozen=True)
 class BackendStatus:
+    """Whether one backend can be used.
+
+    Attributes:
+        installed: Whether its framework is installed.
+        version: The framework's version, if it loads.
+        devices: A description of each device that it can use.
+        problem: Why it cannot be used, or `None` if it can.
+    """
+
     installed: bool
     version: str | None = None
     devices: list[str] = field(default_factory=list)
@@ -27,6 +49,16 @@ class BackendStatus:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What this machine offers.
+
+    Attributes:
+        hyperpar: hyperpar's version.
+        python: Python's version.
+        launcher: The launcher and this process's rank, or what is wrong with the launcher's variables.
+        backends: The status of each declared backend, by name.
+        broken_plugins: Why each broken plugin was left out, by name.
+    """
+
     hyperpar: str
     python: str
     launcher: str
@@ -35,12 +67,36 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
+    """Probes every backend, all at once.
+
+    Returns:
+        What was found. A problem is part of the result, and is not raised.
+    """
+    declared_backends = backends()
     with ThreadPoolExecutor() as pool:
-        statuses = dict(zip(backends(), pool.map(_status, backends().values()), strict=True))
-    return Diagnosis(version("hyperpar"), sys.version.split()[0], _launcher(), statuses, installed_plugins().broken)
+        statuses = list(pool.map(_backend_status, declared_backends.values()))
+    return Diagnosis(
+        hyperpar=version("hyperpar"),
+        python=sys.version.split()[0],
+        launcher=_describe_launcher(),
+        backends=dict(zip(declared_backends, statuses, strict=True)),
+        broken_plugins=installed_plugins().broken,
+    )
 
 
-def _launcher() -> str:
+def probe(name: str) -> None:
+    """Loads a platform and prints its framework's version and devices. It runs in the probing process.
+
+    Args:
+        name: The backend's name.
+    """
+    devices = get_platform(name).devices()
+    framework = sys.modules.get(backends()[name].modules[0])
+    answer = {"version": str(getattr(framework, "__version__", "unknown")), "devices": devices}
+    print(f"\n{_ANSWER_MARKER}{json.dumps(answer)}", flush=True)
+
+
+def _describe_launcher() -> str:
     try:
         launch = detect_launch()
     except HyperparError as error:
@@ -48,24 +104,20 @@ def _launcher() -> str:
     return f"{launch.launcher} (rank {launch.rank} of {launch.world_size})"
 
 
-def _status(backend: Backend) -> BackendStatus:
+def _backend_status(backend: Backend) -> BackendStatus:
     if not is_installed(backend):
-        return BackendStatus(False, problem=f"not installed; the extra is hyperpar[{backend.name}]")
-    # Dropping the working directory from the path keeps a file there from being imported in a framework's place.
-    program = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as m; m.probe(sys.argv[1])"
-    command = [sys.executable, "-c", program, backend.name]
+        return BackendStatus(installed=False, problem=f"not installed; the extra is hyperpar[{backend.name}]")
+
+    command = [sys.executable, "-c", _PROBE_PROGRAM, backend.name]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        return BackendStatus(True, problem=f"no answer in {_PROBE_SECONDS} s")
+        return BackendStatus(installed=True, problem=f"no answer in {_PROBE_SECONDS} s")
+
     for line in result.stdout.splitlines():
-        if line.startswith(_MARKER):
-            return BackendStatus(True, **json.loads(line.removeprefix(_MARKER)))
-    last_words = result.stderr.strip().rpartition("\n")[2]
-    return BackendStatus(True, problem=f"failed with exit status {result.returncode}: {last_words}")
+        if line.startswith(_ANSWER_MARKER):
+            answer = json.loads(line.removeprefix(_ANSWER_MARKER))
+            return BackendStatus(installed=True, version=answer["version"], devices=answer["devices"])
 
-
-def probe(name: str) -> None:
-    devices = get_platform(name).devices()
-    found = str(getattr(sys.modules.get(backends()[name].modules[0]), "__version__", "unknown"))
-    print(f"\n{_MARKER}{json.dumps({'version': found, 'devices': devices})}", flush=True)
+    _, _, last_error_line = result.stderr.strip().rpartition("\n")
+    return BackendStatus(installed=True, problem=f"failed with exit status {result.returncode}: {last_error_line}")

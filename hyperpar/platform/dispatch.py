@@ -10,36 +10,96 @@ from hyperpar.platform.views import Branch, TensorView
 
 
 class Dispatcher:
-    """Make one for each walk over a state: a framework may have been imported since the last."""
+    """Passes each object of a state to the platform that recognises it.
+
+    Make one for each walk over a state, because a framework may have been imported since the last.
+
+    Attributes:
+        platforms: The platforms that it asks, in order.
+
+    Example:
+        >>> import numpy as np
+        >>> view = Dispatcher().view_tensor(np.zeros((2, 3), np.float32))
+        >>> view.shape, view.dtype
+        ((2, 3), 'float32')
+    """
 
     def __init__(self) -> None:
         self.platforms = imported_platforms()
-        self._owners: dict[type, Platform] = {}
+        self._owner_by_class: dict[type, Platform] = {}
 
     def view_tensor(self, value: Any) -> TensorView | None:
-        owner = self._owners.get(type(value))
+        """Describes a tensor.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            A view of `value` if it is a tensor or a `Sharded`, `value` itself if it is a view, and otherwise `None`.
+
+        Raises:
+            InvalidValueError: It is a tensor that hyperpar cannot handle, for example because of its dtype.
+        """
+        owner = self._owner_by_class.get(type(value))
         if owner is not None:
             return owner.view_tensor(value)
-        if isinstance(value, TensorView):
-            return value
         if isinstance(value, Sharded):
             return ShardedView(value, self.view_tensor)
+        if isinstance(value, TensorView):
+            return value
+
         for platform in self.platforms:
             view = platform.view_tensor(value)
             if view is not None:
-                self._owners[type(value)] = platform
+                self._owner_by_class[type(value)] = platform
                 return view
         return None
 
     def owner(self, tensor: Any) -> Platform | None:
-        """The platform of a tensor that `view_tensor` has seen."""
-        return self._owners.get(type(tensor))
+        """Says which platform a tensor belongs to.
+
+        Args:
+            tensor: An object that `view_tensor` has seen.
+
+        Returns:
+            The platform that made its view, or `None` if no platform did.
+        """
+        return self._owner_by_class.get(type(tensor))
 
     def owner_names(self) -> list[str]:
-        return sorted({platform.name for platform in self._owners.values()})
+        """Lists the platforms whose tensors `view_tensor` has seen.
+
+        Returns:
+            Their names, sorted.
+        """
+        return sorted({platform.name for platform in self._owner_by_class.values()})
 
     def view_optimizer(self, value: Any) -> OptimizerView | None:
-        return next((view for platform in self.platforms if (view := platform.view_optimizer(value)) is not None), None)
+        """Describes an optimizer.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            A view of `value`, or `None` if no platform takes it for an optimizer.
+        """
+        for platform in self.platforms:
+            view = platform.view_optimizer(value)
+            if view is not None:
+                return view
+        return None
 
     def expand(self, value: Any) -> Branch | None:
-        return next((branch for platform in self.platforms if (branch := platform.expand(value)) is not None), None)
+        """Takes a framework's container apart.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            The contents of `value`, or `None` if no platform takes it for one of its containers.
+        """
+        for platform in self.platforms:
+            branch = platform.expand(value)
+            if branch is not None:
+                return branch
+        return None

@@ -10,38 +10,84 @@ from hyperpar.layout.files import Layout
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.registry import get_platform, job_platform
-from hyperpar.platform.views import TensorView
+from hyperpar.platform.views import Branch, TensorView
 
 
 def get_current_layout(model: Any) -> Layout:
-    """`{"<rank>": {"<parameter>": entry}}` for this rank alone. It does not communicate."""
+    """Describes the shards of a model's parameters that this rank holds. It does not communicate.
+
+    Args:
+        model: A model of any framework, or nested dicts and lists of NumPy arrays.
+
+    Returns:
+        `{"<rank>": {"<parameter>": entry}}`, with this rank only.
+
+    Raises:
+        InvalidValueError: `model` is no model, two parameters have one name, or a parameter cannot be described.
+        PlatformError: It is unclear which framework owns the model.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> model = {"weight": hp.Sharded(np.zeros((2, 3)), global_shape=(4, 3), offset=(2, 0))}
+        >>> get_current_layout(model)["0"]["weight"]["boxes"]
+        [{'offset': [2, 0], 'size': [2, 3]}]
+    """
     job = job_platform()
     return {str(job.get_rank()): _entries(model, job.get_world_size())}
 
 
 def get_global_layout(model: Any) -> Layout:
-    """Every rank's layout, on every rank. Collective."""
-    job = Collectives(job_platform())
-    gathered = job.gather_from(lambda: msgspec.msgpack.encode(_entries(model, job.size)))
-    return {str(rank): msgspec.msgpack.decode(data) for rank, data in enumerate(gathered)}
+    """Describes the shards of a model's parameters that each rank holds. It is a collective of the whole job.
+
+    Args:
+        model: A model of any framework, or nested dicts and lists of NumPy arrays.
+
+    Returns:
+        `{"<rank>": {"<parameter>": entry}}`, with every rank, on every rank.
+
+    Raises:
+        InvalidValueError: On some rank `model` is no model, two parameters have one name, or a parameter cannot be
+            described.
+        PlatformError: It is unclear which framework owns the model, or this process has not joined its job.
+
+    Example:
+        >>> import numpy as np
+        >>> get_global_layout({"bias": np.zeros(3)})["0"]["bias"]["full_shape"]
+        [3]
+    """
+    ranks = Collectives(job_platform())
+    messages = ranks.gather_from(lambda: msgspec.msgpack.encode(_entries(model, ranks.size)))
+    return {str(rank): msgspec.msgpack.decode(message) for rank, message in enumerate(messages)}
 
 
 def _entries(model: Any, world_size: int) -> dict[str, Entry]:
-    if isinstance(model, str):  # get_platform would take it for a platform's name
+    # `get_platform` would take text for a platform's name.
+    if isinstance(model, str):
         raise InvalidValueError(f"expected a model, found the text {model!r}")
+
     dispatcher = Dispatcher()
     branch = dispatcher.expand(model)
     entries: dict[str, Entry] = {}
     for name, parameter in get_platform(model).named_parameters(model):
         if name in entries:
             raise InvalidValueError(f"two parameters are both called {name!r}; rename one")
-        # Some models, rather than their parameters, know the sharding.
-        child = branch.children.get(name) if branch else None
         try:
-            view = child if isinstance(child, TensorView) else dispatcher.view_tensor(parameter)
-            if view is None:
-                raise InvalidValueError(f"expected a tensor, found a {type(parameter).__name__}")
+            view = _view_parameter(name, parameter, branch, dispatcher)
             entries[name] = make_entry(view.dtype, view.shape, view.boxes, view.mesh_layout(), world_size)
         except InvalidValueError as error:
             raise InvalidValueError(f"parameter {name!r}: {error}") from error
     return entries
+
+
+def _view_parameter(name: str, parameter: Any, model_branch: Branch | None, dispatcher: Dispatcher) -> TensorView:
+    # In some frameworks the model knows the sharding and its parameters do not. Its branch then holds their views.
+    if model_branch is not None:
+        child = model_branch.children.get(name)
+        if isinstance(child, TensorView):
+            return child
+
+    view = dispatcher.view_tensor(parameter)
+    if view is None:
+        raise InvalidValueError(f"expected a tensor, found a {type(parameter).__name__}")
+    return view

@@ -1,4 +1,4 @@
-"""Chooses a platform, and starts one."""
+"""Knows the declared backends, chooses a platform among them, and starts it."""
 
 import os
 import sys
@@ -19,40 +19,75 @@ from hyperpar.platform.protocol import Platform
 from hyperpar.platform.sharded import Sharded
 
 ENVIRONMENT_VARIABLE = "HYPERPAR_PLATFORM"
-_FALLBACK = Backend(NumpyPlatform.name, ("numpy",), NumpyPlatform)
+
+_NUMPY = Backend(NumpyPlatform.name, ("numpy",), NumpyPlatform)
+
 _created: dict[str, Platform] = {}
+"""The platforms that have been created, by name."""
+
 _started: Platform | None = None
+"""The platform that `init` last returned."""
 
 
 def get_platform(target: Any = None) -> Platform:
-    """The platform named `target`, or the one that owns that model, tensor or state. Starts nothing.
+    """Chooses a platform. It imports that platform's framework, but starts nothing.
 
-    Otherwise, in order: `HYPERPAR_PLATFORM`; the one that `init` started; the only framework imported; the only one
-    installed; NumPy if there is none.
+    If `target` does not decide, the first of these does:
+
+    1. the variable `HYPERPAR_PLATFORM`;
+    2. the platform that `init` started;
+    3. the only framework that is imported;
+    4. the only framework that is installed, or NumPy if there is none.
+
+    Args:
+        target: A platform, a platform's name, or a model, tensor or state whose owner is wanted.
+
+    Returns:
+        The platform. There is one for each name in a process.
+
+    Raises:
+        PlatformError: The choice is ambiguous, the name is unknown, or the framework is missing or fails to import.
+
+    Example:
+        >>> import numpy as np
+        >>> get_platform({"weight": np.zeros(2)}).name
+        'numpy'
     """
     if isinstance(target, Platform):
         return target
     if isinstance(target, str):
-        return _by_name(target)
-    owners = set(_owners(target, 0)) if target is not None else set()
-    if frameworks_only := owners - {_FALLBACK.name}:
-        return _only(sorted(frameworks_only), "own parts of the object")
+        return _platform_named(target)
+
+    owners = set() if target is None else set(_owner_names(target, depth=0))
+    # A framework's state may hold NumPy arrays too, so NumPy counts only where it is the sole owner.
+    owning_frameworks = owners - {_NUMPY.name}
+    if owning_frameworks:
+        return _only_platform(sorted(owning_frameworks), because="own parts of the object")
     if owners:
-        return _by_name(_FALLBACK.name)
-    if name := os.environ.get(ENVIRONMENT_VARIABLE):
-        return _by_name(name, f" (from {ENVIRONMENT_VARIABLE})")
-    if _started is not None:
-        return _started
-    if imported := [backend.name for backend in _frameworks() if is_imported(backend)]:
-        return _only(imported, "are imported")
-    installed = [backend.name for backend in _frameworks() if is_installed(backend)]
-    return _only(installed or [_FALLBACK.name], "are installed")
+        return _platform_named(_NUMPY.name)
+    return _default_platform()
 
 
 def init(platform: str | Platform | None = None, *, timeout: float = 1800.0) -> Platform:
-    """Joins the launcher's job, or adopts one that is already running. Alone, it makes a world of one.
+    """Joins the launcher's job, or adopts one that is already running. Without a launcher, it makes a world of one.
 
-    `timeout` is how many seconds to wait for the other ranks, now and in later collectives.
+    Every rank must call it. Calling it again does no harm.
+
+    Args:
+        platform: The platform, or its name. By default, `get_platform` chooses.
+        timeout: How many seconds to wait for the other ranks, now and in later collectives.
+
+    Returns:
+        The platform, with its runtime up.
+
+    Raises:
+        PlatformError: No platform can be chosen, the launcher's variables are invalid, or the runtime cannot start.
+        SystemExit: This process is a launcher's scheduler, which is no rank, and has no work left.
+
+    Example:
+        >>> platform = init("numpy")
+        >>> platform.get_rank(), platform.get_world_size()
+        (0, 1)
     """
     global _started
     chosen = get_platform(platform)
@@ -66,25 +101,44 @@ def init(platform: str | Platform | None = None, *, timeout: float = 1800.0) -> 
 
 
 def job_platform() -> Platform:
-    """The platform that connects this job's processes, whichever frameworks own the tensors."""
+    """Finds the platform that connects this job's processes, whichever frameworks own the tensors.
+
+    Returns:
+        The platform whose runtime spans several processes. If none does, the one that `init` started, or else NumPy's.
+
+    Raises:
+        PlatformError: Several frameworks run a distributed job, and nothing says which to use.
+    """
     if _started is not None and _spans_processes(_started):
         return _started
+
     running = [platform.name for platform in imported_platforms() if _spans_processes(platform)]
     if not running:
-        return _started or _by_name(_FALLBACK.name)
-    named = os.environ.get(ENVIRONMENT_VARIABLE, "")
-    return _only([named] if named in running else running, "are running a distributed job")
+        return _started or _platform_named(_NUMPY.name)
+    preferred = os.environ.get(ENVIRONMENT_VARIABLE, "")
+    if preferred in running:
+        return _platform_named(preferred)
+    return _only_platform(running, because="are running a distributed job")
 
 
 def imported_platforms() -> list[Platform]:
-    """The platforms whose objects can exist in this process, NumPy's first."""
+    """Lists the platforms whose objects can exist in this process. One that fails to load is reported and left out.
+
+    Returns:
+        The platform of each framework that is imported, NumPy's first.
+    """
     platforms = []
+    failed_names = _names_that_failed_to_load()
     for backend in backends().values():
-        if is_imported(backend) and backend.name not in installed_plugins().broken:
-            try:
-                platforms.append(_by_name(backend.name))
-            except PlatformError as error:
-                installed_plugins().report_broken(backend.name, str(error))
+        if not is_imported(backend) or backend.name in failed_names:
+            continue
+        try:
+            platforms.append(_platform_named(backend.name))
+        except PlatformError as error:
+            failed_names.add(backend.name)
+            installed_plugins().report_broken(backend.name, str(error))
+
+    # A program may have passed `init` a platform that no plugin declares.
     if _started is not None and _started not in platforms:
         platforms.append(_started)
     return platforms
@@ -107,7 +161,7 @@ def backends() -> dict[str, Backend]:
         The backends by name, NumPy's first.
     """
     plugins = installed_plugins()
-    found = {_FALLBACK.name: _FALLBACK}
+    found = {_NUMPY.name: _NUMPY}
     for declaration in sorted(declarations("hyperpar_backend", Backend), key=_claim_order):
         backend = declaration.item
         if backend.name in found:
@@ -117,6 +171,26 @@ def backends() -> dict[str, Backend]:
         else:
             found[backend.name] = backend
     return found
+
+
+def backend_named(name: str) -> Backend:
+    """Finds a backend whose framework is installed. It imports nothing.
+
+    Args:
+        name: The backend's name.
+
+    Returns:
+        The backend.
+
+    Raises:
+        PlatformError: No plugin declares that name, or its framework is not installed.
+    """
+    backend = backends().get(name)
+    if backend is None:
+        raise PlatformError(f"there is no platform {name!r}; the platforms are: {', '.join(backends())}")
+    if not is_installed(backend):
+        raise PlatformError(f"{backend.modules[0]} is not installed; install hyperpar[{name}]")
+    return backend
 
 
 def unwrap_name(name: str) -> str:
@@ -133,82 +207,106 @@ def unwrap_name(name: str) -> str:
     return name
 
 
+def is_imported(backend: Backend) -> bool:
+    """Says whether this process has imported a backend's framework."""
+    return sys.modules.get(backend.modules[0]) is not None
+
+
+def is_installed(backend: Backend) -> bool:
+    """Says whether a backend's framework could be imported, without importing it."""
+    if is_imported(backend):
+        return True
+    spec = find_spec(backend.modules[0])
+    # A bare folder with the framework's name has a spec too, but no origin.
+    return spec is not None and spec.origin is not None
+
+
 def _claim_order(declaration: Declaration[Backend]) -> tuple[int, bool, str]:
     """Among plugins of one priority, the one that is named after its backend has the first claim to that name."""
     has_another_name = declaration.plugin != declaration.item.name
     return declaration.priority, has_another_name, declaration.plugin
 
 
-def backend_named(name: str) -> Backend:
-    """Imports nothing."""
-    if name not in backends():
-        raise PlatformError(f"there is no platform {name!r}; the platforms are: {', '.join(backends())}")
-    if not is_installed(backends()[name]):
-        raise PlatformError(f"{backends()[name].modules[0]} is not installed; install hyperpar[{name}]")
-    return backends()[name]
+@cache_until_reset
+def _names_that_failed_to_load() -> set[str]:
+    """Returns the set in which `imported_platforms` notes a failure, so as not to repeat it at every save."""
+    return set()
 
 
-def is_imported(backend: Backend) -> bool:
-    return sys.modules.get(backend.modules[0]) is not None
+def _default_platform() -> Platform:
+    name = os.environ.get(ENVIRONMENT_VARIABLE)
+    if name:
+        return _platform_named(name, name_source=f" (from {ENVIRONMENT_VARIABLE})")
+    if _started is not None:
+        return _started
 
-
-def is_installed(backend: Backend) -> bool:
-    if is_imported(backend):
-        return True
-    spec = find_spec(backend.modules[0])
-    return spec is not None and spec.origin is not None  # a bare folder of that name is not the framework
-
-
-def _frameworks() -> list[Backend]:
-    return [backend for backend in backends().values() if backend is not _FALLBACK]
+    frameworks = [backend for backend in backends().values() if backend is not _NUMPY]
+    imported = [backend.name for backend in frameworks if is_imported(backend)]
+    if imported:
+        return _only_platform(imported, because="are imported")
+    installed = [backend.name for backend in frameworks if is_installed(backend)]
+    if installed:
+        return _only_platform(installed, because="are installed")
+    return _platform_named(_NUMPY.name)
 
 
 def _spans_processes(platform: Platform) -> bool:
-    return (platform.membership() or (0, 1))[1] > 1
+    membership = platform.membership()
+    if membership is None:
+        return False
+    _, world_size = membership
+    return world_size > 1
 
 
-def _owners(value: Any, depth: int) -> Iterator[str]:
-    packages = {str(kind.__module__).partition(".")[0] for kind in type(value).__mro__}
-    if owners := [backend.name for backend in backends().values() if packages.intersection(backend.modules)]:
+def _owner_names(value: Any, depth: int) -> Iterator[str]:
+    """Yields the backends that own a value, or any part of it. A backend owns its modules' classes and subclasses."""
+    packages = {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
+    owners = [backend.name for backend in backends().values() if packages.intersection(backend.modules)]
+    if owners:
         yield from owners
     elif isinstance(value, Sharded):
-        yield from _owners(value.local, depth + 1)
+        yield from _owner_names(value.local, depth + 1)
     elif depth < MAX_DEPTH and isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _owners(item, depth + 1)
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in items:
+            yield from _owner_names(item, depth + 1)
 
 
-def _only(names: list[str], because: str) -> Platform:
+def _only_platform(names: list[str], because: str) -> Platform:
+    """Returns the platform of the only candidate. `because` says, for the error, what made them candidates."""
     if len(names) > 1:
         raise PlatformError(
             f"cannot choose a platform: {', '.join(names)} {because}. "
             f"Name one, as in hyperpar.init({names[0]!r}), or set {ENVIRONMENT_VARIABLE}"
         )
-    return _by_name(names[0])
+    return _platform_named(names[0])
 
 
-def _by_name(name: str, origin: str = "") -> Platform:
+def _platform_named(name: str, name_source: str = "") -> Platform:
+    """Returns a platform, and creates it the first time. `name_source` says, for errors, where the name came from."""
     if _started is not None and _started.name == name:
         return _started
     for listener in lifecycle.platform_listeners:
         listener(name)
     if name not in _created:
-        _created[name] = _create(name, origin)
+        _created[name] = _create(name, name_source)
     return _created[name]
 
 
-def _create(name: str, origin: str) -> Platform:
+def _create(name: str, name_source: str) -> Platform:
     backend = backends().get(name)
     if backend is None:
         reason = installed_plugins().broken.get(name)
         problem = f"the plugin {name!r} is broken ({reason})" if reason else f"unknown platform {name!r}"
-        raise PlatformError(f"{problem}{origin}; expected one of: {', '.join(backends())}")
+        raise PlatformError(f"{problem}{name_source}; expected one of: {', '.join(backends())}")
+
     if not is_installed(backend):
-        usable = ", ".join(other.name for other in backends().values() if is_installed(other))
+        usable = [other.name for other in backends().values() if is_installed(other)]
         raise PlatformError(
-            f"platform {name!r}{origin} needs {backend.modules[0]}, which is not installed. "
-            f"Install it (the extra is hyperpar[{name}]), or choose one of: {usable}"
+            f"platform {name!r}{name_source} needs {backend.modules[0]}, which is not installed. "
+            f"Install it (the extra is hyperpar[{name}]), or choose one of: {', '.join(usable)}"
         )
+
     try:
         return backend.create()
     except Exception as error:

@@ -18,7 +18,34 @@ Parts = Sequence[tuple[Box, Array]]
 
 
 class TensorView(ABC):
-    """One tensor as this process sees it. Making a view moves no data, and is done for every tensor on every save."""
+    """One tensor as this process sees it. Making a view moves no data, and is done for every tensor at every save.
+
+    A subclass sets `shape`, `dtype` and `boxes`, and implements `read` and `load`. The other members are optional.
+
+    A save calls `check_readable`, then `prepare_read`, and then `read` or `start_copy` for the boxes that this rank is
+    to write, if any. A load calls `check_loadable` on every view of the state before it changes one. It then fills each
+    through `start_load` or `load_together`, whose default calls `load`.
+
+    Example:
+        >>> import numpy as np
+        >>> class ListView(TensorView):
+        ...     dtype = "int64"
+        ...
+        ...     def __init__(self, numbers):
+        ...         self.numbers = numbers
+        ...         self.shape = (len(numbers),)
+        ...         self.boxes = (Box.whole(self.shape),)
+        ...
+        ...     def read(self, box):
+        ...         return np.array(self.numbers, np.int64)[box.slices()]
+        ...
+        ...     def load(self, fill):
+        ...         out = np.empty(self.shape, np.int64)
+        ...         fill(self.boxes[0], out)
+        ...         return out.tolist()
+        >>> ListView([5, 6, 7]).read(Box(offset=(1,), size=(2,)))
+        array([6, 7])
+    """
 
     shape: Shape
     """The global shape."""
@@ -27,10 +54,13 @@ class TensorView(ABC):
     """A canonical name from `hyperpar.dtypes`."""
 
     boxes: tuple[Box, ...]
-    """The parts this process holds: disjoint, each listed once. Empty boxes may be left out."""
+    """The shards that this process holds. They are disjoint, and each is listed once. Empty boxes may be left out."""
 
     identity: Hashable | None = None
-    """Equal for tensors that are one and the same (tied weights), on every rank; None if unknown."""
+    """A value that is equal for tied tensors, and for no others, or `None` if ties are unknown.
+
+    Every rank must find the same ties.
+    """
 
     on_host: bool = True
     """Whether `read` is a view of host memory. If not, the core reads a bounded slab at a time."""
@@ -42,55 +72,110 @@ class TensorView(ABC):
     """Whether an array that `read` returned can never change, so that keeping it is as good as a copy."""
 
     allocate_pinned: Callable[[int], Array] | None = None
-    """Makes that many bytes of the host memory that `start_copy` is fastest with. The core keeps it, by function."""
+    """Allocates the given number of bytes of the host memory into which `start_copy` is fastest.
+
+    The core reuses that memory for every view that has the same function here.
+    """
 
     def check_readable(self) -> None:  # noqa: B027
-        """Raises if the tensor has no data to save, as with a meta tensor."""
+        """Checks that the tensor can be saved. It is called before anything is written.
+
+        Raises:
+            HyperparError: The tensor has no data, for example because it has only a shape so far.
+        """
 
     def check_loadable(self) -> None:  # noqa: B027
-        """Raises if `load` could not restore the tensor exactly. Called before anything is changed."""
+        """Checks that the tensor can be loaded. It is called before anything is changed.
+
+        Raises:
+            HyperparError: `load` could not restore the tensor exactly.
+        """
 
     def prepare_read(self) -> None:  # noqa: B027
-        """Called before `read`, in the same order on all ranks that hold the tensor, so it may communicate."""
+        """Makes the data ready for `read`, for example by reducing partial values.
+
+        It is called in the same order on all ranks that hold the tensor, so it may communicate.
+        """
 
     @abstractmethod
     def read(self, box: Box) -> Array:
-        """The data of `box`, which lies within one of `boxes`: any strides, and any dtype of the right width."""
+        """Gives some of the tensor's data.
+
+        Args:
+            box: A box that lies within one of `boxes`.
+
+        Returns:
+            An array of the box's size. It may have any strides, and any dtype that is as wide as the tensor's. It
+            should be a view of the tensor where that is possible.
+        """
 
     def start_copy(self, box: Box, out: Array) -> Callable[[], object]:
-        """Starts to copy `box` from a device into `out`, which is contiguous; returns what waits for the end."""
+        """Starts to copy some of the tensor's data from a device. By default, it copies at once through `read`.
+
+        Args:
+            box: A box that lies within one of `boxes`.
+            out: A contiguous array of the box's size, with an opaque dtype that is as wide as the tensor's.
+
+        Returns:
+            A function that waits until the copy is complete.
+        """
         out[...] = as_raw(self.read(box))
         return lambda: None
 
     @abstractmethod
     def load(self, fill: Fill) -> Any:
-        """Gets the data of all of `boxes` from `fill`, whole or in parts, and returns the native tensor."""
+        """Replaces the tensor's data.
+
+        Args:
+            fill: The source of the data. Call it for all of `boxes`, either whole or a part at a time.
+
+        Returns:
+            The framework's tensor: the same one, changed in place, or a new one.
+        """
 
     def load_together(self, fill: Callable[[Parts], None]) -> Any:
-        """As `load`. Override it to offer several boxes at once, so that the blocks they share are read once."""
+        """Replaces the tensor's data, as `load` does.
+
+        Override it to ask for several boxes at once, so that the stored blocks which they share are read only once.
+
+        Args:
+            fill: Takes a list of `(box, out)` pairs, and treats each pair as `Fill` does.
+
+        Returns:
+            The framework's tensor: the same one, changed in place, or a new one.
+        """
         return self.load(lambda box, out: fill([(box, out)]))
 
     def start_load(self) -> tuple[Parts, Callable[[], Any]] | None:
         """Offers host memory to load into, so that the core can fill many small tensors with one read.
 
-        The core calls either this or `load_together`. It keeps only a few megabytes of started loads at a time.
+        The offer must not change the tensor's values, because it may be dropped in favour of `load_together`. The core
+        keeps only a few megabytes of started loads at a time.
 
         Returns:
             An array for each of `boxes`, as `Fill` describes them, and a function that the core calls once they are
-            filled, which returns the native tensor. None, the default, makes the core call `load_together`.
+            filled, which returns the framework's tensor. `None`, the default, makes the core call `load_together`.
         """
         return None
 
     def mesh_layout(self) -> MeshLayout | None:
-        """The sharding in mesh notation; None if there is no mesh, or the notation would not give `boxes`."""
+        """Describes the sharding in the mesh notation of `.layout` files.
+
+        Returns:
+            The layout, or `None` if there is no mesh or if the notation would not give `boxes`.
+        """
         return None
 
 
 class Branch(NamedTuple):
-    """A model, a pytree node or another container."""
+    """A framework's container, such as a model, taken apart.
+
+    Attributes:
+        children: What the container holds. Each key becomes a part of the leaves' names. A child is anything that a
+            state may hold, or a `TensorView`.
+        rebuild: Takes the loaded children under the same keys, and returns the container: the same one, updated, or a
+            new one.
+    """
 
     children: Mapping[Any, Any]
-    """Each key becomes a part of the leaves' names. A child is anything a state may hold, or a `TensorView`."""
-
     rebuild: Callable[[dict[Any, Any]], Any]
-    """Takes the loaded children under the same keys, and returns the container: itself, updated, or a new one."""
