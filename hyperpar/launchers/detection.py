@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
+from typing import NoReturn
 
 from hyperpar.errors import HyperparError, PlatformError
-from hyperpar.hooks.plugins import declared_by_name
+from hyperpar.hooks.plugins import cache_until_reset, declared_by_name
 from hyperpar.launchers import slurm
 from hyperpar.launchers.environment import HOW_TO_RUN_ALONE, Environment
 from hyperpar.launchers.launch import Launch, Launcher
@@ -50,20 +50,24 @@ def detect_launch(environ: Mapping[str, str] | None = None) -> Launch:
 
 def _ask_launchers(environment: Environment) -> Launch | None:
     for launcher in _inner_first(environment):
-        with _blaming(launcher):
+        try:
             launch = launcher.detect(environment)
             if launch is not None:
                 _check_place(launch)
                 return replace(launch, launcher=launcher.name)
+        except Exception as error:
+            _raise_failure(launcher, error)
     return None
 
 
 def _inner_first(environment: Environment) -> Iterator[Launcher]:
     """Yields the declared launchers, leaving until last those that may only have started another."""
     outer_launchers = []
-    for launcher in declared_by_name("hyperpar_launchers", Launcher).values():
-        with _blaming(launcher):
+    for launcher in _launchers():
+        try:
             may_be_outer = launcher.may_be_outer(environment)
+        except Exception as error:
+            _raise_failure(launcher, error)
         if may_be_outer:
             outer_launchers.append(launcher)
         else:
@@ -71,17 +75,18 @@ def _inner_first(environment: Environment) -> Iterator[Launcher]:
     yield from outer_launchers
 
 
-@contextmanager
-def _blaming(launcher: Launcher) -> Iterator[None]:
-    """Turns a launcher's bug into an error. If it were passed over, every rank might take itself for a job of one."""
-    try:
-        yield
-    except HyperparError:
-        raise
-    except Exception as error:
-        raise PlatformError(
-            f"the launcher {launcher.name!r} failed: {type(error).__name__}: {error}; fix or uninstall its plugin"
-        ) from error
+@cache_until_reset
+def _launchers() -> tuple[Launcher, ...]:
+    return tuple(declared_by_name("hyperpar_launchers", Launcher).values())
+
+
+def _raise_failure(launcher: Launcher, error: Exception) -> NoReturn:
+    """A launcher that fails is never passed over, since every rank might then take itself for a job of one."""
+    if isinstance(error, HyperparError):
+        raise error
+    raise PlatformError(
+        f"the launcher {launcher.name!r} failed: {type(error).__name__}: {error}; fix or uninstall its plugin"
+    ) from error
 
 
 def _check_place(launch: Launch) -> None:

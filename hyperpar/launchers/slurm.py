@@ -39,10 +39,10 @@ def check_no_tasks_expected(environment: Environment) -> None:
 
 
 def _detect(environment: Environment) -> Launch | None:
-    sign = environment.find("SLURM_PROCID", *_STEP_IDS)
-    if sign is None or not _is_in_step(environment):
+    if not _is_in_step(environment):
         return None
 
+    sign = environment.find("SLURM_PROCID", *_STEP_IDS) or "SLURM_PROCID"
     world_size = environment.number("SLURM_STEP_NUM_TASKS", low=1)
     if world_size is None:
         world_size = environment.require(*_TASK_COUNTS, because=sign, low=1)
@@ -64,14 +64,18 @@ def _is_in_step(environment: Environment) -> bool:
     step_id = environment.number(*_STEP_IDS)
     if step_id is not None:
         return step_id < _FIRST_SPECIAL_STEP
+    if not environment.find("SLURM_PROCID"):
+        return False
     if environment.find(*_SET_ONLY_BY_SRUN):
         return True
     is_batch_shell = environment.text("SLURM_PROCID") == "0" and environment.find(*_JOB_IDS) is not None
     return not is_batch_shell
 
 
-def _has_one_task_per_node(environment: Environment) -> bool:
-    """That is how `srun` starts another launcher, such as `mpirun` or msrun."""
+def _may_be_outer(environment: Environment) -> bool:
+    """`srun` starts another launcher, such as `mpirun` or msrun, with one task on each node."""
+    if not _is_in_step(environment):
+        return False
     task_count = environment.text("SLURM_STEP_NUM_TASKS", *_TASK_COUNTS)
     node_count = environment.text("SLURM_STEP_NUM_NODES") or "1"
     return task_count in ("1", node_count)
@@ -118,4 +122,4 @@ def _tasks_on_this_node(environment: Environment) -> int | None:
     )
 
 
-SLURM = Launcher("slurm", _detect, may_be_outer=_has_one_task_per_node)
+SLURM = Launcher("slurm", _detect, may_be_outer=_may_be_outer)
