@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from hyperpar.platform import registry
+from tests.support.plugins import install_plugin  # noqa: F401 (a fixture)
 
 TESTS = Path(__file__).parent
 FRAMEWORKS = ("torch", "jax", "mindspore")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.platform.launchers import Launch
+from hyperpar.launchers import Launch
 from hyperpar.platform.protocol import Platform
 
 

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
-from hyperpar.errors import DamagedError, PlatformError
+from hyperpar.errors import DamagedError, InvalidValueError, PlatformError
 from hyperpar.platform import Group
 from hyperpar.platform.collectives import Collectives, digest
+from hyperpar.platform.registry import lone_process
 from tests.support.world import errors_on, run_world
 
 
@@ -84,3 +85,56 @@ def test_an_object_that_needs_pickle_fails_on_every_rank():
 def test_a_group_name_is_not_a_group():
     with pytest.raises(PlatformError, match="expected a group, found 'dp'"):
         hp.get_platform("numpy").get_rank("dp")
+
+
+def test_a_failure_in_a_group_names_the_rank_by_its_number_in_the_job():
+    group = Group("odd", (1, 3))
+
+    def rank_main(rank):
+        def work():
+            if rank == 3:
+                raise DamagedError("bad block")
+
+        if rank not in group.ranks:
+            return None
+        ranks = Collectives(hp.get_platform(), group)
+        with pytest.raises(DamagedError) as raised:
+            ranks.together(work)
+        return ranks.group, ranks.rank, ranks.size, str(raised.value)
+
+    message = "on rank 3: bad block"
+    assert run_world(4, rank_main) == [None, (group, 0, 2, message), None, (group, 1, 2, message)]
+
+
+@pytest.mark.parametrize(
+    ("group", "error_class", "message"),
+    [
+        ("dp", PlatformError, "expected a group, found 'dp'"),
+        ([0, 1], PlatformError, r"expected a group, found \[0, 1\]"),
+        (Group("dp", ()), PlatformError, "'dp' does not fit this job"),
+        (Group("dp", (0, 4)), PlatformError, r"ranks from 0 to 3, found \(0, 4\)"),
+        (Group("dp", (1, 0)), PlatformError, "expected ascending ranks"),
+        (Group("dp", (0, 0)), PlatformError, "expected ascending ranks"),
+        (Group("dp", (0, "1")), PlatformError, "expected ascending ranks"),
+        (Group("dp", (2, 3)), InvalidValueError, "rank 0 is not a member of the group 'dp', which holds ranks 2-3"),
+    ],
+)
+def test_an_unusable_group_is_refused(monkeypatch, group, error_class, message):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(error_class, match=message):
+        Collectives(hp.get_platform("numpy"), group)
+
+
+def test_one_rank_of_a_job_can_work_alone():
+    def rank_main(rank):
+        return lone_process().gather_from(lambda: b"mine") if rank == 1 else None
+
+    assert run_world(2, rank_main) == [None, [b"mine"]]
+
+
+def test_a_launched_process_can_work_alone_before_it_joins(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    ranks = lone_process()
+    assert (ranks.rank, ranks.size, ranks.group) == (0, 1, None)
