@@ -18,6 +18,8 @@ MODULES = (
     ".checkpoint.naming",
     ".checkpoint.rules",
     ".formats.api",
+    ".hooks",
+    ".launchers",
     ".planner",
     ".platform",
     ".restart",

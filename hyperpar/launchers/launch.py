@@ -75,6 +75,18 @@ class Launch:
         return host, self.spare_port or port
 
 
+def _never_outer(environment: Environment) -> bool:
+    """The default, for a launcher that always starts the ranks itself.
+
+    Args:
+        environment: This process's variables.
+
+    Returns:
+        `False`.
+    """
+    return False
+
+
 @dataclass(frozen=True)
 class Launcher:
     """A program that starts a job's processes. A plugin returns a list of these from its `hyperpar_launchers` hook.
@@ -99,7 +111,7 @@ class Launcher:
     It raises a `PlatformError` if the launcher's variables are incomplete or invalid. It is called often, so it must be
     quick, and must not communicate.
     """
-    may_be_outer: Callable[[Environment], bool] = lambda environment: False
+    may_be_outer: Callable[[Environment], bool] = _never_outer
     """Whether this launcher may have started another launcher, whose processes then all inherit the same variables.
 
     If so, every other launcher is tried before this one.

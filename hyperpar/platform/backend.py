@@ -9,6 +9,30 @@ from hyperpar.launchers import Launch
 from hyperpar.platform.protocol import Platform
 
 
+def _no_variables(launch: Launch) -> Mapping[str, str]:
+    """The default, which adds nothing to a worker's environment.
+
+    Args:
+        launch: The worker's place in the job.
+
+    Returns:
+        No variables.
+    """
+    return {}
+
+
+def _same_name(name: str) -> str:
+    """The default, for a framework whose wrappers add nothing to names.
+
+    Args:
+        name: A leaf's name.
+
+    Returns:
+        The same name.
+    """
+    return name
+
+
 @dataclass(frozen=True)
 class Backend:
     """A platform that has not been imported yet. A plugin returns one from its `hyperpar_backend` hook.
@@ -27,9 +51,9 @@ class Backend:
     """More modules for `hyperpar run` to import before it forks workers."""
     service: str | None = None
     """A module that `hyperpar run` starts beside rank 0, to listen on the job's port."""
-    variables: Callable[[Launch], Mapping[str, str]] = lambda launch: {}
+    variables: Callable[[Launch], Mapping[str, str]] = _no_variables
     """What `hyperpar run` adds to a worker's environment, beyond torchrun's variables."""
-    unwrap_name: Callable[[str], str] = lambda name: name
+    unwrap_name: Callable[[str], str] = _same_name
     """Removes from a leaf's name the parts that the framework's wrappers add.
 
     It must not import the framework, because a checkpoint may be read where that is not installed.
