@@ -8,7 +8,8 @@ from hyperpar import planner
 from hyperpar.cli import chart, planning
 from hyperpar.cli.output import BadInput, byte_size, json_option, print_json, print_line, print_table
 from hyperpar.planner.calibration import predict
-from hyperpar.planner.run import complete_run, faults
+from hyperpar.planner.run import run_problems
+from hyperpar.planner.settings import complete_run
 from hyperpar.planner.tables import Row, grouped, read_table
 
 
@@ -71,7 +72,7 @@ def _estimate_table(path: str, catalog: planner.Catalog, as_json: bool) -> None:
         result = {"step_seconds": seconds, "peak_bytes": round(peak), "fits": needed <= row.hardware.capacity_bytes}
         result["mfu"] = flops / seconds / (row.run.devices * row.hardware.tflops * 1e12)
         uncosted = [module.name for module in row.model.modules if module.uncosted]
-        caveats = {"defaulted": row.defaulted, "uncosted": uncosted, "faults": faults(row.model, row.run)}
+        caveats = {"defaulted": row.defaulted, "uncosted": uncosted, "faults": run_problems(row.model, row.run)}
         results.append({"id": row.id, **result, **caveats})
     good = [result for result in results if "error" not in result]
     if as_json:

@@ -10,7 +10,7 @@ from hyperpar import planner
 from hyperpar.cli import chart, planning
 from hyperpar.cli.output import ANSWER_IS_NO, json_option, print_json, print_line, print_table
 from hyperpar.errors import InvalidValueError
-from hyperpar.planner.search import KINDS
+from hyperpar.planner.candidates import KINDS
 
 _FROM_FILE = ("dtype", "flash_attention", "runtime", "tp_overlap")
 _COLUMNS = ("dp", "tp", "pp", "vpp", "cp", "ep", "zero", "micro_batch")

@@ -13,7 +13,7 @@ from hyperpar.cli.output import byte_size, print_line, print_table
 from hyperpar.errors import InvalidValueError
 from hyperpar.planner import Config, Estimate, Model, read_config
 from hyperpar.planner.partition import offsets
-from hyperpar.planner.run import faults
+from hyperpar.planner.run import run_problems
 from hyperpar.planner.tables import Row
 
 Decorator = Callable[[Any], Any]
@@ -177,7 +177,7 @@ def print_caveats(
 def print_row_caveats(rows: Sequence[Row], *, err: bool = False) -> None:
     """Defaults show up a misspelt column. A row with faults is kept, as some runtime may have run it."""
     for row in rows:
-        if problems := faults(row.model, row.run):
+        if problems := run_problems(row.model, row.run):
             print_line(f"note: row {row.id} may not be possible: {'; '.join(problems)}", err=err)
     counts = Counter(key for row in rows for key in row.defaulted)
     print_line("defaulted, with the number of rows: " + ", ".join(f"{key} {n}" for key, n in counts.items()), err=err)

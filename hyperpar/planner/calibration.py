@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hyperpar.planner.cost.stages import Costs
-from hyperpar.planner.hardware import Catalog, Constants
+from hyperpar.planner.catalog import Catalog
+from hyperpar.planner.cost.pipeline import Costs
+from hyperpar.planner.hardware import Constants
 from hyperpar.planner.tables import Group, Row, grouped
 
 TIME_CONSTANTS = (

@@ -1,72 +1,97 @@
-"""The memory and time of one run."""
+"""Estimates the memory and time of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from hyperpar.errors import InvalidValueError, bullet_list
+from hyperpar.planner.catalog import Catalog
+from hyperpar.planner.cost.blocks import Hook
 from hyperpar.planner.cost.columns import Columns
-from hyperpar.planner.cost.stages import Costs, Hook, Pipeline
-from hyperpar.planner.hardware import Catalog, Hardware
-from hyperpar.planner.model import Model, Partition
-from hyperpar.planner.partition import partitions_of
-from hyperpar.planner.run import Run, faults
+from hyperpar.planner.cost.pipeline import Costs, Pipeline
+from hyperpar.planner.hardware import Hardware
+from hyperpar.planner.model import Model, Partition, has_experts
+from hyperpar.planner.partition import partitions_of, stage_sizes
+from hyperpar.planner.run import Run, run_problems
 
 
 @dataclass(frozen=True)
 class Stage:
+    """The figures for one device of a pipeline stage.
+
+    Attributes:
+        layers: How many layers it has, by module.
+        memory: Its bytes of parameters, gradients, optimizer, activations, logits and buffers.
+        overhead_bytes: What the allocator and the driver take beyond that.
+        micro_batch_seconds: The time of one micro-batch, forward and backward.
+    """
+
     layers: dict[str, int]
-    """By module."""
     memory: dict[str, int]
-    """Bytes of parameters, gradients, optimizer, activations, logits and buffers."""
     overhead_bytes: int
     micro_batch_seconds: float
 
     @property
     def peak_bytes(self) -> int:
+        """The most that the device allocates."""
         return sum(self.memory.values())
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The memory and time of one run.
+
+    Attributes:
+        run: The run that was estimated.
+        hardware: The kind of device that it runs on.
+        stages: For each pipeline stage, its `layers` by module, its `memory` in parts, and its `peak_bytes`,
+            `overhead_bytes` and `micro_batch_seconds`.
+        partitions: Each module's layers, by virtual chunk and then by stage.
+        time: The seconds of compute, communication, bubble and optimizer, which add up to a step.
+        flops: The operations that a step needs in principle, without recomputation.
+        has_experts: Whether the model has a mixture of experts.
+        uncosted: The modules that these figures leave out, and why.
+        prediction_layers: How many layers of multi-token prediction the last stage has.
+    """
+
     run: Run
     hardware: Hardware
     stages: tuple[Stage, ...]
     partitions: dict[str, Partition]
     time: dict[str, float]
-    """Seconds of compute, communication, bubble and optimizer, which add up to a step."""
     flops: float
     has_experts: bool
     uncosted: dict[str, str]
-    """The modules that these figures leave out, and why."""
     prediction_layers: int = 0
-    """Of multi-token prediction, on the last stage."""
 
     @property
     def step_seconds(self) -> float:
+        """The time of one step."""
         return sum(self.time.values())
 
     @property
     def peak_bytes(self) -> int:
-        """Allocated on the fullest device."""
+        """The most that the fullest device allocates."""
         return max(stage.peak_bytes for stage in self.stages)
 
     @property
     def needed_bytes(self) -> int:
-        """With the allocator's and the runtime's overhead."""
+        """The memory that a device must have, with the allocator's and the driver's overhead."""
         return max(stage.peak_bytes + stage.overhead_bytes for stage in self.stages)
 
     @property
     def fits(self) -> bool:
+        """Whether the hardware has the memory that the run needs."""
         return self.needed_bytes <= self.hardware.capacity_bytes
 
     @property
     def tokens_per_second(self) -> float:
+        """The throughput of all devices together."""
         return self.run.global_batch * self.run.seq_len / self.step_seconds
 
     @property
     def mfu(self) -> float:
-        """A fraction. Causal attention counts by half, and recomputation not at all."""
-        return self.flops / self.step_seconds / (self.run.devices * self.hardware.tflops * 1e12)
+        """Model FLOPs utilisation, as a fraction. Causal attention counts by half, and recomputation not at all."""
+        return flops_utilisation(self.flops, self.step_seconds, self.run, self.hardware)
 
 
 def estimate(
@@ -77,43 +102,94 @@ def estimate(
     catalog: Catalog | None = None,
     hooks: Mapping[str, Hook] | None = None,
 ) -> Estimate:
-    """`hooks` replace the cost of a module's layers, by its `model_id` or its name."""
+    """Estimates the memory and time of one way to train a model.
+
+    Args:
+        model: The model, from `read_config` or `describe_model`.
+        run: The parallel sizes, the batch and the options.
+        hardware: A kind of device, or its name in the catalog.
+        catalog: Where to find the hardware and the fitted constants. By default, it is `Catalog()`.
+        hooks: Functions that replace the cost of a module's layers, by the module's `model_id` or name. Each is called
+            as `hook(module, runs, cost)`, where `cost` is a `BlockCost` by the usual formulas, and returns another.
+
+    Returns:
+        The figures, whether or not the run fits in memory.
+
+    Raises:
+        InvalidValueError: If a framework would refuse the run, as when tp does not divide the heads, or if the
+            hardware, the runtime or a hook's module is unknown.
+
+    Example:
+        >>> from hyperpar import planner
+        >>> layer = planner.Layer(hidden_size=4096, heads=32, kv_heads=8, head_size=128, ffn_size=14336)
+        >>> model = planner.Model((planner.language_model("model", [layer] * 32, 128256, tied=False),))
+        >>> planner.estimate(model, planner.Run(seq_len=4096, global_batch=64), "H100-80GB").fits
+        False
+        >>> planner.estimate(model, planner.Run(seq_len=4096, global_batch=64, dp=4, tp=2), "H100-80GB").fits
+        True
+    """
     catalog = catalog or Catalog()
-    device = catalog.hardware(hardware) if isinstance(hardware, str) else hardware
-    constants = catalog.constants(device, run.runtime)
-    if problems := faults(model, run):
+    if isinstance(hardware, str):
+        hardware = catalog.hardware(hardware)
+    constants = catalog.constants(hardware, run.runtime)
+
+    problems = run_problems(model, run)
+    if problems:
         raise InvalidValueError(f"this run is not possible:{bullet_list(problems)}")
     check_hooks(model, hooks)
-    pipeline = Pipeline(model, partitions_of(model, run, constants.splits_by_weights), hooks)
-    return estimate_of(pipeline, pipeline.costs(Columns.of([run]), device, constants), 0, run, device, hooks)
+
+    partitions = partitions_of(model, run, constants.splits_by_weights)
+    costs = Pipeline(model, partitions, hooks).costs(Columns.of([run]), hardware, constants)
+    partitions_by_module = {module.name: partition for module, partition in zip(model.modules, partitions, strict=True)}
+    return Estimate(
+        run=run,
+        hardware=hardware,
+        stages=_stages(costs, partitions_by_module, run.pp),
+        partitions=partitions_by_module,
+        time={part: float(seconds[0, 0]) for part, seconds in costs.time.items()},
+        flops=float(costs.flops[0]),
+        has_experts=has_experts(model),
+        uncosted=uncosted_modules(model, hooked=hooks or ()),
+        prediction_layers=sum(1 for block in model.main.after if block.attention),
+    )
+
+
+def flops_utilisation(flops: float, step_seconds: float, run: Run, hardware: Hardware) -> float:
+    """Returns the share of the devices' peak rate that a step's operations take up."""
+    peak_flops = run.devices * hardware.tflops * 1e12
+    return flops / step_seconds / peak_flops
 
 
 def check_hooks(model: Model, hooks: Mapping[str, Hook] | None) -> None:
-    known = {key for module in model.modules for key in (module.name, module.model_id) if key}
-    if unknown := set(hooks or ()) - known:
-        raise InvalidValueError(f"no module is called {min(unknown)!r}; a hook's key is one of {sorted(known)}")
-
-
-def estimate_of(
-    pipeline: Pipeline, costs: Costs, row: int, run: Run, hardware: Hardware, hooks: Mapping[str, Hook] | None = None
-) -> Estimate:
-    modules = pipeline.model.modules
-    partitions = {module.name: partition for module, partition in zip(modules, pipeline.partitions, strict=True)}
-    stages = tuple(
-        Stage(
-            {name: sum(chunk[stage] for chunk in partition) for name, partition in partitions.items()},
-            {name: round(values[row, stage]) for name, values in costs.memory.items()},
-            round(costs.overhead_bytes[row, stage]),
-            float(costs.stage_seconds[row, stage]),
+    """Raises an InvalidValueError if a hook is for none of the model's modules, since it would silently do nothing."""
+    known_keys = {key for module in model.modules for key in (module.name, module.model_id) if key}
+    unknown_keys = set(hooks or ()) - known_keys
+    if unknown_keys:
+        raise InvalidValueError(
+            f"no module is called {min(unknown_keys)!r}; a hook's key is one of {sorted(known_keys)}"
         )
-        for stage in range(pipeline.stages)
-    )
-    uncosted = {
-        module.name: module.uncosted
-        for module in modules
-        if module.uncosted and not {module.name, module.model_id} & set(hooks or ())
-    }
-    has_experts = any(block.routing[0] for block in pipeline.model.distinct_blocks)
-    time = {name: float(values[row, 0]) for name, values in costs.time.items()}
-    predictors = sum(bool(block.attention) for block in pipeline.model.main.after)
-    return Estimate(run, hardware, stages, partitions, time, float(costs.flops[row]), has_experts, uncosted, predictors)
+
+
+def uncosted_modules(model: Model, hooked: Collection[str] = ()) -> dict[str, str]:
+    """Returns why each module of unknown size is left out. One that has a hook is costed by the hook."""
+    reasons = {}
+    for module in model.modules:
+        has_hook = module.name in hooked or module.model_id in hooked
+        if module.uncosted and not has_hook:
+            reasons[module.name] = module.uncosted
+    return reasons
+
+
+def _stages(costs: Costs, partitions: Mapping[str, Partition], stage_count: int) -> tuple[Stage, ...]:
+    """Returns each stage's figures from the costs of a single run."""
+    layer_counts = {name: stage_sizes(partition) for name, partition in partitions.items()}
+    stages = []
+    for index in range(stage_count):
+        stage = Stage(
+            layers={name: counts[index] for name, counts in layer_counts.items()},
+            memory={part: round(part_bytes[0, index]) for part, part_bytes in costs.memory.items()},
+            overhead_bytes=round(costs.overhead_bytes[0, index]),
+            micro_batch_seconds=float(costs.stage_seconds[0, index]),
+        )
+        stages.append(stage)
+    return tuple(stages)

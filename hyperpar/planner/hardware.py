@@ -1,159 +1,125 @@
-"""Hardware, runtimes and their fitted constants. All are data: see `data/`, which a user's file extends."""
+"""A kind of device, and the constants that say how well a runtime uses it. The catalog reads both from files."""
 
-import os
-import re
-from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import msgspec
 
-from hyperpar.errors import InvalidValueError
-from hyperpar.text_files import parse_toml, read_text
+from hyperpar.planner.arithmetic import GIB
 
-T = TypeVar("T")
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
-ENVIRONMENT_VARIABLE = "HYPERPAR_HARDWARE"
+Efficiency = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The peak figures of one device and its connections. `Catalog.hardware` gives the built-in ones.
+
+    Attributes:
+        name: What options and tables call it.
+        tflops: Its peak rate for dense matmuls in bfloat16.
+        memory_gib: The memory that a program can use.
+        memory_gb_per_s: That memory's bandwidth.
+        link_gb_per_s: One device's bandwidth within a node, in one direction.
+        network_gb_per_s: One device's bandwidth between nodes, in one direction.
+        node_size: The number of devices in a node.
+        runtime: The runtime to assume for a config that implies none.
+        family: Devices of one family share fitted constants, unless some are given under a device's own name.
+        aliases: Other names for it.
+        source: Where the figures come from.
+    """
+
     name: str
     tflops: Positive
-    """Dense, in bfloat16."""
     memory_gib: Positive
     memory_gb_per_s: Positive
     link_gb_per_s: Positive
-    """One device's, in one direction, within a node."""
     network_gb_per_s: Positive
-    """Likewise, between nodes."""
     node_size: Annotated[int, msgspec.Meta(ge=1)] = 8
     runtime: str = "megatron"
-    """The one assumed for a config that implies none."""
     family: str = ""
-    """Devices of one family share fitted constants, unless some are given under a device's own name."""
     aliases: tuple[str, ...] = ()
     source: str = ""
 
     @property
     def capacity_bytes(self) -> int:
-        return int(self.memory_gib * 2**30)
+        """The memory that a program can use, in bytes."""
+        return int(self.memory_gib * GIB)
 
 
 class Constants(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How one runtime uses one kind of hardware. docs/cost-model.md says where each enters."""
+    """How one runtime uses one kind of hardware. docs/cost-model.md shows the formulas that each constant enters."""
 
+    # What the runtime does, which data/runtimes.toml states.
     weight_bytes: Amount = 2
+    """The bytes of one parameter under mixed precision."""
     gradient_bytes: Amount = 4
+    """The bytes of one parameter's gradient."""
     optimizer_bytes: Amount = 12
+    """The bytes of optimizer state for one parameter."""
     gather_bytes: Amount = 0
+    """The bytes for each parameter of the buffer that ZeRO 1 gathers into."""
     splits_by_weights: bool = False
+    """Whether a pipeline is split by parameter count, rather than evenly."""
     selective_keeps: Fraction = 1
+    """The share of a layer's activations that selective recomputation keeps."""
     selective_redoes: Fraction = 0
+    """The share of a layer's matmuls that selective recomputation runs again."""
 
+    # Memory.
     activation_scale: Positive = 1
+    """The activations that are really kept, as a multiple of those counted."""
     working_layers: Amount = 0.5
+    """The temporaries of a pass, in layers' worth of activations."""
     logit_bytes: Amount = 6
+    """The bytes for each logit, with the copies that the loss makes."""
     gradient_scratch: Amount = 1
+    """The copies of one layer's and the head's weight gradients that exist before they are accumulated."""
     fragmentation: Amount = 0.06
+    """What the allocator wastes, as a share of what is allocated."""
     reserved_gib: Amount = 2
+    """What the driver and the communication library take."""
 
-    matmul_efficiency: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.8
+    # Compute.
+    matmul_efficiency: Efficiency = 0.8
+    """The share of the peak rate that a large matmul reaches."""
     matmul_half_size: Amount = 100
-    attention_efficiency: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.6
-    expert_efficiency: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.8
+    """The length of a dim that halves a matmul's rate."""
+    attention_efficiency: Efficiency = 0.6
+    """The share of the peak rate that flash attention reaches."""
+    expert_efficiency: Efficiency = 0.8
+    """The rate of experts' matmuls, as a share of that of dense ones."""
     fp8_speedup: Positive = 1.3
+    """How many times faster matmuls are in FP8."""
     memory_passes: Amount = 4
+    """How many times elementwise kernels move the kept activations, forward and backward together."""
     score_passes: Amount = 3
+    """The same for the scores of unfused attention."""
     logit_passes: Amount = 3
+    """The same for the logits."""
     optimizer_passes: Amount = 3
+    """How many times an update moves the optimizer's state."""
     launch_seconds: Amount = 1e-3
+    """The time that the host takes to launch one layer's kernels, forward and backward together."""
     pipelined_peer_seconds: Amount = 0
-    link_efficiency: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.7
-    network_efficiency: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.7
+    """What each tensor-parallel rank adds to that in a pipeline."""
+
+    # Communication.
+    link_efficiency: Efficiency = 0.7
+    """The share of the bandwidth within a node that a collective reaches."""
+    network_efficiency: Efficiency = 0.7
+    """The same between nodes."""
     port_scaling: Fraction = 1
+    """At 1, a device can use only its own network port. At 0, it can use all of its node's."""
     network_latency: Amount = 2e-5
+    """The seconds that each doubling of a collective's nodes adds to it."""
     congestion: Amount = 0.05
+    """How much each such doubling slows the network."""
     zero_slowdown: Positive = 1
+    """The time of ZeRO 1's collectives, as a multiple of what their bytes would take."""
     send_seconds: Amount = 1e-4
+    """The fixed time of one transfer between stages."""
     tp_overlap: Fraction = 0.5
+    """The share of tensor-parallel communication that overlapping hides."""
     dp_overlap: Fraction = 0.6
-
-
-class _File(msgspec.Struct, forbid_unknown_fields=True):
-    hardware: dict[str, dict[str, Any]] = {}
-    runtime: dict[str, dict[str, Any]] = {}
-    fitted: dict[str, dict[str, dict[str, Any]]] = {}
-
-
-class Catalog:
-    """The built-in data, then the files in HYPERPAR_HARDWARE, then `paths`. Later values win."""
-
-    def __init__(self, *paths: str | os.PathLike[str]) -> None:
-        self._hardware: dict[str, dict[str, Any]] = {}
-        self._runtimes: dict[str, dict[str, Any]] = {}
-        self._fitted: dict[tuple[str, str], dict[str, Any]] = {}
-        own = [*filter(None, os.environ.get(ENVIRONMENT_VARIABLE, "").split(os.pathsep)), *paths]
-        for file in (*_built_in(), *map(_read, own)):
-            for name, fields in file.hardware.items():
-                fields = dict(fields)
-                base = (
-                    self._hardware.get(name, {})
-                    if "like" not in fields
-                    else self._fields(fields.pop("like")) | {"aliases": ()}
-                )
-                self._hardware[name] = {"family": name} | base | fields | {"name": name}
-            for name, fields in file.runtime.items():
-                self._runtimes[name] = self._runtimes.get(name, {}) | fields
-            for runtime, families in file.fitted.items():
-                for family, fields in families.items():
-                    self._fitted[runtime, family] = self._fitted.get((runtime, family), {}) | fields
-
-    def hardware(self, name: str) -> Hardware:
-        return _convert(self._fields(name), Hardware, f"the hardware {name}")
-
-    def runtime_name(self, name: str) -> str:
-        found = [own for own, fields in self._runtimes.items() if name.lower() in (own, *fields.get("aliases", ()))]
-        if not found:
-            raise InvalidValueError(f"there is no runtime {name!r}; the runtimes are: {', '.join(self._runtimes)}")
-        return found[0]
-
-    def is_fitted(self, hardware: Hardware, runtime: str) -> bool:
-        return any((self.runtime_name(runtime), key) in self._fitted for key in (hardware.family, hardware.name))
-
-    def constants(self, hardware: Hardware, runtime: str) -> Constants:
-        runtime = self.runtime_name(runtime)
-        fields = self._runtimes[runtime] | self._fitted.get((runtime, hardware.family), {})
-        fields |= self._fitted.get((runtime, hardware.name), {})
-        fields = {key: value for key, value in fields.items() if key != "aliases"}
-        return _convert(fields, Constants, f"the constants of {runtime} on {hardware.name}")
-
-    def _fields(self, name: str) -> dict[str, Any]:
-        for own, fields in reversed(self._hardware.items()):
-            if _spelling(name) in map(_spelling, (own, *fields.get("aliases", ()))):
-                return fields
-        raise InvalidValueError(
-            f"there is no hardware {name!r}; use one of {', '.join(self._hardware)}, or add it with --hardware-file"
-        )
-
-
-@cache
-def _built_in() -> list[_File]:
-    return [_read(Path(__file__).with_name("data") / f"{name}.toml") for name in ("hardware", "runtimes", "fitted")]
-
-
-def _read(path: str | os.PathLike[str]) -> _File:
-    return _convert(parse_toml(read_text(path), str(path)), _File, str(path))
-
-
-def _convert(fields: Mapping[str, Any], kind: type[T], subject: str) -> T:
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise InvalidValueError(f"{subject}: {error}") from None
-
-
-def _spelling(name: object) -> str:
-    return re.sub(r"[\s_-]", "", str(name).lower())
+    """The share of data-parallel communication that can hide behind compute."""

@@ -3,88 +3,181 @@
 import re
 from collections import Counter
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.planner.model import Attention, Block, Model, Module, Weight
+from hyperpar.planner.model import SPLIT_OUTPUTS, Attention, Block, Model, Module, Weight
 from hyperpar.platform import get_platform
 
-_LAYER = re.compile(r"(.*?)[._]?(?<![^._])(\d+)\.(.*)")
-_TABLE = re.compile(r"emb|wte|wpe|token|position", re.IGNORECASE)
-_ATTENTION = re.compile(r"att(n|ention)|qkv|query|q_proj", re.IGNORECASE)
-_EXPERT = re.compile(r"(.*experts?)[._](?:(\d+)\.)?(.*)", re.IGNORECASE)
+# The first number that is a word of its own is the layer's, as in "model.layers.3.mlp.weight" or "blocks_3.qkv".
+_LAYER_NAME = re.compile(r"(?P<stack>.*?)[._]?(?<![^._])(?P<number>\d+)\.(?P<rest>.*)")
+_EXPERT_NAME = re.compile(r"(?P<mixture>.*experts?)[._](?:(?P<number>\d+)\.)?(?P<rest>.*)", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"emb|wte|wpe|token|position", re.IGNORECASE)
+_ATTENTION_NAME = re.compile(r"att(n|ention)|qkv|query|q_proj", re.IGNORECASE)
 _USUAL_HEAD_SIZE = 64
 
-Shapes = dict[str, tuple[int, ...]]
+_Shapes = dict[str, tuple[int, ...]]
+"""Parameters' shapes, by name."""
+
+_Stack = dict[int, _Shapes]
+"""The layers whose names share a prefix, by number."""
+
+
+class _ExpertWeight(NamedTuple):
+    """A weight that each expert of a mixture has."""
+
+    mixture: str
+    name: str
+    shape: tuple[int, ...]
 
 
 def describe_model(model: Any, *, heads: int | None = None, top_k: int | None = None) -> Model:
-    """The count of parameters is exact. Costs assume that each matrix but an expert's is applied to every token.
+    """Describes a live model of any framework that has a backend, for `estimate` and `plan`.
+
+    The count of parameters is exact. The costs assume that each matrix but an expert's is applied to every token. The
+    largest stack of numbered layers becomes the main module, and any other becomes an encoder.
 
     Args:
-        heads: The number of attention heads, which shapes do not tell; by default, one for every 64 of the width.
-        top_k: How many experts each token goes to; by default, what a transformers model's `config` says.
+        model: A model, such as a `torch.nn.Module`. Only its parameters' names and shapes are read.
+        heads: The number of attention heads, which shapes do not tell. By default, there is one for every 64 of the
+            hidden size.
+        top_k: How many experts each token goes to. By default, it is what the model's `config` says.
+
+    Returns:
+        The model's modules.
+
+    Raises:
+        InvalidValueError: If the model has no parameters, or it has experts and `top_k` is not known.
+        PlatformError: If no backend knows the model.
     """
-    config = getattr(model, "config", None)
-    config = getattr(config, "text_config", config)
-    top_k = top_k or getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
-    platform, stacks, rest = get_platform(model), dict[str, dict[int, Shapes]](), Shapes()
-    for name, tensor in platform.named_parameters(model):
-        view = platform.view_tensor(tensor)
-        shape = tuple(tensor.shape if view is None else view.shape)
-        if match := _LAYER.fullmatch(name):
-            stacks.setdefault(match[1] or "layers", {}).setdefault(int(match[2]), {})[match[3]] = shape
-        else:
-            rest[name] = shape
-    if not stacks and not rest:
+    top_k = top_k or _configured_top_k(model)
+    shapes = _parameter_shapes(model)
+    if not shapes:
         raise InvalidValueError(f"this {type(model).__name__} has no parameters to describe")
+
+    stacks, outside_layers = _find_stacks(shapes)
+    main_name = max(stacks, key=lambda name: _parameter_count(stacks[name]))
+    encoders = []
+    for name, stack in stacks.items():
+        if name != main_name:
+            encoders.append(Module(name, _layer_blocks(stack, heads, top_k), role="encoder"))
+
+    layers = _layer_blocks(stacks[main_name], heads, top_k)
+    embedding, head = _end_blocks(outside_layers, layers[0].hidden_size)
+    return Model((*encoders, Module(main_name, layers, before=(embedding,), after=(head,))))
+
+
+def _configured_top_k(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    text_config = getattr(config, "text_config", config)
+    return getattr(text_config, "num_experts_per_tok", None) or getattr(text_config, "top_k_experts", None)
+
+
+def _parameter_shapes(model: Any) -> _Shapes:
+    platform = get_platform(model)
+    shapes = {}
+    for name, tensor in platform.named_parameters(model):
+        # A view knows the whole shape of a sharded tensor.
+        view = platform.view_tensor(tensor)
+        shapes[name] = tuple(tensor.shape if view is None else view.shape)
+    return shapes
+
+
+def _find_stacks(shapes: _Shapes) -> tuple[dict[str, _Stack], _Shapes]:
+    """Returns the stacks of numbered layers, and the parameters outside them. A model with none is one layer."""
+    stacks: dict[str, _Stack] = {}
+    outside_layers = {}
+    for name, shape in shapes.items():
+        match = _LAYER_NAME.fullmatch(name)
+        if match is None:
+            outside_layers[name] = shape
+            continue
+        stack = stacks.setdefault(match["stack"] or "layers", {})
+        layer = stack.setdefault(int(match["number"]), {})
+        layer[match["rest"]] = shape
+
     if not stacks:
-        stacks, rest = {"model": {0: rest}}, {}
-    main = max(stacks, key=lambda name: sum(prod(shape) for layer in stacks[name].values() for shape in layer.values()))
-    modules = [
-        Module(name, tuple(_layer(shapes, heads, top_k) for _, shapes in sorted(layers.items())), "encoder")
-        for name, layers in stacks.items()
-        if name != main
-    ]
-    layers = tuple(_layer(shapes, heads, top_k) for _, shapes in sorted(stacks[main].items()))
-    return Model((*modules, Module(main, layers, "main", *_ends(rest, layers[0].hidden_size))))
+        return {"model": {0: outside_layers}}, {}
+    return stacks, outside_layers
+
+
+def _parameter_count(stack: _Stack) -> int:
+    return sum(prod(shape) for layer in stack.values() for shape in layer.values())
+
+
+def _layer_blocks(stack: _Stack, heads: int | None, top_k: int | None) -> tuple[Block, ...]:
+    return tuple(_layer_block(stack[number], heads, top_k) for number in sorted(stack))
+
+
+def _layer_block(shapes: _Shapes, heads: int | None, top_k: int | None) -> Block:
+    weights = _layer_weights(shapes, top_k)
+    matrices = [weight for weight in weights if weight.uses]
+    hidden_size = max((matrix.inputs for matrix in matrices), default=1)
+
+    attention: tuple[Attention, ...] = ()
+    if any(_ATTENTION_NAME.search(name) for name in shapes):
+        heads = heads or max(1, hidden_size // _USUAL_HEAD_SIZE)
+        head_size = hidden_size // heads
+        attention = (Attention(heads, kv_heads=heads, key_size=head_size, value_size=head_size),)
+
+    # As in a usual transformer layer, a token keeps four hidden states and each matrix's output.
+    return Block(
+        weights,
+        hidden_size,
+        attention,
+        residual_activations=4 * hidden_size,
+        split_activations=sum(matrix.uses * matrix.outputs for matrix in matrices),
+        reductions=2,
+    )
+
+
+def _layer_weights(shapes: _Shapes, top_k: int | None) -> tuple[Weight, ...]:
+    """Returns a layer's weights. Those of its experts are either numbered, or stacked along a first dim."""
+    weights = []
+    expert_counts: Counter[_ExpertWeight] = Counter()
+    for name, shape in shapes.items():
+        is_shared = "shared" in name.lower()
+        match = None if is_shared else _EXPERT_NAME.fullmatch(name)
+        could_be_stacked = len(shape) == 3 or (len(shape) == 2 and "bias" in name)
+        if match and match["number"]:
+            expert_counts[_ExpertWeight(match["mixture"], match["rest"], shape)] += 1
+        elif match and could_be_stacked:
+            expert_counts[_ExpertWeight(match["mixture"], match["rest"], shape[1:])] += shape[0]
+        else:
+            weights.append(_weight(shape))
+
+    for expert_weight, experts in expert_counts.items():
+        if not top_k:
+            raise InvalidValueError("this model has experts; pass top_k, the number that each token goes to")
+        weights.append(_weight(expert_weight.shape, uses=top_k)._replace(experts=experts))
+    return tuple(weights)
 
 
 def _weight(shape: tuple[int, ...], uses: float = 1) -> Weight:
+    """Frameworks order a matrix's dims differently, so the longest is taken for its outputs."""
     if len(shape) < 2:
         return Weight(prod(shape))
-    return Weight(max(shape), prod(shape) // max(1, max(shape)), 0, uses)
+    outputs = max(shape)
+    inputs = prod(shape) // max(1, outputs)
+    return Weight(outputs, inputs, SPLIT_OUTPUTS, uses)
 
 
-def _layer_weights(shapes: Shapes, top_k: int | None) -> tuple[Weight, ...]:
-    """Experts' weights are either numbered, or stacked along a first dim."""
-    dense, routed = [], Counter[tuple[str, str, tuple[int, ...]]]()
+def _end_blocks(shapes: _Shapes, hidden_size: int) -> tuple[Block, Block]:
+    """Returns the embedding, which has the lookup tables, and the head, which has all else outside the layers."""
+    tables = []
+    head_weights = []
     for name, shape in shapes.items():
-        match = None if "shared" in name.lower() else _EXPERT.fullmatch(name)
-        if match and match[2]:
-            routed[match[1], match[3], shape] += 1
-        elif match and (len(shape) == 3 or (len(shape) == 2 and "bias" in name)):
-            routed[match[1], match[3], shape[1:]] += shape[0]
+        if _TABLE_NAME.search(name):
+            tables.append(_weight(shape, uses=0))
         else:
-            dense.append(_weight(shape))
-    if routed and not top_k:
-        raise InvalidValueError("this model has experts; pass top_k, the number that each token goes to")
-    return (*dense, *(_weight(key[2], top_k or 0)._replace(experts=count) for key, count in routed.items()))
+            head_weights.append(_weight(shape))
 
+    # A tied matrix is listed only once, so a head with no matrix of its own uses the largest table.
+    has_own_matrix = any(weight.uses for weight in head_weights)
+    if tables and not has_own_matrix:
+        head_weights.append(max(tables)._replace(uses=1, is_tied=True))
 
-def _layer(shapes: Shapes, heads: int | None, top_k: int | None) -> Block:
-    weights = _layer_weights(shapes, top_k)
-    matrices = [weight for weight in weights if weight.uses]
-    hidden = max((weight.inputs for weight in matrices), default=1)
-    count = heads or max(1, hidden // _USUAL_HEAD_SIZE)
-    attention = (Attention(count, count, hidden // count, hidden // count),) * any(map(_ATTENTION.search, shapes))
-    return Block(weights, hidden, attention, 4 * hidden, sum(weight.uses * weight.outputs for weight in matrices), 0, 2)
-
-
-def _ends(shapes: Shapes, hidden: int) -> tuple[tuple[Block], tuple[Block]]:
-    tables = [_weight(shape, 0) for name, shape in shapes.items() if _TABLE.search(name)]
-    others = [_weight(shape) for name, shape in shapes.items() if not _TABLE.search(name)]
-    if tables and not any(weight.uses for weight in others):
-        others.append(max(tables)._replace(uses=1, is_tied=True))
-    logits = max((weight.outputs for weight in others if weight.uses), default=0)
-    return (Block(tuple(tables), hidden),), (Block(tuple(others), hidden, (), 2 * hidden, 0, logits),)
+    logits = max((weight.outputs for weight in head_weights if weight.uses), default=0)
+    embedding = Block(tuple(tables), hidden_size)
+    head = Block(tuple(head_weights), hidden_size, residual_activations=2 * hidden_size, logits=logits)
+    return embedding, head

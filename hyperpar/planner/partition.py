@@ -1,138 +1,115 @@
-"""Places a model's layers on pipeline stages and virtual chunks."""
+"""Places a model's layers on pipeline stages and virtual chunks.
+
+A *slot* is one virtual chunk of one stage. Slots are numbered in the order that data flows through them: the first
+chunk of every stage, then the second chunk of every stage, and so on.
+"""
 
 from collections.abc import Sequence
-from itertools import accumulate
-
-import numpy as np
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.planner.model import Block, Model, Module, Partition
+from hyperpar.planner.balancing import balanced_partitions, split_by_weights, split_evenly
+from hyperpar.planner.model import Model, Module, Partition
 from hyperpar.planner.run import Run
 
 
 def partitions_of(model: Model, run: Run, by_weights: bool = False) -> list[Partition]:
-    """One for each module. `by_weights` is for runtimes that split by parameter count unless told otherwise."""
+    """Returns a partition for each of the model's modules.
+
+    Args:
+        model: The model, whose modules may have partitions of their own.
+        run: The run, whose `partition` takes the place of those.
+        by_weights: Whether the runtime splits by parameter count when nothing says how to split.
+
+    Raises:
+        InvalidValueError: If a stated partition does not match the run's stages or the module's layers.
+    """
     if run.partition == "balanced" and run.vpp == 1:
-        return balanced(model, run.pp, run.seq_len)
-    uses_own = run.partition is None and run.pp > 1 and any(module.partition for module in model.modules)
-    partitions, slot = [], 0
+        return balanced_partitions(model, run.pp, run.seq_len)
+
+    model_has_partition = any(module.partition for module in model.modules)
+    follows_model = model_has_partition and run.partition is None and run.pp > 1
+    partitions = []
+    last_slot = 0
     for module in model.modules:
-        if uses_own and module.partition:
+        if follows_model and module.partition:
             partition = _checked(module, module.partition, run)
-        elif module is model.main and isinstance(run.partition, tuple):
-            partition = _checked(module, (run.partition,), run)
-        elif module is model.main and not uses_own:
-            is_weighed = by_weights and run.partition is None
-            partition = _chunked((_by_weights if is_weighed else _even)(module, run.pp), run.vpp)
-        else:  # whole, where the module before it ends
-            partition = _rows([len(module.layers) * (at == slot) for at in range(run.pp * run.vpp)], run.pp)
-        slot = max(occupied(partition), default=slot)
+        elif module is model.main and not follows_model:
+            partition = _main_partition(module, run, by_weights)
+        else:
+            # A module that nothing places goes whole where the one before it ends.
+            partition = _all_in_one_slot(module, last_slot, run)
+        last_slot = max(occupied_slots(partition), default=last_slot)
         partitions.append(partition)
     return partitions
 
 
-def occupied(partition: Partition) -> list[int]:
-    """The slots that hold layers, numbered in the order that data flows through them."""
-    return [slot for slot, count in enumerate(count for chunk in partition for count in chunk) if count]
+def slot_sizes(partition: Partition) -> list[int]:
+    """Returns the number of layers in each slot."""
+    return [layer_count for chunk in partition for layer_count in chunk]
+
+
+def stage_sizes(partition: Partition) -> list[int]:
+    """Returns the number of layers on each stage, over all of its chunks."""
+    return [sum(chunk_sizes) for chunk_sizes in zip(*partition, strict=True)]
+
+
+def occupied_slots(partition: Partition) -> list[int]:
+    """Returns the slots that hold layers."""
+    return [slot for slot, layer_count in enumerate(slot_sizes(partition)) if layer_count]
 
 
 def offsets(partition: Partition) -> Partition:
-    """Each slot's layers less the even share, as MindFormers states a partition."""
-    share = max(1, sum(map(sum, partition)) // len(partition[0]) // len(partition))
-    return tuple(tuple(count - share for count in chunk) for chunk in partition)
+    """Returns each slot's layers less the even share, which is how MindFormers states a partition."""
+    sizes = slot_sizes(partition)
+    even_share = max(1, sum(sizes) // len(sizes))
+    chunks = []
+    for chunk in partition:
+        chunks.append(tuple(layer_count - even_share for layer_count in chunk))
+    return tuple(chunks)
 
 
-def balanced(model: Model, stages: int, seq_len: int) -> list[Partition]:
-    """The split that gives the slowest stage the least arithmetic. A projector stays with what comes before it."""
-    costs: list[float] = []
-    owners: list[list[int]] = []
-    for number, module in enumerate(model.modules):
-        length, passes = module.seq_len or seq_len, 1 + module_needs_backward(model, module) + (not module.frozen)
-        own = [passes * length * _work(block, length) for block in module.blocks]
-        first, last = len(module.before), len(module.before) + len(module.layers)
-        for index in range(first, last):
-            cost = own[index] + sum(own[:first]) * (index == first) + sum(own[last:]) * (index == last - 1)
-            if module.role == "projector" and costs:
-                costs[-1] += cost
-                owners[-1].append(number)
-            else:
-                costs.append(cost)
-                owners.append([number])
-    counts = [[0] * stages for _ in model.modules]
-    for stage, numbers in zip(_least_maximum(costs, stages), owners, strict=True):
-        for number in numbers:
-            counts[number][stage] += 1
-    return [(tuple(row),) for row in counts]
+def _main_partition(module: Module, run: Run, by_weights: bool) -> Partition:
+    if isinstance(run.partition, tuple):
+        return _checked(module, (run.partition,), run)
+    if by_weights and run.partition is None:
+        return _in_chunks(split_by_weights(module, run.pp), run.vpp)
+    return _in_chunks(split_evenly(module, run.pp), run.vpp)
 
 
-def module_needs_backward(model: Model, module: Module) -> bool:
-    """Whether it is trained, or gradients must pass through it to something that is."""
-    position = next(at for at, other in enumerate(model.modules) if other is module)
-    upstream = {
-        "encoder": (),
-        "projector": model.modules[max(0, position - 1) : position],
-        "main": model.modules[:position],
-    }
-    return not all(other.frozen for other in (module, *upstream[module.role]))
-
-
-def _work(block: Block, seq_len: int) -> float:
-    scores = sum(
-        heads.heads * heads.key_size * (heads.context or seq_len) * (2 - heads.causal) for heads in block.attention
-    )
-    return sum(weight.uses * weight.outputs * weight.inputs for weight in block.weights) + scores
-
-
-def _least_maximum(costs: Sequence[float], stages: int) -> list[int]:
-    """Each item's stage. Later stages fill first, since earlier ones keep more activations."""
-
-    def assign(limit: float) -> list[int]:
-        stage, load, result = stages - 1, 0.0, list[int]()
-        for index in reversed(range(len(costs))):
-            if result and (load + costs[index] > limit or index < stage):
-                stage, load = stage - 1, 0.0
-            load += costs[index]
-            result.append(stage)
-        return result[::-1]
-
-    low, high = max(costs), sum(costs) * 1.001
-    for _ in range(16):
-        middle = (low + high) / 2
-        low, high = (low, middle) if assign(middle)[0] >= 0 else (middle, high)
-    return assign(high)
-
-
-def _even(module: Module, stages: int) -> list[int]:
-    """The last stage has the head and the first the most activations, so spare layers go between them first."""
-    share, spare = divmod(len(module.layers), stages)
-    favoured = [*range(1, stages - 1), 0][:spare]
-    return [share + (stage in favoured) for stage in range(stages)]
-
-
-def _by_weights(module: Module, stages: int) -> list[int]:
-    sizes = [_work(block, 0) for block in (*module.layers, *module.after)]
-    starts = np.array([0, *accumulate(sizes)][: len(module.layers)])
-    own = np.minimum((starts * stages / max(1, sum(sizes))).astype(int), np.arange(len(starts)))
-    return list(np.bincount(own, minlength=stages).tolist())
+def _all_in_one_slot(module: Module, slot: int, run: Run) -> Partition:
+    chunks = [[0] * run.pp for _ in range(run.vpp)]
+    chunk, stage = divmod(slot, run.pp)
+    chunks[chunk][stage] = len(module.layers)
+    return tuple(map(tuple, chunks))
 
 
 def _checked(module: Module, partition: Partition, run: Run) -> Partition:
-    remedy = "correct it, or pass --partition even or --partition balanced"
+    """Checks a stated partition. One that gives only each stage's layers is then cut into the run's chunks."""
     shown = [list(chunk) for chunk in partition] if len(partition) > 1 else list(partition[0])
-    if any(len(chunk) != run.pp for chunk in partition) or len(partition) not in (1, run.vpp):
-        raise InvalidValueError(f"{module.name}'s partition {shown} is not for pp {run.pp} and vpp {run.vpp}; {remedy}")
-    if (total := sum(map(sum, partition))) != len(module.layers):
-        raise InvalidValueError(
-            f"{module.name}'s partition {shown} has {total} of its {len(module.layers)} layers; {remedy}"
-        )
+    subject = f"{module.name}'s partition {shown}"
+    remedy = "correct it, or pass --partition even or --partition balanced"
+
+    matches_stages = all(len(chunk) == run.pp for chunk in partition)
+    matches_chunks = len(partition) in (1, run.vpp)
+    if not (matches_stages and matches_chunks):
+        raise InvalidValueError(f"{subject} is not for pp {run.pp} and vpp {run.vpp}; {remedy}")
+
+    placed_layers = sum(slot_sizes(partition))
+    if placed_layers != len(module.layers):
+        raise InvalidValueError(f"{subject} has {placed_layers} of its {len(module.layers)} layers; {remedy}")
+
     if len(partition) == run.vpp:
         return partition
-    return _chunked(partition[0], run.vpp)
+    return _in_chunks(partition[0], run.vpp)
 
 
-def _chunked(stages: Sequence[int], chunks: int) -> Partition:
-    return tuple(tuple(count // chunks + (chunk < count % chunks) for count in stages) for chunk in range(chunks))
-
-
-def _rows(slots: Sequence[int], stages: int) -> Partition:
-    return tuple(tuple(slots[start : start + stages]) for start in range(0, len(slots), stages))
+def _in_chunks(layers_by_stage: Sequence[int], chunk_count: int) -> Partition:
+    """Spreads each stage's layers over its chunks. The earlier chunks take what is left over."""
+    chunks = []
+    for chunk in range(chunk_count):
+        sizes = []
+        for layer_count in layers_by_stage:
+            share, spare = divmod(layer_count, chunk_count)
+            sizes.append(share + 1 if chunk < spare else share)
+        chunks.append(tuple(sizes))
+    return tuple(chunks)

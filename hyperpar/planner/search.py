@@ -1,34 +1,38 @@
-"""Ranks every legal way to train a model on some devices."""
+"""Costs every legal way to train a model on some devices, and ranks those that fit."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from itertools import product
-from math import gcd, isqrt
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
-from msgspec.structs import replace as with_fields
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.planner.cost.columns import ALL_LAYERS, Columns
-from hyperpar.planner.cost.stages import Hook, Pipeline
+from hyperpar.planner.arithmetic import GIB
+from hyperpar.planner.candidates import KINDS, SEARCHED_FIELDS, SearchSpace
+from hyperpar.planner.catalog import Catalog
+from hyperpar.planner.cost.blocks import Hook
+from hyperpar.planner.cost.columns import ALL_LAYERS, Column, Columns
+from hyperpar.planner.cost.pipeline import Costs, Pipeline
 from hyperpar.planner.estimating import Estimate, check_hooks, estimate
-from hyperpar.planner.hardware import Catalog, Constants, Hardware
-from hyperpar.planner.model import Model, Partition
-from hyperpar.planner.partition import partitions_of
-from hyperpar.planner.run import END_STAGES, MAX_DEVICES, MAX_STAGES, Run, checked_run
-
-KINDS = ("dp", "zero1", "zero2", "fsdp", "tp", "pp", "vpp", "cp", "ep", "recompute")
-_ZERO_STAGES = {"dp": 0, "zero1": 1, "zero2": 2, "fsdp": 3}
-_SEARCHED = ("dp", "tp", "cp", "ep", "etp", "micro_batch", "zero")
-_MAX_CHUNKS = 8
-_MAX_MICRO_BATCH = 256
+from hyperpar.planner.hardware import Constants, Hardware
+from hyperpar.planner.model import Model
+from hyperpar.planner.partition import stage_sizes
+from hyperpar.planner.run import MAX_DEVICES, Run, checked_run
 
 
 @dataclass(frozen=True)
 class Plans:
+    """What a search found.
+
+    Attributes:
+        best: The plans that fit, fastest first. Each has the best options for its set of parallel sizes.
+        evaluated: How many candidates were costed.
+        fitting: How many of them fit in memory.
+        why_none: If `best` is empty, the reason and what to change.
+    """
+
     best: tuple[Estimate, ...]
-    """Those that fit, fastest first: the best options for each set of parallel sizes."""
     evaluated: int
     fitting: int
     why_none: str | None = None
@@ -47,171 +51,180 @@ def plan(
     catalog: Catalog | None = None,
     hooks: Mapping[str, Hook] | None = None,
 ) -> Plans:
-    """`kinds` are what may be used, among `KINDS`. `fixed` holds any of a `Run`'s fields to one value."""
-    catalog, fixed = catalog or Catalog(), dict(fixed or {})
-    device = catalog.hardware(hardware) if isinstance(hardware, str) else hardware
-    if unknown := set(kinds) - set(KINDS):
-        raise InvalidValueError(f"{min(unknown)!r} is no kind of parallelism; the kinds are: {', '.join(KINDS)}")
-    if not 1 <= devices <= MAX_DEVICES:
-        raise InvalidValueError(f"expected 1 to {MAX_DEVICES} devices, found {devices}")
+    """Finds the fastest ways to train a model that fit in memory.
+
+    Args:
+        model: The model, from `read_config` or `describe_model`.
+        hardware: A kind of device, or its name in the catalog.
+        devices: The number of devices. Every plan uses them all.
+        global_batch: The sequences in one step.
+        seq_len: The tokens in one sequence.
+        kinds: What a plan may use, among "dp", "zero1", "zero2", "fsdp", "tp", "pp", "vpp", "cp", "ep" and "recompute".
+        fixed: Any of a `Run`'s fields, each held to one value.
+        top: The most plans to return.
+        catalog: Where to find the hardware and the fitted constants. By default, it is `Catalog()`.
+        hooks: Functions that replace the cost of a module's layers, as for `estimate`.
+
+    Returns:
+        The best plans, or the reason why there is none.
+
+    Raises:
+        InvalidValueError: If a size or a fixed field is invalid, or if a kind, the hardware, the runtime or a hook's
+            module is unknown.
+
+    Example:
+        >>> from hyperpar import planner
+        >>> layer = planner.Layer(hidden_size=4096, heads=32, kv_heads=8, head_size=128, ffn_size=14336)
+        >>> model = planner.Model((planner.language_model("model", [layer] * 32, 128256, tied=False),))
+        >>> plans = planner.plan(model, "H100-80GB", devices=8, global_batch=64, seq_len=4096, fixed={"tp": 2})
+        >>> best = plans.best[0]
+        >>> best.fits, best.run.devices, best.run.tp
+        (True, 8, 2)
+    """
+    catalog = catalog or Catalog()
+    if isinstance(hardware, str):
+        hardware = catalog.hardware(hardware)
+    _check_request(kinds, devices)
     check_hooks(model, hooks)
+
+    fixed = dict(fixed or {})
     if isinstance(fixed.get("partition"), list | tuple):
         fixed.setdefault("pp", len(fixed["partition"]))
-    base = checked_run({"runtime": device.runtime} | fixed | {"global_batch": global_batch, "seq_len": seq_len})
-    search = _Search(model, base, devices, set(kinds), fixed, device, catalog.constants(device, base.runtime), hooks)
-    ranked, smallest, evaluated, fitting = [], [], 0, 0
-    for run, pipeline, runs in search.groups():
-        costs = pipeline.costs(runs, device, search.constants)
-        needed, seconds = costs.needed_bytes.max(1), costs.step_seconds
-        fits = np.flatnonzero(needed <= device.capacity_bytes)
-        evaluated, fitting = evaluated + len(needed), fitting + len(fits)
-        smallest.append((needed.min(), _run_at(run, runs, int(needed.argmin()))))
-        order = fits[np.lexsort((needed[fits], seconds[fits]))]
-        sizes = np.hstack([runs.tp, runs.cp, runs.ep])[order]
-        firsts = order[np.sort(np.unique(sizes, axis=0, return_index=True)[1])[:top]]
-        ranked += [(seconds[row], _run_at(run, runs, row)) for row in firsts]
-    by_sizes: dict[tuple[int, ...], Run] = {}
-    for _, run in sorted(ranked, key=lambda pair: pair[0]):
-        by_sizes.setdefault((run.tp, run.cp, run.ep, run.pp), run)
-    best = tuple(estimate(model, run, device, catalog=catalog, hooks=hooks) for run in list(by_sizes.values())[:top])
+    base = checked_run({"runtime": hardware.runtime, **fixed, "global_batch": global_batch, "seq_len": seq_len})
+    constants = catalog.constants(hardware, base.runtime)
+    chooses_recomputation = "recompute" in kinds and "recompute" not in fixed
+
+    space = SearchSpace(model, base, devices, kinds, fixed)
+    ranking = _Ranking(hardware.capacity_bytes, top)
+    for shared, partitions, runs in space.by_pipeline():
+        pipeline = Pipeline(model, partitions, hooks)
+        if chooses_recomputation:
+            runs = _with_each_recomputation(runs, pipeline, hardware, constants)
+        ranking.add(shared, runs, pipeline.costs(runs, hardware, constants))
+
+    best = tuple(estimate(model, run, hardware, catalog=catalog, hooks=hooks) for run in ranking.fastest())
     if best:
-        return Plans(best, evaluated, fitting)
-    if not smallest:
-        return Plans((), 0, 0, search.why_none_is_legal())
-    closest = estimate(model, min(smallest, key=lambda pair: pair[0])[1], device, catalog=catalog, hooks=hooks)
-    return Plans((), evaluated, 0, _why_none_fits(closest))
+        return Plans(best, ranking.evaluated, ranking.fitting)
+    if ranking.evaluated == 0:
+        return Plans((), evaluated=0, fitting=0, why_none=space.why_empty())
+    smallest = estimate(model, ranking.smallest(), hardware, catalog=catalog, hooks=hooks)
+    return Plans((), ranking.evaluated, fitting=0, why_none=_why_none_fits(smallest))
 
 
-@dataclass
-class _Search:
-    model: Model
-    base: Run
-    devices: int
-    kinds: set[str]
-    fixed: dict[str, Any]
-    hardware: Hardware
-    constants: Constants
-    hooks: Mapping[str, Hook] | None
-
-    def groups(self) -> Iterator[tuple[Run, Pipeline, Columns]]:
-        """The candidates that share a pipeline."""
-        layers = len(self.model.main.layers)
-        for pp in self._sizes("pp", self.devices, min(layers, MAX_STAGES)):
-            options = np.array(list(self._options(pp)), float).reshape(-1, len(_SEARCHED))
-            table = dict(zip(_SEARCHED, options.T[:, :, None], strict=True))
-            runs = Columns.of([with_fields(self.base, pp=pp)]).take(np.zeros(len(options), int))
-            runs = replace(runs, **table, dp_shard=table["dp"] * table["cp"])
-            for vpp in self._chunks(pp, layers):
-                usable = runs if vpp == 1 else runs.take(runs.micro_batches[:, 0] % pp == 0)
-                splits: dict[tuple[Partition, ...], Run] = {}
-                for style in [self.base.partition] if self.base.partition else ["even", "balanced"]:
-                    run = with_fields(self.base, pp=pp, vpp=vpp, partition=style)
-                    splits.setdefault(tuple(partitions_of(self.model, run)), run)
-                for partitions, run in splits.items() if len(usable.dp) else ():
-                    pipeline = Pipeline(self.model, partitions, self.hooks)
-                    yield run, pipeline, self._with_recomputation(pipeline, usable)
-
-    def _sizes(self, name: str, whole: int, most: int = MAX_DEVICES) -> list[int]:
-        if name in self.fixed:
-            return [self.fixed[name]] if whole % self.fixed[name] == 0 else []
-        return [size for size in _divisors(whole) if size <= most] if name in self.kinds or name not in KINDS else [1]
-
-    def _chunks(self, pp: int, layers: int) -> list[int]:
-        """Chunks of unequal sizes are tried only when asked for."""
-        if (vpp := self.fixed.get("vpp", 1)) > 1:
-            return [vpp] if pp > 1 and pp * vpp <= layers + END_STAGES else []
-        return self._sizes("vpp", layers // pp if pp > 1 and not layers % pp else 1, _MAX_CHUNKS)
-
-    def _options(self, pp: int) -> Iterator[tuple[int, ...]]:
-        heads, experts, expert_size = self._divisible()
-        batch, length = self.base.global_batch, self.base.seq_len
-        stages = (
-            [self.fixed["zero"]]
-            if "zero" in self.fixed
-            else [_ZERO_STAGES[kind] for kind in _ZERO_STAGES if kind in self.kinds]
-        )
-        for tp in self._sizes("tp", gcd(heads, self.devices // pp)):
-            for cp in self._sizes("cp", gcd(self.devices // pp // tp, length // 2 if length % 2 == 0 else 1)):
-                dp = self.devices // (pp * tp * cp)
-                if batch % dp or dp != self.fixed.get("dp", dp) or (dp > 1 and not stages):
-                    continue
-                if tp > 1 and self.base.sequence_parallel and length // cp % tp:
-                    continue
-                zeros = [zero for zero in stages if pp == 1 or zero < 2 or "zero" in self.fixed] if stages else [0]
-                etps = [
-                    size for size in self._sizes("etp", gcd(tp, expert_size)) if size in (1, tp) or "etp" in self.fixed
-                ]
-                micro_batches = self._sizes("micro_batch", batch // dp, _MAX_MICRO_BATCH)
-                # A tree of groups needs ep to divide dp, so experts spread over cp and tp only when asked to.
-                eps = self._sizes("ep", experts if "ep" in self.fixed else gcd(dp, experts))
-                for ep, etp, *rest in product(eps, etps, micro_batches, zeros[: None if dp * cp > 1 else 1]):
-                    if dp * cp * tp % (ep * etp) == 0:
-                        yield dp, tp, cp, ep, etp, *rest
-
-    def _divisible(self) -> tuple[int, int, int]:
-        """What tp, ep and etp must divide."""
-        blocks = self.model.distinct_blocks
-        heads = gcd(*(count for block in blocks for own in block.attention for count in (own.heads, own.kv_heads)))
-        layers = [block for module in self.model.modules for block in set(module.layers)]
-        cut = [weight for block in layers for weight in block.weights if weight.split is not None]
-        dense, routed = (
-            [weight.inputs if weight.split else weight.outputs for weight in cut if bool(weight.experts) == kind]
-            for kind in (0, 1)
-        )
-        return gcd(heads, *dense) or 1, gcd(*(block.routing[0] for block in blocks)) or 1, gcd(*routed) or 1
-
-    def _with_recomputation(self, pipeline: Pipeline, runs: Columns) -> Columns:
-        """Each candidate with none, selective, full, and the fewest recomputed layers that would make it fit."""
-        if "recompute" in self.fixed or "recompute" not in self.kinds:
-            return runs
-        count, ones = len(runs.dp), np.ones_like(runs.dp)
-        needed = [
-            pipeline.costs(replace(runs, recompute_layers=layers * ones), self.hardware, self.constants).needed_bytes
-            for layers in (1, ALL_LAYERS)
-        ]
-        layers = np.max([np.sum(partition, axis=0) for partition in pipeline.partitions], axis=0)
-        saved = np.maximum(1, needed[0] - needed[1]) / np.maximum(1, layers - 1)
-        fewest = 1 + np.ceil(np.maximum(0, needed[0] - self.hardware.capacity_bytes) / saved).max(1, keepdims=True)
-        fewest = np.minimum(np.ceil(fewest / pipeline.chunks) * pipeline.chunks, ALL_LAYERS)
-        return replace(
-            runs.take(np.tile(np.arange(count), 4)),
-            is_selective=np.vstack([0 * ones, ones, 0 * ones, 0 * ones]),
-            recompute_layers=np.vstack([0 * ones, 0 * ones, ALL_LAYERS * ones, fewest]),
-        )
-
-    def why_none_is_legal(self) -> str:
-        held = "".join(
-            f", {key} is fixed at {value}" for key, value in self.fixed.items() if key in (*_SEARCHED, "pp", "vpp")
-        )
-        return (
-            f"no layout is legal: dp x tp x pp x cp must make {self.devices} devices, where dp divides the "
-            f"global batch {self.base.global_batch}, tp divides {self._divisible()[0]} (the heads and widths), "
-            f"pp is at most {len(self.model.main.layers)} (the layers), 2 x cp divides {self.base.seq_len}, "
-            f"ep divides the experts, and with vpp, pp divides the number of micro-batches{held}"
-        )
+def _check_request(kinds: Collection[str], devices: int) -> None:
+    unknown_kinds = set(kinds) - set(KINDS)
+    if unknown_kinds:
+        raise InvalidValueError(f"{min(unknown_kinds)!r} is no kind of parallelism; the kinds are: {', '.join(KINDS)}")
+    if not 1 <= devices <= MAX_DEVICES:
+        raise InvalidValueError(f"expected 1 to {MAX_DEVICES} devices, found {devices}")
 
 
-def _run_at(run: Run, runs: Columns, row: int) -> Run:
-    sizes = {name: int(getattr(runs, name)[row, 0]) for name in _SEARCHED}
-    layers = int(runs.recompute_layers[row].max())
-    if isinstance(run.recompute_layers, tuple):
-        return with_fields(run, **sizes)
-    recompute = "full" if layers else "selective" if runs.is_selective[row, 0] else "none"
-    return with_fields(run, **sizes, recompute=recompute, recompute_layers=layers if 0 < layers < ALL_LAYERS else None)
-
-
-def _why_none_fits(closest: Estimate) -> str:
-    run, stage = closest.run, max(closest.stages, key=lambda stage: stage.peak_bytes)
-    part = max(stage.memory, key=stage.memory.__getitem__)
-    remedy = "shorter sequences" if part in ("activations", "logits") else "a smaller model"
-    return (
-        f"no plan fits: the smallest (dp {run.dp}, tp {run.tp}, pp {run.pp}, cp {run.cp}, ZeRO {run.zero}, recompute "
-        f"{run.recompute}) needs {closest.needed_bytes / 2**30:.1f} GiB of memory on a device that has "
-        f"{closest.hardware.memory_gib:g}, with {stage.memory[part] / 2**30:.1f} GiB of {part}. "
-        f"Use more devices, or {remedy}"
+def _with_each_recomputation(runs: Columns, pipeline: Pipeline, hardware: Hardware, constants: Constants) -> Columns:
+    """Returns each run four times: with no, selective, full, and just enough recomputation."""
+    zeros = np.zeros_like(runs.dp)
+    ones = np.ones_like(runs.dp)
+    just_enough = _fewest_recomputed_layers(runs, pipeline, hardware, constants)
+    return replace(
+        runs.take(np.tile(np.arange(runs.run_count), 4)),
+        is_selective=np.vstack([zeros, ones, zeros, zeros]),
+        recompute_layers=np.vstack([zeros, zeros, ALL_LAYERS * ones, just_enough]),
     )
 
 
-def _divisors(number: int) -> list[int]:
-    small = [size for size in range(1, isqrt(number) + 1) if number % size == 0]
-    return sorted({*small, *(number // size for size in small)})
+def _fewest_recomputed_layers(runs: Columns, pipeline: Pipeline, hardware: Hardware, constants: Constants) -> Column:
+    """Returns how many layers of each stage must be recomputed for each run to fit, which is at least one."""
+
+    def needed_bytes(recomputed_layers: int) -> Any:
+        recomputing = replace(runs, recompute_layers=np.full_like(runs.dp, recomputed_layers))
+        return pipeline.costs(recomputing, hardware, constants).needed_bytes
+
+    # Each further layer saves about as much as the last, so two points give the whole line.
+    bytes_with_one = needed_bytes(1)
+    bytes_with_all = needed_bytes(ALL_LAYERS)
+    layers_by_stage = np.max([stage_sizes(partition) for partition in pipeline.partitions], axis=0)
+    saved_per_layer = np.maximum(1, bytes_with_one - bytes_with_all) / np.maximum(1, layers_by_stage - 1)
+
+    excess_bytes = np.maximum(0, bytes_with_one - hardware.capacity_bytes)
+    further_layers = np.ceil(excess_bytes / saved_per_layer).max(axis=1, keepdims=True)
+
+    # Frameworks recompute the same number of layers in each virtual chunk.
+    layers_per_chunk = np.ceil((1 + further_layers) / pipeline.chunk_count)
+    return np.minimum(layers_per_chunk * pipeline.chunk_count, ALL_LAYERS)
+
+
+class _Scored(NamedTuple):
+    """A run and its seconds or bytes. A lower score is better."""
+
+    score: float
+    run: Run
+
+
+class _Ranking:
+    """Keeps the few candidates of each pipeline that could be among the best of all."""
+
+    def __init__(self, capacity_bytes: int, top: int) -> None:
+        self.evaluated = 0
+        self.fitting = 0
+        self._capacity_bytes = capacity_bytes
+        self._top = top
+        self._fastest: list[_Scored] = []
+        self._smallest: list[_Scored] = []
+
+    def add(self, shared: Run, runs: Columns, costs: Costs) -> None:
+        """Takes in the candidates of one pipeline."""
+        needed_bytes = costs.needed_bytes.max(axis=1)
+        seconds = costs.step_seconds
+        fitting_rows = np.flatnonzero(needed_bytes <= self._capacity_bytes)
+        self.evaluated += runs.run_count
+        self.fitting += len(fitting_rows)
+
+        smallest_row = int(needed_bytes.argmin())
+        self._smallest.append(_Scored(needed_bytes[smallest_row], _run_in_row(shared, runs, smallest_row)))
+
+        # Rows are sorted by time, and equal times by memory. Then the first of each set of parallel sizes is its best.
+        sorted_rows = fitting_rows[np.lexsort((needed_bytes[fitting_rows], seconds[fitting_rows]))]
+        parallel_sizes = np.hstack([runs.tp, runs.cp, runs.ep])[sorted_rows]
+        _, first_positions = np.unique(parallel_sizes, axis=0, return_index=True)
+        for row in sorted_rows[np.sort(first_positions)[: self._top]]:
+            self._fastest.append(_Scored(seconds[row], _run_in_row(shared, runs, row)))
+
+    def fastest(self) -> list[Run]:
+        """Returns the fastest run that fits for each set of parallel sizes, fastest first."""
+        best_by_sizes: dict[tuple[int, ...], Run] = {}
+        for _, run in sorted(self._fastest, key=lambda scored: scored.score):
+            best_by_sizes.setdefault((run.tp, run.cp, run.ep, run.pp), run)
+        return list(best_by_sizes.values())[: self._top]
+
+    def smallest(self) -> Run:
+        """Returns the run that needs the least memory, whether or not it fits."""
+        return min(self._smallest, key=lambda scored: scored.score).run
+
+
+def _run_in_row(shared: Run, runs: Columns, row: int) -> Run:
+    """Turns one row of the columns back into a run."""
+    searched = {name: int(getattr(runs, name)[row, 0]) for name in SEARCHED_FIELDS}
+    run = msgspec.structs.replace(shared, **searched)
+    is_fixed_by_stage = isinstance(shared.recompute_layers, tuple)
+    if is_fixed_by_stage:
+        return run
+
+    recomputed_layers = int(runs.recompute_layers[row].max())
+    if recomputed_layers == 0:
+        recompute = "selective" if runs.is_selective[row, 0] else "none"
+        return msgspec.structs.replace(run, recompute=recompute, recompute_layers=None)
+    if recomputed_layers >= ALL_LAYERS:
+        return msgspec.structs.replace(run, recompute="full", recompute_layers=None)
+    return msgspec.structs.replace(run, recompute="full", recompute_layers=recomputed_layers)
+
+
+def _why_none_fits(smallest: Estimate) -> str:
+    run = smallest.run
+    memory = max(smallest.stages, key=lambda stage: stage.peak_bytes).memory
+    largest_part = max(memory, key=lambda part: memory[part])
+    remedy = "shorter sequences" if largest_part in ("activations", "logits") else "a smaller model"
+    return (
+        f"no plan fits: the smallest (dp {run.dp}, tp {run.tp}, pp {run.pp}, cp {run.cp}, ZeRO {run.zero}, recompute "
+        f"{run.recompute}) needs {smallest.needed_bytes / GIB:.1f} GiB of memory on a device that has "
+        f"{smallest.hardware.memory_gib:g}, with {memory[largest_part] / GIB:.1f} GiB of {largest_part}. "
+        f"Use more devices, or {remedy}"
+    )

@@ -12,15 +12,17 @@ from typing import Any
 import msgspec
 
 from hyperpar.errors import HyperparError, InvalidValueError
+from hyperpar.planner.catalog import Catalog
 from hyperpar.planner.cost.columns import Columns
-from hyperpar.planner.cost.stages import Pipeline
-from hyperpar.planner.hardware import Catalog, Hardware
+from hyperpar.planner.cost.pipeline import Pipeline
+from hyperpar.planner.hardware import Hardware
 from hyperpar.planner.model import Model
 from hyperpar.planner.parsers import megatron, read_config
 from hyperpar.planner.parsers.documents import Section
 from hyperpar.planner.parsers.shell import flags_of
 from hyperpar.planner.partition import partitions_of
-from hyperpar.planner.run import Run, complete_run
+from hyperpar.planner.run import Run
+from hyperpar.planner.settings import complete_run
 from hyperpar.planner.transformer import Experts, Latent, Layer, language_model
 from hyperpar.text_files import read_text
 

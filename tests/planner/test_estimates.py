@@ -11,6 +11,7 @@ import pytest
 import hyperpar as hp
 from hyperpar import planner
 from hyperpar.planner import Catalog, Run
+from hyperpar.planner.settings import complete_run
 
 BASE = Run(seq_len=4096, global_batch=64, dp=4, tp=2)
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
@@ -92,7 +93,7 @@ def test_plans_fit_are_ranked_and_survive_as_flags(llama, write, devices, overri
         assert plan.fits
         assert np.prod(list(plan.run.group_config().mesh_axes().values())) == plan.run.devices == devices
         config = planner.read_config(write(sizes + shlex.join(planner.launch_flags(plan)), "flags"))
-        run, _ = planner.run.complete_run(config.model, {**config.settings, "devices": devices})
+        run, _ = complete_run(config.model, {**config.settings, "devices": devices})
         assert planner.estimate(config.model, run, "H100").peak_bytes == plan.peak_bytes
 
 

@@ -8,7 +8,7 @@ import pytest
 import hyperpar as hp
 from hyperpar import planner
 from hyperpar.planner.partition import offsets, partitions_of
-from hyperpar.planner.run import complete_run
+from hyperpar.planner.settings import complete_run
 
 LLAMA_PARAMETERS = 8_030_261_248
 SCRIPT = """#!/bin/bash

@@ -1,0 +1,176 @@
+"""Looks up hardware, runtimes and fitted constants, in the files under `data/` and in a user's own."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from hyperpar.errors import InvalidValueError
+from hyperpar.planner.hardware import Constants, Hardware
+from hyperpar.text_files import parse_toml, read_text
+
+ENVIRONMENT_VARIABLE = "HYPERPAR_HARDWARE"
+
+_Struct = TypeVar("_Struct")
+_Fields = dict[str, Any]
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    """The tables of one TOML file: `[hardware.NAME]`, `[runtime.NAME]` and `[fitted.RUNTIME.HARDWARE]`."""
+
+    hardware: dict[str, _Fields] = {}
+    runtime: dict[str, _Fields] = {}
+    fitted: dict[str, dict[str, _Fields]] = {}
+
+
+class Catalog:
+    """The known hardware, runtimes and fitted constants.
+
+    It reads the built-in data, then the files that `HYPERPAR_HARDWARE` lists, and then `paths`. Later values win.
+
+    Args:
+        *paths: TOML files with more hardware or constants, such as `hyperpar calibrate` writes.
+
+    Raises:
+        NotFoundError: If a file does not exist.
+        InvalidValueError: If a file is not valid TOML, has an unknown table, or is `like` unknown hardware.
+
+    Example:
+        >>> from hyperpar import planner
+        >>> planner.Catalog().hardware("h100").name
+        'H100-80GB'
+    """
+
+    def __init__(self, *paths: str | os.PathLike[str]) -> None:
+        self._hardware: dict[str, _Fields] = {}
+        self._runtimes: dict[str, _Fields] = {}
+        self._fitted: dict[tuple[str, str], _Fields] = {}
+
+        listed_paths = [path for path in os.environ.get(ENVIRONMENT_VARIABLE, "").split(os.pathsep) if path]
+        user_files = [_read_file(path) for path in (*listed_paths, *paths)]
+        for file in (*_built_in_files(), *user_files):
+            self._add_file(file)
+
+    def hardware(self, name: str) -> Hardware:
+        """Finds a kind of device.
+
+        Args:
+            name: Its name or one of its aliases. Case, spaces, hyphens and underscores do not matter.
+
+        Returns:
+            Its figures.
+
+        Raises:
+            InvalidValueError: If there is no such hardware, or one of its figures is missing or invalid.
+        """
+        return _convert(self._hardware_fields(name), Hardware, f"the hardware {name}")
+
+    def runtime_name(self, name: str) -> str:
+        """Finds a runtime.
+
+        Args:
+            name: Its name or one of its aliases, in any case.
+
+        Returns:
+            Its own name.
+
+        Raises:
+            InvalidValueError: If there is no such runtime.
+        """
+        for own_name, fields in self._runtimes.items():
+            if name.lower() in (own_name, *fields.get("aliases", ())):
+                return own_name
+        raise InvalidValueError(f"there is no runtime {name!r}; the runtimes are: {', '.join(self._runtimes)}")
+
+    def is_fitted(self, hardware: Hardware, runtime: str) -> bool:
+        """Tells whether estimates rest on measured runs.
+
+        Args:
+            hardware: The kind of device.
+            runtime: The runtime's name or alias.
+
+        Returns:
+            Whether any constants were fitted for the runtime, on this hardware or on its family.
+
+        Raises:
+            InvalidValueError: If there is no such runtime.
+        """
+        runtime = self.runtime_name(runtime)
+        return (runtime, hardware.family) in self._fitted or (runtime, hardware.name) in self._fitted
+
+    def constants(self, hardware: Hardware, runtime: str) -> Constants:
+        """Gathers the constants that the cost formulas use.
+
+        Args:
+            hardware: The kind of device.
+            runtime: The runtime's name or alias.
+
+        Returns:
+            The runtime's own constants, overridden by those fitted for the hardware's family, and then by those fitted
+            for the hardware itself.
+
+        Raises:
+            InvalidValueError: If there is no such runtime, or a constant is unknown or out of range.
+        """
+        runtime = self.runtime_name(runtime)
+        fields = dict(self._runtimes[runtime])
+        fields |= self._fitted.get((runtime, hardware.family), {})
+        fields |= self._fitted.get((runtime, hardware.name), {})
+        fields.pop("aliases", None)
+        return _convert(fields, Constants, f"the constants of {runtime} on {hardware.name}")
+
+    def _add_file(self, file: _File) -> None:
+        for name, fields in file.hardware.items():
+            self._add_hardware(name, fields)
+        for name, fields in file.runtime.items():
+            self._runtimes.setdefault(name, {}).update(fields)
+        for runtime, fields_by_hardware in file.fitted.items():
+            for name, fields in fields_by_hardware.items():
+                self._fitted.setdefault((runtime, name), {}).update(fields)
+
+    def _add_hardware(self, name: str, stated: _Fields) -> None:
+        """An entry starts from the hardware that it is `like`, or else from an earlier entry of its name."""
+        own_fields = dict(stated)
+        if "like" in own_fields:
+            original = self._hardware_fields(own_fields.pop("like"))
+            inherited = original | {"aliases": ()}
+        else:
+            inherited = self._hardware.get(name, {})
+        self._hardware[name] = {"family": name, **inherited, **own_fields, "name": name}
+
+    def _hardware_fields(self, name: str) -> _Fields:
+        wanted = _plain_spelling(name)
+        # The latest entry comes first, so that a user's alias wins over a built-in one.
+        for own_name, fields in reversed(self._hardware.items()):
+            known_names = (own_name, *fields.get("aliases", ()))
+            if any(_plain_spelling(known) == wanted for known in known_names):
+                return fields
+        raise InvalidValueError(
+            f"there is no hardware {name!r}; use one of {', '.join(self._hardware)}, or add it with --hardware-file"
+        )
+
+
+@cache
+def _built_in_files() -> list[_File]:
+    folder = Path(__file__).with_name("data")
+    return [_read_file(folder / name) for name in ("hardware.toml", "runtimes.toml", "fitted.toml")]
+
+
+def _read_file(path: str | os.PathLike[str]) -> _File:
+    tables = parse_toml(read_text(path), str(path))
+    return _convert(tables, _File, str(path))
+
+
+def _convert(fields: Mapping[str, Any], struct_type: type[_Struct], subject: str) -> _Struct:
+    try:
+        return msgspec.convert(fields, struct_type, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidValueError(f"{subject}: {error}") from None
+
+
+def _plain_spelling(name: object) -> str:
+    return re.sub(r"[\s_-]", "", str(name).lower())

@@ -1,0 +1,99 @@
+"""The part of a block's weights that one device holds, and the work of multiplying by it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hyperpar.planner.cost.columns import Column, Columns
+from hyperpar.planner.hardware import Constants
+from hyperpar.planner.model import SPLIT_INPUTS, SPLIT_OUTPUTS, Block
+
+ByWeight = Any
+"""An array of shape (runs, weights), or of shape (weights,) where all runs agree."""
+
+_FEWEST_ROWS = 1e-9
+"""A weight that no token uses is given this many rows, so that nothing divides by zero."""
+
+
+class ParameterCounts(NamedTuple):
+    """The parameters on one device. Experts' are counted apart, since other groups of ranks shard them."""
+
+    dense: Column
+    """Before any sharding over data-parallel ranks."""
+    expert: Column
+    dense_shard: Column
+    """After that sharding, on the rank that has the most."""
+    expert_shard: Column
+
+
+class LocalWeights(NamedTuple):
+    """A block's weights after tensor and expert parallelism have split them. See `Weight` for the fields' meanings."""
+
+    outputs: ByWeight
+    inputs: ByWeight
+    copies: ByWeight
+    """The number of experts on the device, or 1 for a dense weight."""
+    uses: ByWeight
+    is_expert: ByWeight
+    is_split: ByWeight
+    is_stored: ByWeight
+    """Whether it has parameters of its own, which a tied weight does not."""
+
+
+def local_weights(block: Block, runs: Columns) -> LocalWeights:
+    """Returns the sizes of the block's weights on one device."""
+    weights = block.weights
+    outputs = np.array([weight.outputs for weight in weights], float)
+    inputs = np.array([weight.inputs for weight in weights], float)
+    experts = np.array([weight.experts for weight in weights], float)
+    splits_outputs = np.array([weight.split == SPLIT_OUTPUTS for weight in weights], bool)
+    splits_inputs = np.array([weight.split == SPLIT_INPUTS for weight in weights], bool)
+
+    is_expert = experts > 0
+    tensor_parallel_size = np.where(is_expert, runs.etp, runs.tp)
+    return LocalWeights(
+        outputs=np.ceil(outputs / np.where(splits_outputs, tensor_parallel_size, 1)),
+        inputs=np.ceil(inputs / np.where(splits_inputs, tensor_parallel_size, 1)),
+        copies=np.where(is_expert, np.ceil(experts / runs.ep), 1),
+        uses=np.array([weight.uses for weight in weights], float),
+        is_expert=is_expert,
+        is_split=splits_outputs | splits_inputs,
+        is_stored=np.array([not weight.is_tied for weight in weights], bool),
+    )
+
+
+def count_parameters(weights: LocalWeights, runs: Columns) -> ParameterCounts:
+    """Counts the parameters on one device, both whole and sharded over the data-parallel ranks."""
+    whole = weights.is_stored * weights.copies * weights.outputs * weights.inputs
+
+    # A weight is sharded by rows, so the fullest rank's share is rounded up to whole rows.
+    sharing_ranks = np.where(weights.is_expert, runs.expert_shard, runs.dp_shard)
+    shard_rows = np.ceil(weights.copies * weights.outputs / sharing_ranks)
+    shard = weights.is_stored * shard_rows * weights.inputs
+
+    is_dense = ~weights.is_expert
+    return ParameterCounts(
+        dense=_sum_where(is_dense, whole),
+        expert=_sum_where(weights.is_expert, whole),
+        dense_shard=_sum_where(is_dense, shard),
+        expert_shard=_sum_where(weights.is_expert, shard),
+    )
+
+
+def effective_matmul_flops(weights: LocalWeights, tokens: Column, runs: Columns, constants: Constants) -> Column:
+    """Returns the operations of the forward matmuls on one device, inflated for those too small to fill it."""
+    # A split weight sees all of the device's tokens. A whole one sees only those that sequence parallelism leaves to
+    # the device. Experts see each rank's own tokens, gathered over their tensor-parallel ranks.
+    dense_token_share = np.where(weights.is_split, 1, 1 / runs.residual_split)
+    token_share = np.where(weights.is_expert, runs.etp / runs.tp, dense_token_share)
+    rows = np.maximum(tokens * token_share * weights.uses / weights.copies, _FEWEST_ROWS)
+
+    # Each parameter takes one multiplication and one addition for each row. Any short dim slows a matmul down.
+    flops = 2 * weights.copies * rows * weights.outputs * weights.inputs
+    slowdown = 1 + constants.matmul_half_size * (1 / rows + 1 / weights.outputs + 1 / weights.inputs)
+    efficiency = np.where(weights.is_expert, constants.expert_efficiency, 1)
+    return _sum_where(weights.uses > 0, flops * slowdown / efficiency)
+
+
+def _sum_where(is_counted: ByWeight, values: ByWeight) -> Column:
+    return (values * is_counted).sum(axis=1, keepdims=True)
