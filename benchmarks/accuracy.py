@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from hyperpar import HyperparError, planner
 from hyperpar.planner import calibration
 from hyperpar.planner.hardware import Constants
-from hyperpar.planner.tables import Row, grouped, read_table
+from hyperpar.planner.prediction import grouped, predict
+from hyperpar.planner.tables import Row, read_table
 
 CATALOG = planner.Catalog()
 FITTED = Path(planner.__file__).with_name("data") / "fitted.toml"
@@ -95,7 +96,7 @@ def predictions(samples: list[Sample], held_out: bool) -> Any:
                 rest = [samples[at] for at in own if at not in set(tested)]
                 constants = calibration.with_values(unfitted(key[0]), fit(rest) if rest else {})
             groups = grouped([samples[at].row for at in tested], CATALOG)
-            found = calibration.predict(groups, lambda group, constants=constants: constants)
+            found = predict(groups, lambda group, constants=constants: constants)
             result[:, tested] = found.step_seconds, found.peak_bytes, found.needed_bytes
     return result
 

@@ -28,9 +28,9 @@ def hyperpar_parsers() -> list[Any]:
     Returns:
         The parsers, in the order in which to try them.
     """
-    from hyperpar.planner.parsers import BUILT_IN
+    from hyperpar.planner.parsers.builtin import PARSERS
 
-    return BUILT_IN
+    return PARSERS
 
 
 @hookimpl(trylast=True)

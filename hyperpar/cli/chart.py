@@ -1,31 +1,45 @@
-"""Draws an estimate."""
+"""Draws an estimate, for `--chart`."""
+
+from typing import Any
 
 import numpy as np
 
 from hyperpar.errors import InvalidValueError, StorageError
 from hyperpar.planner import Estimate
+from hyperpar.planner.arithmetic import GIB
+
+_MAX_STAGE_LABELS = 16
 
 
-def draw(result: Estimate, path: str) -> None:
+def draw_chart(estimate: Estimate, path: str) -> None:
+    """Writes a picture of each stage's memory, beside the parts of a step's time."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise InvalidValueError("--chart needs matplotlib; install hyperpar[plots]") from None
 
-    figure = Figure((10, 4), layout="constrained")
-    memory, time = figure.subplots(1, 2, width_ratios=(2, 1))
-    parts = [stage.memory | {"overhead": stage.overhead_bytes} for stage in result.stages]
-    below = np.zeros(len(parts))
-    for name in parts[0]:
-        sizes = np.array([part[name] for part in parts]) / 2**30
-        memory.bar(range(len(parts)), sizes, bottom=below, label=name)
-        below += sizes
-    memory.axhline(result.hardware.memory_gib, color="black", linestyle="--", label="capacity")
-    memory.set(xlabel="stage", ylabel="GiB", xticks=range(0, len(parts), len(parts) // 16 + 1))
-    memory.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    time.barh(list(result.time), list(result.time.values()))
-    time.set(xlabel="seconds of a step")
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    memory_axes, time_axes = figure.subplots(1, 2, width_ratios=(2, 1))
+    _draw_memory(estimate, memory_axes)
+    time_axes.barh(list(estimate.time), list(estimate.time.values()))
+    time_axes.set(xlabel="seconds of a step")
     try:
         figure.savefig(path)
     except (OSError, ValueError) as error:
         raise StorageError(f"cannot write {path}: {error}") from None
+
+
+def _draw_memory(estimate: Estimate, axes: Any) -> None:
+    """Draws a stacked bar for each stage, and a line at the device's capacity."""
+    stage_count = len(estimate.stages)
+    memory_by_stage = [stage.memory | {"overhead": stage.overhead_bytes} for stage in estimate.stages]
+    bottoms = np.zeros(stage_count)
+    for part in memory_by_stage[0]:
+        heights = np.array([memory[part] for memory in memory_by_stage]) / GIB
+        axes.bar(range(stage_count), heights, bottom=bottoms, label=part)
+        bottoms += heights
+
+    axes.axhline(estimate.hardware.memory_gib, color="black", linestyle="--", label="capacity")
+    label_step = stage_count // _MAX_STAGE_LABELS + 1
+    axes.set(xlabel="stage", ylabel="GiB", xticks=range(0, stage_count, label_step))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

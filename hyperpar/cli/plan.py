@@ -2,100 +2,155 @@
 
 import shlex
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import click
 
 from hyperpar import planner
-from hyperpar.cli import chart, planning
+from hyperpar.cli.chart import draw_chart
 from hyperpar.cli.output import ANSWER_IS_NO, json_option, print_json, print_line, print_table
+from hyperpar.cli.planner_options import COUNT, config_options, read_with_options, run_options, stated_settings
+from hyperpar.cli.planner_output import estimate_json, print_caveats, print_estimate
 from hyperpar.errors import InvalidValueError
+from hyperpar.planner.arithmetic import GIB
 from hyperpar.planner.candidates import KINDS
 
-_FROM_FILE = ("dtype", "flash_attention", "runtime", "tp_overlap")
-_COLUMNS = ("dp", "tp", "pp", "vpp", "cp", "ep", "zero", "micro_batch")
+# A search cannot start without these. An option or the file must give each of them.
+_JOB_SETTINGS = ("hardware", "devices", "global_batch", "seq_len")
+# The search keeps what the file says of these. It ignores the file's parallel sizes, since it is there to find better.
+_KEPT_FILE_SETTINGS = ("dtype", "flash_attention", "runtime", "tp_overlap")
+_LISTED_FIELDS = ("dp", "tp", "pp", "vpp", "cp", "ep", "zero", "micro_batch")
+
+_Emitted = Literal["megatron", "mindspeed", "groups"]
 
 
 @click.command()
 @click.argument("path", metavar="CONFIG")
-@planning.config_options
-@planning.run_options
+@config_options
+@run_options
 @click.option("--kinds", default=",".join(KINDS), show_default=True, help="What may be used.")
-@click.option("--top", type=planning.COUNT, default=10, show_default=True, help="How many plans to list.")
+@click.option("--top", type=COUNT, default=10, show_default=True, help="How many plans to list.")
 @click.option("--emit", type=click.Choice(["megatron", "mindspeed", "groups"]), help="Print only the best plan, so.")
 @json_option
-def plan(path: str, hardware_files: list[str], kinds: str, top: int, emit: Any, as_json: bool, **options: Any) -> None:
+def plan(
+    path: str,
+    launch: str | None,
+    overrides: dict[str, Any],
+    module_seq_len: dict[str, Any],
+    hardware_files: list[str],
+    chart: str | None,
+    kinds: str,
+    top: int,
+    emit: _Emitted | None,
+    as_json: bool,
+    **setting_options: Any,
+) -> None:
     """Rank the ways to train a model on some devices. An option such as --tp holds that size fixed."""
-    config, catalog, chart_path = (
-        planning.configured(path, options),
-        planner.Catalog(*hardware_files),
-        options.pop("chart"),
-    )
-    given, known = planning.stated(options), {"seq_len": config.model.main.seq_len, **config.settings}
-    job: dict[str, Any] = {
-        key: given.pop(key, None) or known.get(key) for key in ("hardware", "devices", "global_batch", "seq_len")
-    }
-    if missing := [f"--{key.replace('_', '-')}" for key, value in job.items() if value is None]:
-        raise click.UsageError(f"{path} does not say; pass {', '.join(missing)}")
-    fixed = {key: config.settings[key] for key in _FROM_FILE if key in config.settings} | given
-    found = planner.plan(config.model, **job, kinds=kinds.split(","), fixed=fixed, top=top, catalog=catalog)
+    stated = stated_settings(setting_options)
+    config = read_with_options(path, launch, overrides, module_seq_len, stated)
+    catalog = planner.Catalog(*hardware_files)
+    job = _job(config, stated, path)
+    fixed = _fixed_fields(config, stated)
+    plans = planner.plan(config.model, **job, kinds=kinds.split(","), fixed=fixed, top=top, catalog=catalog)
+
     defaulted = dict(config.defaulted)
-    if found.best:
-        best = found.best[0]
-        defaulted |= {key: getattr(best.run, key) for key in _FROM_FILE if key not in fixed}
-        if chart_path:
-            chart.draw(best, chart_path)
-    if as_json:
-        plans = [planning.estimate_json(result) | {"flags": _flags(result)} for result in found.best]
-        summary = {"evaluated": found.evaluated, "fitting": found.fitting, "plans": plans}
-        print_json(summary | {"why_none": found.why_none, "defaulted": defaulted, "notes": config.notes})
-    elif found.why_none:
-        print_line(found.why_none)
-    elif emit:
-        click.echo(_groups(best) if emit == "groups" else shlex.join(planner.launch_flags(best, emit)))
-        _print_partitions(best, err=True)
-        planning.print_caveats(best.uncosted, defaulted, config.notes, err=True)
-    else:
-        _print_plans(found)
-        planning.print_caveats(best.uncosted, defaulted, config.notes)
-    if not found.best:
+    if not plans.best:
+        if as_json:
+            print_json(_plans_json(plans, defaulted, config))
+        else:
+            print_line(plans.why_none or "")
         raise SystemExit(ANSWER_IS_NO)
 
+    best = plans.best[0]
+    for name in _KEPT_FILE_SETTINGS:
+        if name not in fixed:
+            defaulted[name] = getattr(best.run, name)
+    if chart:
+        draw_chart(best, chart)
 
-def _flags(result: planner.Estimate) -> list[str]:
-    return planner.launch_flags(result, "mindspeed" if result.run.runtime == "mindspeed" else "megatron")
+    if as_json:
+        print_json(_plans_json(plans, defaulted, config))
+    elif emit:
+        # Only the plan goes to standard output, so that a script can use it as it is.
+        click.echo(_groups_code(best) if emit == "groups" else shlex.join(planner.launch_flags(best, emit)))
+        _print_partitions(best, err=True)
+        print_caveats(best.uncosted, defaulted, config.notes, err=True)
+    else:
+        _print_ranking(plans)
+        print_line()
+        _print_best(best)
+        print_caveats(best.uncosted, defaulted, config.notes)
 
 
-def _groups(result: planner.Estimate) -> str:
-    config = result.run.group_config()
-    return f"hp.ProcessGroupConfig.flat({', '.join(f'{name}={size}' for name, size in config.mesh_axes().items())})"
+def _job(config: planner.Config, stated: dict[str, Any], path: str) -> dict[str, Any]:
+    """Returns the hardware, the devices, the global batch and the sequence length."""
+    from_file = {"seq_len": config.model.main.seq_len, **config.settings}
+    job = {name: stated.get(name) or from_file.get(name) for name in _JOB_SETTINGS}
+    missing_options = ["--" + name.replace("_", "-") for name, value in job.items() if value is None]
+    if missing_options:
+        raise click.UsageError(f"{path} does not say; pass {', '.join(missing_options)}")
+    return job
 
 
-def _print_plans(found: planner.Plans) -> None:
-    rows = (
-        [
-            *(getattr(result.run, name) for name in _COLUMNS),
-            f"{result.run.recompute_layers} layers" if result.run.recompute_layers else result.run.recompute,
-            f"{result.step_seconds:.3g}",
-            f"{result.mfu:.1%}",
-            f"{result.peak_bytes / 2**30:.1f}",
-        ]
-        for result in found.best
-    )
-    headers = [*_COLUMNS, "recompute", "seconds", "MFU", "peak GiB"]
-    print_line(f"{found.fitting:,} of {found.evaluated:,} plans fit; the best of each set of sizes:")
+def _fixed_fields(config: planner.Config, stated: dict[str, Any]) -> dict[str, Any]:
+    from_file = {name: config.settings[name] for name in _KEPT_FILE_SETTINGS if name in config.settings}
+    from_options = {name: value for name, value in stated.items() if name not in _JOB_SETTINGS}
+    return from_file | from_options
+
+
+def _plans_json(plans: planner.Plans, defaulted: dict[str, Any], config: planner.Config) -> dict[str, Any]:
+    return {
+        "evaluated": plans.evaluated,
+        "fitting": plans.fitting,
+        "plans": [estimate_json(estimate) | {"flags": _runtime_flags(estimate)} for estimate in plans.best],
+        "why_none": plans.why_none,
+        "defaulted": defaulted,
+        "notes": config.notes,
+    }
+
+
+def _runtime_flags(estimate: planner.Estimate) -> list[str]:
+    """Returns the launch flags, in the dialect of the run's runtime."""
+    return planner.launch_flags(estimate, "mindspeed" if estimate.run.runtime == "mindspeed" else "megatron")
+
+
+def _groups_code(estimate: planner.Estimate) -> str:
+    """Returns the Python expression that makes the run's process groups."""
+    axes = estimate.run.group_config().mesh_axes()
+    arguments = ", ".join(f"{name}={size}" for name, size in axes.items())
+    return f"hp.ProcessGroupConfig.flat({arguments})"
+
+
+def _print_ranking(plans: planner.Plans) -> None:
+    rows = []
+    for estimate in plans.best:
+        run = estimate.run
+        sizes = [getattr(run, name) for name in _LISTED_FIELDS]
+        recompute = f"{run.recompute_layers} layers" if run.recompute_layers else run.recompute
+        figures = [f"{estimate.step_seconds:.3g}", f"{estimate.mfu:.1%}", f"{estimate.peak_bytes / GIB:.1f}"]
+        rows.append([*sizes, recompute, *figures])
+
+    headers = [*_LISTED_FIELDS, "recompute", "seconds", "MFU", "peak GiB"]
+    print_line(f"{plans.fitting:,} of {plans.evaluated:,} plans fit; the best of each set of sizes:")
     print_table(headers, rows, right=headers)
+
+
+def _print_best(best: planner.Estimate) -> None:
+    print_estimate(best)
     print_line()
-    best = found.best[0]
-    planning.print_estimate(best)
-    print_line()
-    print_line(f"flags: {shlex.join(_flags(best))}")
-    with suppress(InvalidValueError):  # experts that spread over tp or cp make no tree
-        print_line(f"groups: {_groups(best)}")
+    print_line(f"flags: {shlex.join(_runtime_flags(best))}")
+    # Experts that spread over tp or cp make no tree of groups, and then the line is left out.
+    with suppress(InvalidValueError):
+        print_line(f"groups: {_groups_code(best)}")
     _print_partitions(best)
 
 
 def _print_partitions(best: planner.Estimate, *, err: bool = False) -> None:
-    for name, partition in best.partitions.items() if len(best.partitions) > 1 and best.run.pp > 1 else ():
-        layers = list(partition[0]) if len(partition) == 1 else list(map(list, partition))
+    """Prints a multimodal pipeline's partitions as MindSpeed-MM's JSON has them, since no flag can state them."""
+    is_multimodal = len(best.partitions) > 1
+    if not is_multimodal or best.run.pp == 1:
+        return
+    for name, partition in best.partitions.items():
+        chunks = [list(chunk) for chunk in partition]
+        layers = chunks[0] if len(chunks) == 1 else chunks
         print_line(f"{name}.pipeline_num_layers: {layers}", err=err)

@@ -1,4 +1,8 @@
-"""Whether a training run fits, how fast it goes, and which layout is best. Needs no framework."""
+"""Whether a training run fits, how fast it goes, and which layout is best. It needs no framework.
+
+`read_config` or `describe_model` gives a `Model`. `estimate` costs one `Run` of it, and `plan` finds the best runs.
+`Parser`, `Section`, `Layer`, `Experts`, `Latent` and `language_model` are for plugins that read more kinds of config.
+"""
 
 from hyperpar.planner.catalog import Catalog
 from hyperpar.planner.cost.blocks import BlockCost
@@ -7,24 +11,31 @@ from hyperpar.planner.flags import launch_flags
 from hyperpar.planner.hardware import Hardware
 from hyperpar.planner.live import describe_model
 from hyperpar.planner.model import Model, Module
-from hyperpar.planner.parsers import read_config
-from hyperpar.planner.parsers.documents import Config, Parser
+from hyperpar.planner.parsers.config import Config, Parser
+from hyperpar.planner.parsers.reading import read_config
+from hyperpar.planner.parsers.section import Section
 from hyperpar.planner.run import Run
 from hyperpar.planner.search import Plans, plan
+from hyperpar.planner.transformer import Experts, Latent, Layer, language_model
 
 __all__ = [
     "BlockCost",
     "Catalog",
     "Config",
     "Estimate",
+    "Experts",
     "Hardware",
+    "Latent",
+    "Layer",
     "Model",
     "Module",
     "Parser",
     "Plans",
     "Run",
+    "Section",
     "describe_model",
     "estimate",
+    "language_model",
     "launch_flags",
     "plan",
     "read_config",

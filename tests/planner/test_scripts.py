@@ -6,7 +6,8 @@ import pytest
 
 import hyperpar as hp
 from hyperpar import planner
-from hyperpar.planner.parsers.shell import flags_of, script_words
+from hyperpar.planner.parsers.shell import script_words
+from hyperpar.planner.parsers.shell_flags import flags_of
 
 MODEL = "--num-layers 4 --hidden-size 64 --num-attention-heads 8 --vocab-size 128 --seq-length 16"
 LAUNCH = f"train {MODEL} --tensor-model-parallel-size $TP $MORE"

@@ -1,195 +1,259 @@
-"""A Hugging Face `config.json`. Parameters are counted as transformers builds the model."""
+"""Reads a Hugging Face `config.json`. Parameters are counted as transformers builds the model."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from hyperpar.planner.model import Model, Module, Weight
-from hyperpar.planner.parsers import vision
-from hyperpar.planner.parsers.documents import MAX_LAYERS, Config, Section
-from hyperpar.planner.transformer import Experts, Latent, Layer, language_model, linear, norm
+from hyperpar.planner.model import SPLIT_OUTPUTS, Model, Module, Weight
+from hyperpar.planner.parsers.config import Config
+from hyperpar.planner.parsers.huggingface_families import FAMILIES, Family
+from hyperpar.planner.parsers.huggingface_vision import vision_modules
+from hyperpar.planner.parsers.section import REQUIRED, Section, has_any, prediction_depth
+from hyperpar.planner.transformer import (
+    Experts,
+    Latent,
+    Layer,
+    language_model,
+    linear,
+    norm,
+    usual_head_size,
+    with_biases,
+)
 
-_EXPERT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
-_EXPERT_OPTIONS = {"n_shared_experts", "first_k_dense_replace"}
-
-
-@dataclass(frozen=True)
-class _Family:
-    """What an architecture fixes in its code, and its config class's own defaults."""
-
-    layer: dict[str, Any] = field(default_factory=dict)
-    defaults: dict[str, Any] = field(default_factory=dict)
-    ignores: tuple[str, ...] = ("mlp_bias",)
-
-
-_NO_BIASES = ("mlp_bias", "attention_bias")
-_GEMMA = {"tie_word_embeddings": True, "head_dim": 256, "num_key_value_heads": 4}
-_QWEN2 = _Family({"qkv_bias": True}, {}, _NO_BIASES)
-_QWEN2_VL = _Family({"qkv_bias": True}, {"num_key_value_heads": 8}, (*_NO_BIASES, "head_dim"))
-_QWEN3 = _Family({"qk_norm": True}, {"head_dim": 128, "num_key_value_heads": 32})
-_QWEN3_MOE = _Family({"qk_norm": True}, {"num_key_value_heads": 4})
-_FAMILIES = {
-    "llama": _Family(ignores=()),
-    "mistral": _Family({}, {"num_key_value_heads": 8}, _NO_BIASES),
-    "mixtral": _Family({}, {"num_key_value_heads": 8}, _NO_BIASES),
-    "qwen2": replace(_QWEN2, defaults={"num_key_value_heads": 32}),
-    "qwen2_vl": _QWEN2_VL,
-    "qwen2_5_vl": _QWEN2_VL,
-    "qwen3": _QWEN3,
-    "qwen3_vl": _QWEN3,
-    "qwen3_moe": _QWEN3_MOE,
-    "qwen3_vl_moe": _QWEN3_MOE,
-    "deepseek_v2": _Family({}, {"n_shared_experts": 2}),
-    "deepseek_v3": _Family({}, {"n_shared_experts": 1, "first_k_dense_replace": 3}),
-    "gemma": _Family({}, _GEMMA | {"num_key_value_heads": 16}),
-    "gemma2": _Family({"norms": 4}, _GEMMA),
-    "gemma3": _Family({"norms": 4, "qk_norm": True}, _GEMMA | {"vocab_size": 262208, "num_attention_heads": 8}),
-    "gemma4": _Family({"norms": 4, "qk_norm": True}, _GEMMA),
-    "gpt_oss": _Family({"mlp_bias": True}, {"attention_bias": True, "head_dim": 64, "num_key_value_heads": 8}),
-}
+_EXPERT_COUNT_KEYS = ("num_local_experts", "n_routed_experts", "num_experts")
+_EXPERT_OPTION_KEYS = ("n_shared_experts", "first_k_dense_replace")
+_USUAL_WINDOW = 1024
 
 
 def recognises(top: Section) -> bool:
-    return "model_id" not in top and any(key in top for key in ("model_type", "num_hidden_layers", "n_layer"))
+    """MindSpeed-MM's files may have the same keys, but they have a `model_id` too."""
+    return "model_id" not in top and has_any(top, "model_type", "num_hidden_layers", "n_layer")
 
 
 def parse(top: Section, launch: Section) -> Config:
-    kind = top.text("model_type", default="llama").lower().removesuffix("_text")
-    text = top.section("text_config") if "text_config" in top else top
-    if "tie_word_embeddings" in top:
-        text = text.beside({**text.values, "tie_word_embeddings": top.values["tie_word_embeddings"]})
-    decoder = (
-        _gpt2(top)
-        if kind == "gpt2"
-        else decoder_of(text, kind, "language_model" if "vision_config" in top else "model")
-    )
-    hidden = decoder.layers[0].hidden_size
-    encoders = vision.hugging_face(top.section("vision_config"), kind, hidden) if "vision_config" in top else []
+    """Reads the language model, and the encoders of a multimodal model."""
+    model_type = top.text("model_type", default="llama").lower().removesuffix("_text")
+    text_config = _text_config(top)
+    has_vision = "vision_config" in top
+    if model_type == "gpt2":
+        decoder = _gpt2(top)
+    else:
+        decoder = decoder_of(text_config, model_type, name="language_model" if has_vision else "model")
+
+    encoders = []
+    if has_vision:
+        encoders += vision_modules(top.section("vision_config"), model_type, decoder.layers[0].hidden_size)
     if "audio_config" in top:
-        encoders.append(
-            Module("audio_encoder", (), "encoder", uncosted="audio encoders in this format are not modelled")
-        )
-    dtype = top.text("dtype", "torch_dtype", default=None)
-    return Config(Model((*encoders, decoder)), {"dtype": "fp16" if dtype == "float16" else None})
+        reason = "audio encoders in this format are not modelled"
+        encoders.append(Module("audio_encoder", (), role="encoder", uncosted=reason))
+
+    is_fp16 = top.text("dtype", "torch_dtype", default=None) == "float16"
+    return Config(Model((*encoders, decoder)), {"dtype": "fp16" if is_fp16 else None})
 
 
-def decoder_of(text: Section, kind: str, name: str = "model") -> Module:
-    if kind not in _FAMILIES:
-        text.defaulted[f"the architecture of {kind}, which is not known"] = "Llama's"
-    family = _FAMILIES.get(kind, _FAMILIES["llama"])
-    text = text.beside({key: value for key, value in text.values.items() if key not in family.ignores})
+def decoder_of(config: Section, model_type: str, name: str = "model") -> Module:
+    """Reads a language model from a table with transformers' keys. An unknown `model_type` is read as Llama."""
+    if model_type not in FAMILIES:
+        config.defaulted[f"the architecture of {model_type}, which is not known"] = "Llama's"
+    family = FAMILIES.get(model_type, FAMILIES["llama"])
+    config = _as_family_reads_it(config, family)
 
-    assumed = {key: family.defaults[key] for key in _EXPERT_OPTIONS & family.defaults.keys() - text.values.keys()}
-    text = text.beside({**text.values, **assumed})
-    text.defaulted |= assumed
+    layer_count = config.layer_count("num_hidden_layers")
+    dense_layer = _dense_layer(config, family)
+    if model_type == "gpt_oss":
+        attention_sinks = Weight(dense_layer.heads, split=SPLIT_OUTPUTS)
+        dense_layer = replace(dense_layer, extra=(attention_sinks,))
+    layers = [replace(dense_layer, window=window) for window in _windows(config, family, layer_count)]
 
-    def default(key: str, usual: Any) -> Any:
-        return usual if key in text.values else family.defaults.get(key, usual)
+    embedding_extra: tuple[Weight, ...] = ()
+    if model_type == "gemma4":
+        layers, embedding_extra = _gemma4(config, layers)
+    else:
+        layers = _with_experts(config, layers, router_bias=model_type == "gpt_oss")
 
-    count, hidden = text.layer_count("num_hidden_layers"), text.size("hidden_size")
-    heads = text.size("num_attention_heads", default=default("num_attention_heads", ...))
-    bias = text.flag("attention_bias", default=default("attention_bias", None)) or False
-    dense = Layer(
-        hidden,
-        heads,
-        text.size("num_key_value_heads", default=default("num_key_value_heads", heads)),
-        text.size(
-            "qk_nope_head_dim" if "kv_lora_rank" in text else "head_dim",
-            default=default("head_dim", max(1, hidden // heads)),
-        ),
-        text.size("intermediate_size"),
-        qkv_bias=bias,
-        out_bias=bias,
-        mlp_bias=text.flag("mlp_bias", default=None) or False,
-    )
-    dense = replace(dense, **family.layer, extra=(Weight(heads, 1, 0),) * (kind == "gpt_oss"))
-    if "kv_lora_rank" in text:
-        ranks = (
-            text.size("kv_lora_rank"),
-            text.size("q_lora_rank", default=0 if "q_lora_rank" in text.values else 1536, least=0),
-        )
-        dense = replace(dense, latent=Latent(*ranks, text.size("qk_rope_head_dim"), text.size("v_head_dim")))
-    layers = [replace(dense, window=window) for window in _windows(text, kind, count)]
-    extra: tuple[Weight, ...] = ()
-    if kind == "gemma4":
-        layers, extra = _gemma4(text, layers)
-    elif experts := text.size(*_EXPERT_KEYS, default=None, least=0):
-        layers = _with_experts(text, layers, experts, router_bias=kind == "gpt_oss")
-    if text.values.get("num_nextn_predict_layers") and "mtp_num_layers" not in text:
-        text.defaulted["mtp_num_layers (transformers builds no prediction layers)"] = 0
+    if config.values.get("num_nextn_predict_layers") and "mtp_num_layers" not in config:
+        config.defaulted["mtp_num_layers (transformers builds no prediction layers)"] = 0
     return language_model(
         name,
         layers,
-        text.size("vocab_size", default=default("vocab_size", ...)),
-        tied=text.flag("tie_word_embeddings", default=default("tie_word_embeddings", False)),
-        predicted_tokens=min(text.size("mtp_num_layers", default=None, least=0) or 0, MAX_LAYERS),
-        extra=extra,
+        config.size("vocab_size", default=_default(config, family, "vocab_size", REQUIRED)),
+        tied=config.flag("tie_word_embeddings", default=_default(config, family, "tie_word_embeddings", False)),
+        predicted_tokens=prediction_depth(config, "mtp_num_layers"),
+        extra=embedding_extra,
     )
 
 
-def _windows(text: Section, kind: str, count: int) -> list[int | None]:
-    window = text.size("sliding_window", default=None, least=0) or None
-    if isinstance(types := text.values.get("layer_types"), list):
-        if len(types) != count:
-            raise text.invalid("layer_types", f"one for each of {count} layers")
-        return [(window or 1024) if "sliding" in str(name) else None for name in types]
-    if period := {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma4": 6}.get(kind):
-        return [(window or 1024) if (number + 1) % period else None for number in range(count)]
-    return [window if text.flag("use_sliding_window", default=None) is not False else None] * count
+def _text_config(top: Section) -> Section:
+    """Returns the language model's table. Whether its embedding is tied is for the outer table to say."""
+    config = top.section("text_config") if "text_config" in top else top
+    if "tie_word_embeddings" not in top:
+        return config
+    return config.beside({**config.values, "tie_word_embeddings": top.values["tie_word_embeddings"]})
 
 
-def _with_experts(text: Section, layers: list[Layer], count: int, router_bias: bool) -> list[Layer]:
-    size = text.size("moe_intermediate_size", "intermediate_size")
-    shared = text.size("shared_expert_intermediate_size", default=None, least=0)
-    shared = shared or size * (text.size("n_shared_experts", default=None, least=0) or 0)
-    experts = Experts(count, text.size("num_experts_per_tok", "experts_per_token"), size, shared, router_bias)
-    first, step = (
-        text.size("first_k_dense_replace", default=None, least=0),
-        text.size("decoder_sparse_step", default=None),
+def _as_family_reads_it(config: Section, family: Family) -> Section:
+    """Returns the table without the keys that the family ignores, and with its defaults for the experts' options."""
+    values = {key: value for key, value in config.values.items() if key not in family.ignores}
+    for key in _EXPERT_OPTION_KEYS:
+        if key in family.defaults and key not in values:
+            values[key] = family.defaults[key]
+            config.defaulted[key] = family.defaults[key]
+    return config.beside(values)
+
+
+def _default(config: Section, family: Family, key: str, usual: Any) -> Any:
+    """Returns the default for a key. As in transformers, a key that is set to null turns off the family's own."""
+    if key in config.values:
+        return usual
+    return family.defaults.get(key, usual)
+
+
+def _dense_layer(config: Section, family: Family) -> Layer:
+    hidden_size = config.size("hidden_size")
+    heads = config.size("num_attention_heads", default=_default(config, family, "num_attention_heads", REQUIRED))
+    attention_bias = bool(config.flag("attention_bias", default=_default(config, family, "attention_bias", None)))
+    kv_heads = config.size("num_key_value_heads", default=_default(config, family, "num_key_value_heads", heads))
+
+    has_latent_attention = "kv_lora_rank" in config
+    head_size_key = "qk_nope_head_dim" if has_latent_attention else "head_dim"
+    default_head_size = _default(config, family, "head_dim", usual_head_size(hidden_size, heads))
+    layer = Layer(
+        hidden_size=hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=config.size(head_size_key, default=default_head_size),
+        ffn_size=config.size("intermediate_size"),
+        qkv_bias=attention_bias,
+        out_bias=attention_bias,
+        mlp_bias=bool(config.flag("mlp_bias", default=None)),
+        latent=_latent(config) if has_latent_attention else None,
     )
-    dense = text.listed("mlp_only_layers")
-    return [
-        layer
-        if number < (first or 0) or number in dense or (number + 1) % (step or 1)
-        else replace(layer, experts=experts)
-        for number, layer in enumerate(layers)
-    ]
+    return replace(layer, **family.layer)
 
 
-def _gemma4(text: Section, layers: list[Layer]) -> tuple[list[Layer], tuple[Weight, ...]]:
-    hidden, own_input = layers[0].hidden_size, text.size("hidden_size_per_layer_input", default=256, least=0)
-    first_shared = len(layers) - text.size("num_kv_shared_layers", default=0, least=0)
-    keys_are_values, result = text.flag("attention_k_eq_v", default=False), []
-    for number, layer in enumerate(layers):
-        if layer.window is None or number == len(layers) - 1:  # its last layer always sees everything
-            layer = replace(layer, window=None, head_size=text.size("global_head_dim", default=512))
-            if keys_are_values:
-                kv_heads = text.size("num_global_key_value_heads", default=layer.kv_heads)
-                layer = replace(layer, kv_heads=kv_heads, own_kv=(True, False))
-        if number >= first_shared > 0:
-            widening = 1 + text.flag("use_double_wide_mlp", default=False)
+def _latent(config: Section) -> Latent:
+    # A null q_lora_rank asks for plain queries, but an absent one has DeepSeek's default.
+    default_q_rank = 0 if "q_lora_rank" in config.values else 1536
+    return Latent(
+        kv_rank=config.size("kv_lora_rank"),
+        q_rank=config.size("q_lora_rank", default=default_q_rank, least=0),
+        rope_size=config.size("qk_rope_head_dim"),
+        value_size=config.size("v_head_dim"),
+    )
+
+
+def _windows(config: Section, family: Family, layer_count: int) -> list[int | None]:
+    """Returns each layer's sliding window, or None for a layer that sees the whole sequence."""
+    window = config.size("sliding_window", default=None, least=0) or None
+    layer_types = config.values.get("layer_types")
+    if isinstance(layer_types, list):
+        if len(layer_types) != layer_count:
+            raise config.invalid("layer_types", f"one for each of {layer_count} layers")
+        slides_by_layer = ["sliding" in str(layer_type) for layer_type in layer_types]
+    elif family.global_attention_period:
+        slides_by_layer = [(index + 1) % family.global_attention_period != 0 for index in range(layer_count)]
+    else:
+        is_turned_off = config.flag("use_sliding_window", default=None) is False
+        slides_by_layer = [window is not None and not is_turned_off] * layer_count
+
+    window = window or _USUAL_WINDOW
+    return [window if slides else None for slides in slides_by_layer]
+
+
+def _with_experts(config: Section, layers: list[Layer], router_bias: bool) -> list[Layer]:
+    expert_count = config.size(*_EXPERT_COUNT_KEYS, default=None, least=0)
+    if not expert_count:
+        return layers
+
+    ffn_size = config.size("moe_intermediate_size", "intermediate_size")
+    shared_ffn_size = config.size("shared_expert_intermediate_size", default=None, least=0)
+    if not shared_ffn_size:
+        shared_experts = config.size("n_shared_experts", default=None, least=0) or 0
+        shared_ffn_size = shared_experts * ffn_size
+    top_k = config.size("num_experts_per_tok", "experts_per_token")
+    experts = Experts(expert_count, top_k, ffn_size, shared_ffn_size, router_bias)
+
+    leading_dense_layers = config.size("first_k_dense_replace", default=None, least=0) or 0
+    sparse_period = config.size("decoder_sparse_step", default=None) or 1
+    listed_dense_layers = config.listed("mlp_only_layers")
+    mixed_layers = []
+    for index, layer in enumerate(layers):
+        is_dense = index < leading_dense_layers or index in listed_dense_layers or (index + 1) % sparse_period != 0
+        mixed_layers.append(layer if is_dense else replace(layer, experts=experts))
+    return mixed_layers
+
+
+def _gemma4(config: Section, plain_layers: list[Layer]) -> tuple[list[Layer], tuple[Weight, ...]]:
+    """Returns Gemma 4's layers, and the weights beside its embedding that make an input for each layer."""
+    hidden_size = plain_layers[0].hidden_size
+    layer_count = len(plain_layers)
+    layer_input_size = config.size("hidden_size_per_layer_input", default=256, least=0)
+    first_layer_sharing_kv = layer_count - config.size("num_kv_shared_layers", default=0, least=0)
+    keys_are_values = config.flag("attention_k_eq_v", default=False)
+
+    # Each layer gates its own input, projects it to the hidden size and norms it.
+    layer_input_weights = []
+    if layer_input_size:
+        layer_input_weights += linear(hidden_size, layer_input_size)
+        layer_input_weights += linear(layer_input_size, hidden_size)
+        layer_input_weights += norm(hidden_size)
+
+    layers = []
+    for index, layer in enumerate(plain_layers):
+        layer = replace(layer, extra=tuple(layer_input_weights))
+        # The last layer always sees the whole sequence.
+        if layer.window is None or index == layer_count - 1:
+            layer = _gemma4_global_layer(config, layer, keys_are_values)
+        if 0 < first_layer_sharing_kv <= index:
+            widening = 2 if config.flag("use_double_wide_mlp", default=False) else 1
             layer = replace(layer, own_kv=(False, False), ffn_size=layer.ffn_size * widening)
-        extra = linear(hidden, own_input) + linear(own_input, hidden) + norm(hidden) if own_input else []
-        if text.flag("enable_moe_block", default=False):
-            experts = Experts(
-                text.size("num_experts"), text.size("top_k_experts"), text.size("moe_intermediate_size"), layer.ffn_size
-            )
-            layer, extra = replace(layer, experts=experts, norms=7), [*extra, Weight(hidden), Weight(experts.total)]
-        result.append(replace(layer, extra=tuple(extra)))
-    if not own_input:
-        return result, ()
-    table = Weight(text.size("vocab_size_per_layer_input", default=262144), own_input * len(layers), 0)
-    return result, (table, *linear(hidden, own_input * len(layers)), *norm(own_input))
+        if config.flag("enable_moe_block", default=False):
+            layer = _gemma4_sparse_layer(config, layer)
+        layers.append(layer)
+
+    if not layer_input_size:
+        return layers, ()
+    all_inputs_size = layer_input_size * layer_count
+    table = Weight(config.size("vocab_size_per_layer_input", default=262144), all_inputs_size, SPLIT_OUTPUTS)
+    return layers, (table, *linear(hidden_size, all_inputs_size), *norm(layer_input_size))
+
+
+def _gemma4_global_layer(config: Section, layer: Layer, keys_are_values: bool) -> Layer:
+    layer = replace(layer, window=None, head_size=config.size("global_head_dim", default=512))
+    if not keys_are_values:
+        return layer
+    kv_heads = config.size("num_global_key_value_heads", default=layer.kv_heads)
+    return replace(layer, kv_heads=kv_heads, own_kv=(True, False))
+
+
+def _gemma4_sparse_layer(config: Section, layer: Layer) -> Layer:
+    """The experts run beside the dense MLP, with three more norms and two scales in their router."""
+    experts = Experts(
+        total=config.size("num_experts"),
+        top_k=config.size("top_k_experts"),
+        ffn_size=config.size("moe_intermediate_size"),
+        shared_ffn_size=layer.ffn_size,
+    )
+    router_scales = (Weight(layer.hidden_size), Weight(experts.total))
+    return replace(layer, experts=experts, norms=layer.norms + 3, extra=(*layer.extra, *router_scales))
 
 
 def _gpt2(top: Section) -> Module:
-    hidden, heads = top.size("n_embd", "hidden_size"), top.size("n_head", "num_attention_heads")
-    ffn_size = top.size("n_inner", default=4 * hidden)
-    layer = Layer(hidden, heads, heads, max(1, hidden // heads), ffn_size, False, True, True, True, norm_bias=True)
-    if top.flag("add_cross_attention", default=None):
-        layer = replace(layer, norms=3, cross_attention=(top.size("n_positions"), hidden))
-    layers, tied = (
-        [layer] * top.layer_count("n_layer", "num_hidden_layers"),
-        top.flag("tie_word_embeddings", default=True),
+    hidden_size = top.size("n_embd", "hidden_size")
+    heads = top.size("n_head", "num_attention_heads")
+    layer = Layer(
+        hidden_size=hidden_size,
+        heads=heads,
+        kv_heads=heads,
+        head_size=usual_head_size(hidden_size, heads),
+        ffn_size=top.size("n_inner", default=4 * hidden_size),
+        gated=False,
+        norm_bias=True,
     )
+    layer = with_biases(layer)
+    if top.flag("add_cross_attention", default=None):
+        layer = replace(layer, norms=3, cross_attention=(top.size("n_positions"), hidden_size))
+
+    layers = [layer] * top.layer_count("n_layer", "num_hidden_layers")
+    tied = top.flag("tie_word_embeddings", default=True)
     positions = top.size("n_positions", "max_position_embeddings", default=1024)
     return language_model("model", layers, top.size("vocab_size"), tied=tied, positions=positions)

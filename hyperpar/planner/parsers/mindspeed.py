@@ -1,4 +1,7 @@
-"""MindSpeed-MM's JSON: finds the modules, puts them in the order that data flows, and reads the run."""
+"""Reads MindSpeed-MM's JSON: finds the modules, puts them in the order that data flows, and reads the run.
+
+The format has no fixed layout. A module is any table with a module's keys, and its name tells its role.
+"""
 
 from dataclasses import replace
 from itertools import islice
@@ -6,17 +9,43 @@ from typing import Any
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.planner.model import Block, Model, Module, Partition, Role
-from hyperpar.planner.parsers import mindspeed_modules as modules
-from hyperpar.planner.parsers.documents import Config, MissingSize, Section, tables_in
+from hyperpar.planner.parsers.config import Config
+from hyperpar.planner.parsers.mindspeed_modules import (
+    FFN_KEYS,
+    LAYER_KEYS,
+    decoder,
+    diffusion_transformer,
+    encoder,
+    is_diffusion,
+    projector,
+)
+from hyperpar.planner.parsers.section import MissingSize, Section, has_any, tables_in
+from hyperpar.planner.parsers.values import is_flat_list
+from hyperpar.planner.partition import slot_sizes
 
-_SIGNS = (*modules.LAYER_KEYS, "hidden_size", "model_id")
-_NO_WEIGHTS = ("diffusion.", "tmp.", "patch.", "tokenizer.", "loss_cfg.")
 _MAX_TABLES = 1000
-_ORDER = ("ae", "text_encoder", "vision", "image", "video", "audio")
-_TMP = {"mbs": "micro_batch", "seqlen": "seq_len", "gbs": "global_batch"} | {
-    name: name for name in ("pp", "dp", "tp", "cp", "vpp", "ep", "etp")
+_MODULE_KEYS = (*LAYER_KEYS, "hidden_size", "model_id")
+_TABLES_WITHOUT_WEIGHTS = ("diffusion.", "tmp.", "patch.", "tokenizer.", "loss_cfg.")
+_USUALLY_FROZEN_TABLES = ("ae.", "vae.", "text_encoder.")
+
+# Encoders run in this order of the words that their names start with. Those with none of the words come last.
+_ENCODER_ORDER = {"ae": 0, "text_encoder": 1, "vision": 2, "image": 2, "video": 2, "audio": 3}
+
+# The key in the table `tmp` that gives each setting.
+_TMP_KEYS = {
+    "micro_batch": "mbs",
+    "seq_len": "seqlen",
+    "global_batch": "gbs",
+    "pp": "pp",
+    "dp": "dp",
+    "tp": "tp",
+    "cp": "cp",
+    "vpp": "vpp",
+    "ep": "ep",
+    "etp": "etp",
 }
-_OWN_SIZES = {
+# The key in a module's own table that may also give a setting.
+_MODULE_SIZE_KEYS = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
     "ep": "expert_model_parallel_size",
@@ -25,119 +54,170 @@ _DTYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16"
 
 
 def recognises(top: Section) -> bool:
+    """Looks for any table that describes a module."""
     return bool(_module_tables(top))
 
 
 def parse(top: Section, launch: Section) -> Config:
-    tables = sorted(_module_tables(top), key=_position)
+    """Reads the modules and the run."""
+    tables = sorted(_module_tables(top), key=_place_in_data_flow)
     roles = [_role(table) for table in tables]
     if "main" not in roles:
         roles[-1] = "main"
-    names = [
-        table.path.rstrip(".").rpartition(".")[2] or table.text("model_id", default=None) or "model" for table in tables
-    ]
-    built: list[Module] = []
-    for table, role, name in zip(tables, roles, names, strict=True):
-        name = table.path.rstrip(".") if names.count(name) > 1 or name.isdecimal() else name
-        built.append(_module(table, role, name, launch, built[-1] if built else None))
-    return Config(Model(tuple(built)), _settings(top, tables, tables[roles.index("main")]))
+
+    modules: list[Module] = []
+    for table, role, name in zip(tables, roles, _module_names(tables), strict=True):
+        previous_module = modules[-1] if modules else None
+        module = _sized_module(table, role, launch, previous_module)
+        modules.append(_with_options(replace(module, name=name, role=role), table))
+
+    main_table = tables[roles.index("main")]
+    return Config(Model(tuple(modules)), _settings(top, tables, main_table))
 
 
 def _module_tables(top: Section) -> list[Section]:
-    """A table that holds other modules is none itself, unless it has sizes of its own."""
+    """Returns the tables that describe modules. One that holds other modules is none itself, unless it has layers."""
     tables = list(islice(tables_in(top), _MAX_TABLES + 1))
     if len(tables) > _MAX_TABLES:
         raise InvalidValueError(f"{top.file} has more than the limit of {_MAX_TABLES} tables")
-    found = [
-        table for table in tables if any(key in table for key in _SIGNS) and not table.path.startswith(_NO_WEIGHTS)
-    ]
-    inner = [
-        table for table in found if not any(other.path.startswith(table.path) for other in found if other is not table)
-    ]
-    sized = [table for table in found if table not in inner and any(key in table for key in modules.LAYER_KEYS)]
-    return [*inner, *sized]
+
+    candidates = []
+    for table in tables:
+        if has_any(table, *_MODULE_KEYS) and not table.path.startswith(_TABLES_WITHOUT_WEIGHTS):
+            candidates.append(table)
+
+    innermost = []
+    holders_with_layers = []
+    for table in candidates:
+        holds_others = any(other.path.startswith(table.path) for other in candidates if other is not table)
+        if not holds_others:
+            innermost.append(table)
+        elif has_any(table, *LAYER_KEYS):
+            holders_with_layers.append(table)
+    return innermost + holders_with_layers
+
+
+def _own_key(table: Section) -> str:
+    """Returns the last key of the table's path, which is empty for the top table."""
+    return table.path.rstrip(".").rpartition(".")[2]
 
 
 def _role(table: Section) -> Role:
-    name = table.path.rstrip(".").rpartition(".")[2]
-    if any(word in name for word in ("projector", "adapter", "connector")):
+    key = _own_key(table)
+    if any(word in key for word in ("projector", "adapter", "connector")):
         return "projector"
-    if "encoder" in table.path or any(word in name for word in ("vision", "audio", "vit", "vae")) or name == "ae":
+    is_named_as_encoder = key == "ae" or any(word in key for word in ("vision", "audio", "vit", "vae"))
+    if is_named_as_encoder or "encoder" in table.path:
         return "encoder"
     return "main"
 
 
-def _position(table: Section) -> tuple[bool, int, bool]:
-    words = table.path.replace("vae", "ae")
-    branch = next((at for at, word in enumerate(_ORDER) if words.startswith(word) or f".{word}" in words), len(_ORDER))
-    return _role(table) == "main", 2 if 2 <= branch <= 4 else branch, _role(table) == "projector"
+def _place_in_data_flow(table: Section) -> tuple[bool, int, bool]:
+    """Sorts the main module last, the encoders by their kind, and each projector after its encoder."""
+    role = _role(table)
+    return role == "main", _encoder_order(table), role == "projector"
 
 
-def _module(table: Section, role: Role, name: str, launch: Section, previous: Module | None) -> Module:
+def _encoder_order(table: Section) -> int:
+    dotted_path = "." + table.path.replace("vae", "ae")
+    for word, order in _ENCODER_ORDER.items():
+        if f".{word}" in dotted_path:
+            return order
+    return len(_ENCODER_ORDER)
+
+
+def _module_names(tables: list[Section]) -> list[str]:
+    """Returns each table's own key, or its whole path where the key is repeated or is only an index in a list."""
+    short_names = [_own_key(table) or table.text("model_id", default=None) or "model" for table in tables]
+    names = []
+    for table, short_name in zip(tables, short_names, strict=True):
+        is_unclear = short_names.count(short_name) > 1 or short_name.isdecimal()
+        names.append(table.path.rstrip(".") if is_unclear else short_name)
+    return names
+
+
+def _sized_module(table: Section, role: Role, launch: Section, previous_module: Module | None) -> Module:
+    """Reads a module's sizes. An encoder or a projector whose sizes are missing is kept, as uncosted."""
+    if role == "main":
+        return _main_module(table, launch)
     try:
-        if role == "projector":
-            module = modules.projector(table, previous)
-        elif role == "encoder":
-            module = modules.encoder(table)
-        elif modules.is_diffusion(table):
-            module = modules.diffusion_transformer(table)
-        else:
-            module = modules.decoder(table, launch)
+        return projector(table, previous_module) if role == "projector" else encoder(table)
     except MissingSize as error:
-        if role == "main":
-            is_stub = not any(key in table for key in (*modules.FFN_KEYS, "vocab_size", "head_dim", "patch_size"))
-            raise MissingSize(
-                f"{error}. The file is a stub: give the Hugging Face config.json that holds its sizes"
-                if is_stub
-                else str(error)
-            ) from None
-        has_layers = role == "encoder" and any(key in table for key in modules.LAYER_KEYS)
-        layers = (Block(),) * (table.layer_count(*modules.LAYER_KEYS) if has_layers else 1)
-        module = Module(name, layers, uncosted=str(error))
-    is_conditioner = table.path.startswith(("ae.", "vae.", "text_encoder."))
-    recomputed = table.size("recompute_num_layers", default=None, least=0)
-    if recomputed and table.values.get("recompute_method") == "uniform":
-        recomputed = len(module.layers)
+        # Empty layers stand in for the real ones, so that the module's partition still adds up.
+        states_layers = role == "encoder" and has_any(table, *LAYER_KEYS)
+        layer_count = table.layer_count(*LAYER_KEYS) if states_layers else 1
+        return Module("", (Block(),) * layer_count, uncosted=str(error))
+
+
+def _main_module(table: Section, launch: Section) -> Module:
+    try:
+        return diffusion_transformer(table) if is_diffusion(table) else decoder(table, launch)
+    except MissingSize as error:
+        has_own_sizes = has_any(table, *FFN_KEYS, "vocab_size", "head_dim", "patch_size")
+        if has_own_sizes:
+            raise
+        remedy = "give the Hugging Face config.json that holds its sizes"
+        raise MissingSize(f"{error}. The file is a stub: {remedy}") from None
+
+
+def _with_options(module: Module, table: Section) -> Module:
+    """Adds what the table says of how the module is trained."""
     module = replace(
         module,
-        name=name,
-        role=role,
+        recompute_layers=_recomputed_layers(table, len(module.layers)),
         model_id=table.text("model_id", default=None),
-        frozen=table.flag("freeze", default=is_conditioner),
+        frozen=table.flag("freeze", default=table.path.startswith(_USUALLY_FROZEN_TABLES)),
         partition=_partition(table),
-        recompute_layers=recomputed if table.values.get("recompute_granularity", "full") == "full" else None,
     )
-    if module.partition and (total := sum(map(sum, module.partition))) != len(module.layers):
-        raise table.invalid("pipeline_num_layers", f"{len(module.layers)} layers in all, not {total}")
+    if module.partition:
+        placed_layers = sum(slot_sizes(module.partition))
+        if placed_layers != len(module.layers):
+            raise table.invalid("pipeline_num_layers", f"{len(module.layers)} layers in all, not {placed_layers}")
     return module
 
 
-def _partition(table: Section) -> Partition | None:
-    listed = table.sizes("pipeline_num_layers", default=None)
-    if listed is None:
+def _recomputed_layers(table: Section, layer_count: int) -> int | None:
+    stated_layers: int | None = table.size("recompute_num_layers", default=None, least=0)
+    if table.values.get("recompute_granularity", "full") != "full":
         return None
-    chunks = listed if isinstance(listed, tuple) and isinstance(listed[0], tuple) else (listed,)
-    if not all(
-        isinstance(chunk, tuple) and len(chunk) == len(chunks[0]) and all(type(n) is int for n in chunk)
-        for chunk in chunks
-    ):
-        raise table.invalid("pipeline_num_layers", "layers for each stage, or equally long lists of those")
-    return chunks
+    # With the method "uniform", the number is the size of a group of layers, and every group is recomputed.
+    if stated_layers and table.values.get("recompute_method") == "uniform":
+        return layer_count
+    return stated_layers
 
 
-def _settings(top: Section, tables: list[Section], main: Section) -> dict[str, Any]:
+def _partition(table: Section) -> Partition | None:
+    sizes = table.sizes("pipeline_num_layers", default=None)
+    if sizes is None:
+        return None
+    if isinstance(sizes, tuple):
+        chunks = sizes if isinstance(sizes[0], tuple) else (sizes,)
+        stage_count = len(chunks[0])
+        if all(is_flat_list(chunk, stage_count) for chunk in chunks):
+            return chunks
+    raise table.invalid("pipeline_num_layers", "layers for each stage, or equally long lists of those")
+
+
+def _settings(top: Section, tables: list[Section], main_table: Section) -> dict[str, Any]:
     tmp = top.section("tmp")
-    settings = {name: tmp.size(key, default=None) for key, name in _TMP.items()}
-    for name, key in _OWN_SIZES.items():
-        stated = {f"{table.path}{key}": table.size(key) for table in tables if key in table}
-        stated |= {f"tmp.{name}": settings[name]} if settings[name] else {}
-        if len(set(stated.values())) > 1:
-            found = ", ".join(f"{where} is {size}" for where, size in stated.items())
-            raise InvalidValueError(f"{top.file} has conflicting parallel sizes: {found}; make them agree")
-        settings[name] = next(iter(stated.values()), None)
-    dtype = (main.text("params_dtype", default=None) or "").lower().removeprefix("torch.")
-    return settings | {
-        "seq_len": settings["seq_len"] or main.size("seq_length", default=None),
-        "sequence_parallel": main.flag("sequence_parallel", default=None),
-        "dtype": _DTYPES.get(dtype),
-    }
+    settings = {name: tmp.size(key, default=None) for name, key in _TMP_KEYS.items()}
+    for name, key in _MODULE_SIZE_KEYS.items():
+        sizes_by_key = {f"{table.path}{key}": table.size(key) for table in tables if key in table}
+        if settings[name]:
+            sizes_by_key[f"tmp.{name}"] = settings[name]
+        settings[name] = _agreed_size(sizes_by_key, top.file)
+
+    dtype_name = main_table.text("params_dtype", default=None) or ""
+    settings["seq_len"] = settings["seq_len"] or main_table.size("seq_length", default=None)
+    settings["sequence_parallel"] = main_table.flag("sequence_parallel", default=None)
+    settings["dtype"] = _DTYPES.get(dtype_name.lower().removeprefix("torch."))
+    return settings
+
+
+def _agreed_size(sizes_by_key: dict[str, int], file: str) -> int | None:
+    """Returns the one size that all of the keys give, or None if there are no keys."""
+    sizes = set(sizes_by_key.values())
+    if len(sizes) > 1:
+        found = ", ".join(f"{key} is {size}" for key, size in sizes_by_key.items())
+        raise InvalidValueError(f"{file} has conflicting parallel sizes: {found}; make them agree")
+    return sizes.pop() if sizes else None

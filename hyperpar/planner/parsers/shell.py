@@ -1,143 +1,153 @@
-"""The flags that a shell script would pass, found by reading it. Nothing is run."""
+"""Finds the words that a shell script would pass to the program it launches. The script is read, and never run."""
 
-import ast
-import operator
 import re
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import dropwhile, pairwise, takewhile
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile, pairwise
 
-from hyperpar.errors import InvalidValueError
-from hyperpar.planner.parsers.branches import Branches
-from hyperpar.planner.parsers.documents import Unknown
+from hyperpar.planner.parsers.shell_branches import Branches
+from hyperpar.planner.parsers.shell_expansion import Budget, expand, variable_names
+from hyperpar.planner.parsers.shell_flags import OPTIONAL, UNSETTLED, flags_of, is_settled
 
-_UNSETTLED = "\N{REPLACEMENT CHARACTER}"
-_OPTIONAL = "\N{OBJECT REPLACEMENT CHARACTER}"  # the value of a flag that a branch may add, drop or change
-_MAX_EXPANDED_CHARS = 1 << 20
 _TOKEN = re.compile(
-    r"""(?P<comment>\#[^\n]*)|(?P<end>[\n;|&]+)|(?P<word>(?:\w+\+?=\((?:\#[^\n]*|\$\(\(.*?\)\)|"[^"]*"|[^)"])*\)"""
-    r"""|"(?:\\.|[^"\\])*"|'[^']*'|`[^`]*`|\$\(\((?:[^()]|\([^()]*\))*\)\)|\$\((?:[^()]|\([^()]*\))*\)|\$\{[^}]*\}|[^\s;|&])+)"""
+    r"""
+      (?P<comment> \#[^\n]* )
+    | (?P<separator> [\n;|&]+ )
+    | (?P<word> (?:
+          \w+\+?=\( (?: \#[^\n]* | \$\(\(.*?\)\) | "[^"]*" | [^)"] )* \)    # NAME=(an array, on any number of lines)
+        | " (?: \\. | [^"\\] )* "                                           # "text"
+        | '[^']*'                                                           # 'text'
+        | `[^`]*`                                                           # `command`
+        | \$\(\( (?: [^()] | \([^()]*\) )* \)\)                             # $((arithmetic))
+        | \$\( (?: [^()] | \([^()]*\) )* \)                                 # $(command)
+        | \$\{[^}]*\}                                                       # ${variable}
+        | [^\s;|&]                                                          # any other character
+      )+ )
+    """,
+    re.VERBOSE,
 )
-_ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
-_VARIABLE = re.compile(r"\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^}]*))?\}|\$(\w+)")
-_ARITHMETIC = re.compile(r"\$\(\(((?:[^()]|\([^()]*\))*)\)\)")
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
-_DECLARATIONS = ("export", "local", "readonly", "declare", "typeset", "-a", "-i", "-r", "-x", "-g")
+_ASSIGNMENT = re.compile(r"(?P<name>\w+)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
+_COMMENT = re.compile(r"#[^\n]*")
+_DECLARATION_WORDS = ("export", "local", "readonly", "declare", "typeset", "-a", "-i", "-r", "-x", "-g")
 _NOT_LAUNCHES = ("echo", "printf", "pip", "mkdir")
 
 
 def script_words(text: str) -> list[str]:
-    """The words of the commands that have flags; if there are none, those of the variables."""
-    variables: dict[str, str] = {}
-    launches: list[str] = []
-    spent = 0
-
-    def counted(text: str) -> str:
-        nonlocal spent
-        if (spent := spent + len(text)) > _MAX_EXPANDED_CHARS:
-            raise _too_long()
-        return text
-
-    def value_of(word: str, may_be_unset: bool) -> str | None:
-        unset = {match[1] or match[3]: "" for match in _VARIABLE.finditer(word) if may_be_unset}
-        value = counted(_expand(word, ChainMap(variables, {name: "" for name in unset if not name.isdecimal()})))
-        return None if _UNSETTLED in value or _OPTIONAL in value else value
-
-    branches = Branches(value_of)
-    for words, separator in _commands(text.replace("\\\n", " ")):
-        command = list(dropwhile(_DECLARATIONS.__contains__, branches.follow(words, separator)))
-        if (runs := branches.runs) is False:
-            continue
-        assignments = list(takewhile(bool, map(_ASSIGNMENT.fullmatch, command)))
-        for name, appends, given in (match.groups() for match in assignments if match):
-            given = re.sub(r"#[^\n]*", "", given[1:-1]) if given.startswith("(") else given
-            value = (f"{variables.get(name, '')} " if appends else "") + _expand(given, variables)
-            otherwise = value if runs else variables.get(name, "" if branches.is_optional else value)
-            variables[name] = counted(_either(otherwise, value))
-        command = command[len(assignments) :]
-        if (
-            command
-            and command[0] not in _NOT_LAUNCHES
-            and "--" in (launch := counted(_expand(" ".join(command), variables)))
-        ):
-            is_alternative = not runs and launches and flags_of(launches[-1].split()).keys() & flags_of(launch.split())
-            launches.append(counted(_either(launches.pop(), launch)) if is_alternative else launch)
-    return " ".join(launches or variables.values()).split()
+    """Returns the words of the script's commands that have flags. If none has, it returns those of its variables."""
+    script = _Script()
+    joined_lines = text.replace("\\\n", " ")
+    for words, separator in _commands(joined_lines):
+        script.read_command(words, separator)
+    return " ".join(script.launches or script.variables.values()).split()
 
 
 def has_unread_words(words: Sequence[str]) -> bool:
-    """Whether flags may come from outside the script, as with "$@" or a variable of a sourced file."""
-    return any(word == _UNSETTLED and not before.startswith("--") for before, word in pairwise(words))
-
-
-def flags_of(words: Sequence[str]) -> dict[str, Any]:
-    """As for argparse, the last of two equal flags wins. One with no value is True."""
-    flags: dict[str, Any] = {}
-    for word, following in zip(words, [*words[1:], "--"], strict=False):
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            has_value = equals or not (following.startswith(("--", ">", "2>")) or following.endswith(".py"))
-            value = value if equals else following
-            flags[name.replace("_", "-")] = _value(value) if has_value else True
-    return flags
-
-
-def _value(word: str) -> str | Unknown:
-    if _UNSETTLED in word or _OPTIONAL in word:
-        reason = "depends on a variable, a command or a condition that the script does not settle"
-        return Unknown(reason, may_be_absent=_OPTIONAL in word)
-    return word
-
-
-def _either(first: str, second: str) -> str:
-    """A variable that a branch may change. The flags on which the two values differ are unsettled."""
-    if first == second:
-        return first
-    ours, theirs = flags_of(first.split()), flags_of(second.split())
-    if not ours and not theirs:
-        return _UNSETTLED
-    differing = [f"--{name}={_OPTIONAL}" for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    return " ".join([second, *differing])
+    """Returns whether flags may come from outside the script, as with "$@" or a variable of a sourced file."""
+    for previous_word, word in pairwise(words):
+        is_value_of_a_flag = previous_word.startswith("--")
+        if word == UNSETTLED and not is_value_of_a_flag:
+            return True
+    return False
 
 
 def _commands(text: str) -> Iterator[tuple[list[str], str]]:
-    command: list[str] = []
+    """Yields each command's words, and the separator that ends it."""
+    words: list[str] = []
     for token in _TOKEN.finditer(text + "\n"):
+        separator = token["separator"]
         if token["word"]:
-            command.append(token["word"])
-        elif token["end"] and (command or ";;" in token["end"]):
-            yield command, token["end"]
-            command = []
+            words.append(token["word"])
+        # The end of a branch of `case` matters even if the branch is empty.
+        elif separator and (words or ";;" in separator):
+            yield words, separator
+            words = []
 
 
-def _expand(text: str, variables: Mapping[str, str]) -> str:
-    budget = _MAX_EXPANDED_CHARS
+class _Script:
+    """What is known of a script, from the commands read so far.
 
-    def value_of(match: re.Match[str]) -> str:
-        nonlocal budget
-        name = match[1] or match[3]
-        value = variables.get(name) or (match[2] if match[2] is not None else "" if name in variables else _UNSETTLED)
-        if (budget := budget - len(value)) < 0:
-            raise _too_long()
-        return value
+    Attributes:
+        variables: Each variable's value.
+        launches: The expanded text of each command that has flags.
+    """
 
-    text = _ARITHMETIC.sub(lambda match: _calculate(match[1], variables), _VARIABLE.sub(value_of, text))
-    text = re.sub(r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{[^}]*\}|\$[@*]", _UNSETTLED, text)
-    return re.sub(r"[\"']", "", text)
+    def __init__(self) -> None:
+        self.variables: dict[str, str] = {}
+        self.launches: list[str] = []
+        self._budget = Budget()
+        self._branches = Branches(self._settled_value)
+
+    def read_command(self, words: list[str], separator: str) -> None:
+        """Takes in the script's next command."""
+        words = self._branches.follow(words, separator)
+        if self._branches.runs is False:
+            return
+
+        words = list(dropwhile(lambda word: word in _DECLARATION_WORDS, words))
+        for index, word in enumerate(words):
+            assignment = _ASSIGNMENT.fullmatch(word)
+            if assignment is None:
+                self._launch(words[index:])
+                return
+            self._assign(assignment["name"], assignment["value"], appends=bool(assignment["appends"]))
+
+    def _assign(self, name: str, text: str, appends: bool) -> None:
+        is_array = text.startswith("(")
+        if is_array:
+            text = _COMMENT.sub("", text[1:-1])
+        value = expand(text, self.variables)
+        if appends:
+            value = f"{self.variables.get(name, '')} {value}"
+
+        # If the assignment may not run, the variable may keep its old value. A variable that is first set in a loop or
+        # a function is taken as set, but one that a condition sets may stay empty.
+        if not self._branches.runs:
+            if name in self.variables:
+                value = _either(self.variables[name], value)
+            elif self._branches.is_optional:
+                value = _either("", value)
+        self.variables[name] = self._budget.spend(value)
+
+    def _launch(self, words: list[str]) -> None:
+        if words[0] in _NOT_LAUNCHES:
+            return
+        launch = self._budget.spend(expand(" ".join(words), self.variables))
+        if "--" not in launch:
+            return
+
+        # A launch that may not run, and that repeats a flag of the last one, is another branch's version of it.
+        may_be_alternative = self.launches and not self._branches.runs
+        if may_be_alternative and _share_a_flag(self.launches[-1], launch):
+            self.launches[-1] = self._budget.spend(_either(self.launches[-1], launch))
+        else:
+            self.launches.append(launch)
+
+    def _settled_value(self, word: str, unset_is_empty: bool) -> str | None:
+        """Returns what a word of a condition expands to, or None if the script does not settle that."""
+        empty_variables = {}
+        if unset_is_empty:
+            # The script's own arguments, such as $1, stay unknown.
+            empty_variables = {name: "" for name in variable_names(word) if not name.isdecimal()}
+        value = self._budget.spend(expand(word, ChainMap(self.variables, empty_variables)))
+        return value if is_settled(value) else None
 
 
-def _too_long() -> InvalidValueError:
-    return InvalidValueError(f"the script expands to more than {_MAX_EXPANDED_CHARS} characters; give just its flags")
+def _share_a_flag(first: str, second: str) -> bool:
+    return not flags_of(first.split()).keys().isdisjoint(flags_of(second.split()))
 
 
-def _calculate(expression: str, variables: Mapping[str, str]) -> str:
-    def evaluate(node: ast.expr) -> int:
-        if isinstance(node, ast.BinOp):
-            return int(_OPERATORS[type(node.op)](evaluate(node.left), evaluate(node.right)))
-        return int(variables[node.id] if isinstance(node, ast.Name) else ast.literal_eval(node))
+def _either(first: str, second: str) -> str:
+    """Returns text that stands for one of two texts. Of texts with flags, only the flags that differ are unsettled."""
+    if first == second:
+        return first
+    first_flags = flags_of(first.split())
+    second_flags = flags_of(second.split())
+    if not first_flags and not second_flags:
+        return UNSETTLED
 
-    try:
-        return str(evaluate(ast.parse(expression.strip()[:1000], mode="eval").body))
-    except (SyntaxError, ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError):
-        return _UNSETTLED
+    # The last of two equal flags wins, so a mark at the end takes the place of the flag's value.
+    words = [second]
+    for name in first_flags | second_flags:
+        if first_flags.get(name) != second_flags.get(name):
+            words.append(f"--{name}={OPTIONAL}")
+    return " ".join(words)
