@@ -1,23 +1,21 @@
 """A Cell's parameters and buffers, named by attribute path."""
 
-from collections import ChainMap
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import mindspore as ms
 from mindspore import nn
 from mindspore.experimental import optim
-from mindspore.mint import distributed
 from mindspore.parallel import nn as parallel_nn
 from mindspore.parallel.auto_parallel import AutoParallel
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import Branch
-from hyperpar_mindspore import internals, sharding
-from hyperpar_mindspore.tensors import MindSporeView
+from hyperpar_mindspore import auto_parallel, internals
 
 _EXTRA_STATE = "_extra_state"
+
+# A wrapper keeps the real network in one of these attributes, which adds nothing to a path.
 _WRAPPED_ATTRIBUTES = ("network", "_network", "_backbone")
 _WRAPPERS = (
     nn.TrainOneStepCell,
@@ -29,7 +27,8 @@ _WRAPPERS = (
     parallel_nn.MicroBatchInterleaved,
 )
 
-Cells = list[tuple[str, Any]]
+PrefixedCells = list[tuple[str, Any]]
+"""Cells, each with the prefix of its tensors' paths."""
 
 
 def is_optimizer(value: Any) -> bool:
@@ -37,35 +36,48 @@ def is_optimizer(value: Any) -> bool:
 
 
 def named_parameters(root: Any) -> Iterator[tuple[str, Any]]:
-    seen: set[int] = set()
-    for name, tensor in _tensors(list(_walk(root, ""))).items():
-        if isinstance(tensor, ms.Parameter) and id(tensor) not in seen:
-            seen.add(id(tensor))
-            yield name, tensor
+    """Each parameter of a Cell once, under the first of its paths."""
+    seen_ids: set[int] = set()
+    for path, tensor in _tensors_by_path(list(_walk(root, ""))).items():
+        if isinstance(tensor, ms.Parameter) and id(tensor) not in seen_ids:
+            seen_ids.add(id(tensor))
+            yield path, tensor
 
 
 def expand(root: Any, rank: int, world_size: int) -> Branch:
+    """Takes a Cell apart.
+
+    Args:
+        root: The Cell.
+        rank: This process's rank.
+        world_size: The number of ranks in the job.
+
+    Returns:
+        The tensors, extra state and optimizers of the Cell and of those inside it, by path.
+
+    Raises:
+        InvalidValueError: If two tensors have one path, or an auto-parallel parameter cannot be placed.
+    """
     cells = list(_walk(root, ""))
-    children = _tensors(cells)
+    children = _tensors_by_path(cells)
     has_buffers = not all(isinstance(tensor, ms.Parameter) for tensor in children.values())
-    if compiled := [cell for _, cell in cells if cell.parameter_layout_dict]:
-        children |= _auto_parallel_views(children, compiled, rank, world_size)
-    with_extras = {
-        prefix + _EXTRA_STATE: cell
-        for prefix, cell in cells
-        if type(cell).get_extra_state is not nn.Cell.get_extra_state
-    }
-    children |= {name: cell.get_extra_state() for name, cell in with_extras.items()}
-    children |= {
-        prefix + name: child
-        for prefix, cell in cells
-        for name, child in internals.own_cells(cell).items()
-        if is_optimizer(child)
-    }
+    compiled_cells = [cell for _, cell in cells if cell.parameter_layout_dict]
+    if compiled_cells:
+        children.update(auto_parallel.views(children, compiled_cells, rank, world_size))
+
+    extra_state_owners = {prefix + _EXTRA_STATE: cell for prefix, cell in cells if _has_extra_state(cell)}
+    for path, cell in extra_state_owners.items():
+        children[path] = cell.get_extra_state()
+    for prefix, cell in cells:
+        for name, child in internals.own_cells(cell).items():
+            if is_optimizer(child):
+                children[prefix + name] = child
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
-        for name in with_extras.keys() & loaded.keys():
-            with_extras[name].set_extra_state(loaded[name])
+        for path, cell in extra_state_owners.items():
+            if path in loaded:
+                cell.set_extra_state(loaded[path])
+        # A compiled graph holds a buffer's old values as constants.
         if has_buffers:
             internals.forget_compiled_graphs()
         return root
@@ -73,68 +85,54 @@ def expand(root: Any, rank: int, world_size: int) -> Branch:
     return Branch(children, rebuild)
 
 
-def _walk(cell: Any, prefix: str, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """(prefix, cell) pairs. A shared Cell appears under each of its paths."""
-    if id(cell) in ancestors:
+def _has_extra_state(cell: Any) -> bool:
+    return type(cell).get_extra_state is not nn.Cell.get_extra_state
+
+
+def _walk(cell: Any, prefix: str, ancestor_ids: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """A Cell and all inside it but optimizers, with their prefixes. A shared Cell appears under each of its paths."""
+    if id(cell) in ancestor_ids:
         return
     yield prefix, cell
     for name, child in internals.own_cells(cell).items():
         if is_optimizer(child):
             continue
-        wrapped = name in _WRAPPED_ATTRIBUTES and isinstance(cell, _WRAPPERS)
-        yield from _walk(child, prefix if wrapped else f"{prefix}{name}.", (*ancestors, id(cell)))
+        is_wrapped = name in _WRAPPED_ATTRIBUTES and isinstance(cell, _WRAPPERS)
+        child_prefix = prefix if is_wrapped else f"{prefix}{name}."
+        yield from _walk(child, child_prefix, (*ancestor_ids, id(cell)))
 
 
-def _tensors(cells: Cells) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    unless_found: list[tuple[str, Any]] = []
+def _tensors_by_path(cells: PrefixedCells) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
 
-    def add(name: str, tensor: Any) -> None:
-        if found.setdefault(name, tensor) is not tensor:
-            raise InvalidValueError(f"two different tensors of a Cell have the path {name!r}; rename one attribute")
+    def add(path: str, tensor: Any) -> None:
+        if tensors.setdefault(path, tensor) is not tensor:
+            raise InvalidValueError(f"two different tensors of a Cell have the path {path!r}; rename one attribute")
 
+    # These count only if no ordinary Cell has registered the same tensor.
+    candidates: list[tuple[str, Any]] = []
     for prefix, cell in cells:
-        for name, tensor in {**internals.own_parameters(cell), **internals.own_persistent_buffers(cell)}.items():
-            if isinstance(cell, _WRAPPERS):  # it lists the network's weights again
-                unless_found.append((prefix + name, tensor))
+        # A wrapper registers the weights of the network that it wraps a second time.
+        is_wrapper = isinstance(cell, _WRAPPERS)
+        registered = {**internals.own_parameters(cell), **internals.own_persistent_buffers(cell)}
+        for name, tensor in registered.items():
+            if is_wrapper:
+                candidates.append((prefix + name, tensor))
             else:
                 add(prefix + name, tensor)
-        for name, items in vars(cell).items():  # MindSpore computes with these, but does not register them
-            if type(items) in (list, tuple) and items and isinstance(items[0], ms.Parameter):
-                listed = [(at, item) for at, item in enumerate(items) if isinstance(item, ms.Parameter)]
-                unless_found += [(f"{prefix}{name}.{at}", item) for at, item in listed]
-    registered = set(map(id, found.values()))
-    for name, tensor in unless_found:
-        if id(tensor) not in registered:
-            add(name, tensor)
-    return found
+        candidates.extend(_listed_parameters(cell, prefix))
+
+    registered_ids = set(map(id, tensors.values()))
+    for path, tensor in candidates:
+        if id(tensor) not in registered_ids:
+            add(path, tensor)
+    return tensors
 
 
-def _auto_parallel_views(tensors: dict[str, Any], compiled: list[Any], rank: int, world_size: int) -> dict[str, Any]:
-    entries = dict(ChainMap(*(cell.parameter_layout_dict for cell in compiled)))
-    in_graph = {name for cell in compiled for name in cell.parallel_parameter_name_list or ()}
-    members_of = cache(distributed.get_process_group_ranks)
-    owners: dict[str, Any] = {}
-    views = {}
-    for path, tensor in tensors.items():
-        if not isinstance(tensor, ms.Parameter) or getattr(tensor, "layout", None) is not None:
-            continue
-        try:
-            if tensor.name in entries and owners.setdefault(tensor.name, tensor) is not tensor:
-                raise InvalidValueError(f"another parameter is named {tensor.name!r} too; give each its own name")
-            if internals.is_copy_from_another_stage(tensor):
-                placement = sharding.absent(internals.declared_shape(tensor))
-            elif tensor.name in entries:
-                placement = sharding.from_compiled(entries[tensor.name], tensor.shape, rank, world_size, members_of)
-            elif not (tensor.sliced or tensor.name in in_graph) and _is_pipelined(entries, world_size):
-                placement = sharding.absent(tensor.shape)  # another stage trains it; the values here are stale
-            else:
-                continue
-        except (IndexError, RuntimeError, TypeError, ValueError) as error:
-            raise InvalidValueError(f"cannot place {path!r} by its Cell's parameter_layout_dict: {error}") from error
-        views[path] = MindSporeView(tensor, placement)
-    return views
-
-
-def _is_pipelined(entries: dict[str, Any], world_size: int) -> bool:
-    return next((sharding.stage_size(entry) < world_size for entry in entries.values() if entry[0]), False)
+def _listed_parameters(cell: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Parameters in a plain list or tuple attribute. MindSpore computes with them, but does not register them."""
+    for name, items in vars(cell).items():
+        if type(items) in (list, tuple) and items and isinstance(items[0], ms.Parameter):
+            for position, item in enumerate(items):
+                if isinstance(item, ms.Parameter):
+                    yield f"{prefix}{name}.{position}", item

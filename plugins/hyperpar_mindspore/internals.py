@@ -9,17 +9,17 @@ from mindspore.communication import GlobalComm
 
 
 def communication_was_initialised() -> bool:
-    """Stays true after the communication has been destroyed."""
+    """Whether it has ever been initialised. This stays true after the communication has been destroyed."""
     return bool(GlobalComm.INITED)
 
 
 def wait_for_queued_operations() -> None:
-    """The public `runtime.synchronize` does not support CPU."""
+    """Waits for the operations that PyNative mode has queued. The public `runtime.synchronize` fails on the CPU."""
     api._pynative_executor.sync()
 
 
 def forget_compiled_graphs() -> None:
-    """A compiled graph keeps a parameter's old memory and a buffer's old values. This makes it compile again.
+    """Makes every graph compile again, since one keeps a parameter's old memory and a buffer's old values.
 
     The public `ms_memory_recycle` also tears down the runtime's resources, and can crash doing so.
     """
@@ -29,26 +29,32 @@ def forget_compiled_graphs() -> None:
 
 
 def own_parameters(cell: Any) -> Mapping[str, Any]:
-    """The public iterators drop tied aliases, and `state_dict` runs hooks that may return copies."""
+    """A Cell's own parameters. The public iterators drop tied aliases, and `state_dict`'s hooks may return copies."""
     return {name: item for name, item in cell._params.items() if item is not None}
 
 
 def own_parameter_tuples(cell: Any) -> Mapping[str, Any]:
-    """Such as an optimizer's moments, which `_params` lists one by one under made-up names."""
+    """Sequences of parameters, such as an optimizer's moments, which `_params` lists singly under made-up names."""
     attributes = {**vars(cell), **cell._params_list}
-    return {
-        name: items
-        for name, items in attributes.items()
-        if isinstance(items, list | tuple) and items and all(isinstance(item, Parameter) for item in items)
-    }
+    return {name: value for name, value in attributes.items() if _is_sequence_of_parameters(value)}
+
+
+def _is_sequence_of_parameters(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, Parameter) for item in value)
 
 
 def own_persistent_buffers(cell: Any) -> Mapping[str, Any]:
-    buffers = (cell._buffers or {}).items()
-    return {name: item for name, item in buffers if item is not None and name not in cell._non_persistent_buffers_set}
+    persistent = {}
+    for name, buffer in (cell._buffers or {}).items():
+        if buffer is not None and name not in cell._non_persistent_buffers_set:
+            persistent[name] = buffer
+    return persistent
 
 
 def own_cells(cell: Any) -> Mapping[str, Any]:
+    """A Cell's children. A shared child is listed under each of its names."""
     return {name: item for name, item in cell._cells.items() if item is not None}
 
 
@@ -58,10 +64,12 @@ def declared_shape(parameter: Any) -> tuple[int, ...]:
 
 
 def is_copy_from_another_stage(parameter: Any) -> bool:
+    """Whether another pipeline stage owns the parameter, and sends it here at each step."""
     return bool(parameter.param_info.is_pipeline_shared_param)
 
 
 def storage_format(parameter: Any) -> str:
+    """The name of the special order in which a device keeps the elements; empty for the ordinary order."""
     return str(parameter.param_info.storage_format)
 
 

@@ -11,13 +11,20 @@ _SCHEDULERS = (lr_scheduler.LRScheduler, lr_scheduler.SequentialLR, lr_scheduler
 
 
 def expand(value: Any) -> Branch | None:
+    """The state of one of these objects; None for anything else."""
     if isinstance(value, ms.Generator):
         return _expand_generator(value)
     if isinstance(value, ms.amp.LossScaleManager):
-        return _expand_numbers(value)
+        return _expand_loss_scale_manager(value)
     if isinstance(value, (*_SCHEDULERS, ms.amp.LossScaler)) and not hasattr(value, "state_dict"):
-        return Branch({name: item for name, item in vars(value).items() if _is_state(item)}, lambda loaded: value)
+        return _expand_parameters(value)
     return None
+
+
+def _expand_parameters(owner: Any) -> Branch:
+    """The Parameters are loaded in place, so there is nothing to put back."""
+    children = {name: item for name, item in vars(owner).items() if _is_state(item)}
+    return Branch(children, lambda loaded: owner)
 
 
 def _expand_generator(generator: Any) -> Branch:
@@ -28,12 +35,13 @@ def _expand_generator(generator: Any) -> Branch:
     return Branch({"": generator.get_state()}, rebuild)
 
 
-def _expand_numbers(manager: Any) -> Branch:
+def _expand_loss_scale_manager(manager: Any) -> Branch:
     def rebuild(loaded: dict[Any, Any]) -> Any:
         vars(manager).update(loaded)
         return manager
 
-    return Branch({name: item for name, item in vars(manager).items() if isinstance(item, int | float)}, rebuild)
+    numbers = {name: item for name, item in vars(manager).items() if isinstance(item, int | float)}
+    return Branch(numbers, rebuild)
 
 
 def _is_state(item: Any) -> bool:

@@ -1,7 +1,11 @@
-"""The optimizers of `mindspore.nn`, `mindspore.experimental.optim` and `mindspore.mint.optim`, by parameter."""
+"""The optimizers of `mindspore.nn`, `mindspore.experimental.optim` and `mindspore.mint.optim`, by parameter.
+
+They declare nothing about their state, so it is told apart by its form. A tuple with one Parameter for each weight is a
+slot. Any other Parameter that is not a setting is a counter if it holds one number, and is shared state if not.
+"""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -11,64 +15,102 @@ from hyperpar import dtypes
 from hyperpar.dtypes import Array
 from hyperpar.layout import Box
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, TensorView
-from hyperpar_mindspore import internals, sharding
+from hyperpar_mindspore import internals, placements
+from hyperpar_mindspore.aliases import ALIASES
 from hyperpar_mindspore.tensors import MindSporeView
 
-_COMMON_SLOTS = {
+Settings = dict[str, Any]
+"""One group's hyperparameters under their common names: numbers, and tensors that hold one number."""
+
+_SLOT_NAMES = {
     "moment1": "exp_avg",
     "moments1": "exp_avg",
     "moment2": "exp_avg_sq",
     "moments2": "exp_avg_sq",
     "vhat": "max_exp_avg_sq",
+    "momentum_buf": "momentum",
 }
-_MOMENTUM_SLOTS = {"Momentum": "moments", "SGD": "accum"}
-_SETTINGS = {"learning_rate": "lr", "use_nesterov": "nesterov", "use_amsgrad": "amsgrad"} | {
-    name: name for name in ("beta1", "beta2", "eps", "weight_decay", "momentum", "dampening", "nesterov", "loss_scale")
+"""The common name of each attribute that means the same in every optimizer."""
+
+_MOMENTUM_ATTRIBUTES = {"Momentum": "moments", "SGD": "accum"}
+"""Attributes that hold the momentum in one class, and something else in others."""
+
+_SETTING_NAMES = {
+    "learning_rate": "lr",
+    "use_nesterov": "nesterov",
+    "use_amsgrad": "amsgrad",
+    "beta1": "beta1",
+    "beta2": "beta2",
+    "eps": "eps",
+    "weight_decay": "weight_decay",
+    "momentum": "momentum",
+    "dampening": "dampening",
+    "nesterov": "nesterov",
+    "loss_scale": "loss_scale",
 }
-_STEP_COUNTS = ("state_step", "step_t", "global_step")
+"""The common name of each attribute in which an optimizer of `mindspore.nn` keeps a setting."""
+
+_BETA_NAMES = ("beta1", "beta2")
+_STEP_COUNTERS = ("state_step", "step_t", "global_step")
+
 _PLAIN_RATE = "lr_float"
 """What mint's SGD reads at each update, instead of `lr`."""
+
 _NOT_STARTED = "stat"
 """SGD's tensor of ones, which the first update makes zero. One number stands for it."""
 
 
 class MindSporeOptimizer(OptimizerView):
+    """An optimizer whose state exists from the start, in Parameters that a load fills in place."""
+
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer, weights = optimizer, tuple(optimizer.parameters)
-        package = type(optimizer).__module__.split(".")
-        family = package[1] if package[0] == "mindspore" else "custom"
-        self.kind = f"mindspore.{family}.{type(optimizer).__name__}"
-        tuples = internals.own_parameter_tuples(optimizer)
-        groups = self._read_groups(len(weights))
-        known = {id(item) for item in (*weights, *(value for group in self._groups for value in group.values()))}
-        slots = {
-            name: items
-            for name, items in tuples.items()
-            if len(items) == len(weights) and known.isdisjoint(map(id, items))
-        }
-        known |= {id(item) for items in slots.values() for item in items}
-        self._not_started = slots.pop(_NOT_STARTED, None)
-        rest = {name: item for name, item in internals.own_parameters(optimizer).items() if id(item) not in known}
-        self._counters = {name: item for name, item in rest.items() if item.size == 1}
-        self.shared = {name: item for name, item in rest.items() if item.size != 1}
-        self.fixed = frozenset(
-            name for group in self._groups for name, value in group.items() if not isinstance(value, ms.Parameter)
-        ) - {_PLAIN_RATE}
-        self.parameters = [
-            ParameterState(_whole(weight), self._slots(slots, position, self._groups[group]), None, group)
-            for position, (weight, group) in enumerate(zip(weights, groups, strict=True))
-        ]
+        ALIASES.forget()
+        self._optimizer = optimizer
+        self.kind = _kind_of(optimizer)
+        weights = tuple(optimizer.parameters)
+        self._settings, group_numbers = _read_groups(optimizer, len(weights))
+        self.fixed = _fixed_settings(self._settings)
+
+        known_ids = set(map(id, weights))
+        for settings in self._settings:
+            known_ids.update(map(id, settings.values()))
+        slot_tuples = {}
+        for attribute, tensors in internals.own_parameter_tuples(optimizer).items():
+            if len(tensors) == len(weights) and known_ids.isdisjoint(map(id, tensors)):
+                slot_tuples[attribute] = tensors
+        for tensors in slot_tuples.values():
+            known_ids.update(map(id, tensors))
+        self._not_started = slot_tuples.pop(_NOT_STARTED, None)
+
+        others = {name: item for name, item in internals.own_parameters(optimizer).items() if id(item) not in known_ids}
+        self._counters = {name: item for name, item in others.items() if item.size == 1}
+        self.shared = {name: item for name, item in others.items() if item.size != 1}
+
+        slot_names = _slot_names(optimizer)
+        named_tuples = {slot_names.get(attribute, attribute): tensors for attribute, tensors in slot_tuples.items()}
+        parameters = []
+        for position, (weight, group) in enumerate(zip(weights, group_numbers, strict=True)):
+            slots = {name: tensors[position] for name, tensors in named_tuples.items()}
+            # This slot is allocated whether or not it is used.
+            if not self._settings[group].get("amsgrad", True):
+                slots.pop("max_exp_avg_sq", None)
+            parameters.append(ParameterState(_whole_view(weight), slots, None, group))
+        self.parameters = parameters
 
     def hyperparameters(self, group: int) -> Mapping[str, Any]:
-        return {name: _plain(value) for name, value in self._groups[group].items()}
+        return {name: _plain(value) for name, value in self._settings[group].items()}
 
     def progress(self, position: int) -> Progress:
-        count = next((self._counters[name] for name in _STEP_COUNTS if name in self._counters), None)
-        details = {} if self._not_started is None else {_NOT_STARTED: float(_first(self._not_started[position]))}
-        return Progress(None if count is None else int(_first(count)), details)
+        details = {}
+        if self._not_started is not None:
+            details[_NOT_STARTED] = float(_first_element(self._not_started[position]))
+        for name in _STEP_COUNTERS:
+            if name in self._counters:
+                return Progress(int(_first_element(self._counters[name])), details)
+        return Progress(None, details)
 
     def counters(self) -> Mapping[str, Any]:
-        return {name: _first(counter) for name, counter in self._counters.items()}
+        return {name: _first_element(counter) for name, counter in self._counters.items()}
 
     def placed(self, slot: Any, parameter: TensorView) -> Any:
         if isinstance(parameter, MindSporeView) and isinstance(slot, ms.Tensor):
@@ -77,87 +119,124 @@ class MindSporeOptimizer(OptimizerView):
 
     def restore(self, restored: Restored) -> Any:
         for group, stored in restored.hyperparameters.items():
-            for name, own in self._groups[group].items():
-                if name in stored and isinstance(own, ms.Parameter):
-                    _fill(own, stored[name])
-            if _PLAIN_RATE in stored:
-                self._optimizer.param_groups[group][_PLAIN_RATE] = stored[_PLAIN_RATE]
+            self._restore_settings(group, stored)
         counters = self._counters_at(restored.step) if restored.counters is None else restored.counters
         for name in counters.keys() & self._counters.keys():
             _fill(self._counters[name], counters[name])
-        for position, (_, progress) in restored.parameters.items() if self._not_started else ():
-            _fill(self._not_started[position], progress.details.get(_NOT_STARTED, restored.step == 0))
+        if self._not_started:
+            has_taken_no_step = restored.step == 0
+            for position, (_, progress) in restored.parameters.items():
+                _fill(self._not_started[position], progress.details.get(_NOT_STARTED, has_taken_no_step))
         return self._optimizer
 
-    def _read_groups(self, count: int) -> list[int]:
-        """Sets each group's settings, and returns each parameter's group."""
-        optimizer = self._optimizer
-        if hasattr(optimizer, "param_groups"):
-            self._groups = [_group_settings(group) for group in optimizer.param_groups]
-            return [bisect_right(optimizer.group_start_id, position) - 1 for position in range(count)]
-        groups = list(range(count)) if optimizer.is_group else [0] * count
-        self._groups = [_attribute_settings(optimizer, group) for group in dict.fromkeys(groups)]
-        return groups
-
-    def _slots(self, slots: Mapping[str, Any], position: int, settings: Mapping[str, Any]) -> dict[str, Any]:
-        names = _COMMON_SLOTS | {"momentum_buf": "momentum"}
-        names |= {slot: "momentum" for kind, slot in _MOMENTUM_SLOTS.items() if self._is(kind)}
-        found = {names.get(name, name): items[position] for name, items in slots.items()}
-        if not settings.get("amsgrad", True):
-            found.pop("max_exp_avg_sq", None)  # allocated whether or not it is used
-        return found
-
-    def _is(self, kind: str) -> bool:
-        return any(base.__name__ == kind for base in type(self._optimizer).__mro__)
+    def _restore_settings(self, group: int, stored: Mapping[str, Any]) -> None:
+        for name, current in self._settings[group].items():
+            if name in stored and isinstance(current, ms.Parameter):
+                _fill(current, stored[name])
+        if _PLAIN_RATE in stored:
+            self._optimizer.param_groups[group][_PLAIN_RATE] = stored[_PLAIN_RATE]
 
     def _counters_at(self, step: int | None) -> dict[str, Any]:
+        """What the counters would hold after that many updates."""
         if step is None:
             return {}
+        counters: dict[str, Any] = dict.fromkeys(_STEP_COUNTERS, step)
         settings = self.hyperparameters(0)
-        powers = {f"{beta}_power": float(settings[beta]) ** step for beta in ("beta1", "beta2") if beta in settings}
-        return dict.fromkeys(_STEP_COUNTS, step) | powers
+        for beta in _BETA_NAMES:
+            if beta in settings:
+                counters[f"{beta}_power"] = float(settings[beta]) ** step
+        return counters
 
 
-def _group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+def _kind_of(optimizer: Any) -> str:
+    """Such as `mindspore.nn.Adam`. The family is part of it, because each has its own class of that name."""
+    optimizer_type = type(optimizer)
+    packages = optimizer_type.__module__.split(".")
+    family = packages[1] if packages[0] == "mindspore" else "custom"
+    return f"mindspore.{family}.{optimizer_type.__name__}"
+
+
+def _slot_names(optimizer: Any) -> dict[str, str]:
+    names = dict(_SLOT_NAMES)
+    for base in type(optimizer).__mro__:
+        if base.__name__ in _MOMENTUM_ATTRIBUTES:
+            names[_MOMENTUM_ATTRIBUTES[base.__name__]] = "momentum"
+    return names
+
+
+def _read_groups(optimizer: Any, weight_count: int) -> tuple[list[Settings], list[int]]:
+    """Each group's settings, and the number of each weight's group."""
+    positions = range(weight_count)
+    if hasattr(optimizer, "param_groups"):
+        settings = [_settings_of_param_group(group) for group in optimizer.param_groups]
+        group_numbers = [bisect_right(optimizer.group_start_id, position) - 1 for position in positions]
+        return settings, group_numbers
+    # An optimizer of `mindspore.nn` that was given groups keeps only each weight's settings, so each is a group.
+    group_numbers = list(positions) if optimizer.is_group else [0] * weight_count
+    settings = [_settings_of_attributes(optimizer, group) for group in dict.fromkeys(group_numbers)]
+    return settings, group_numbers
+
+
+def _settings_of_param_group(group: Mapping[str, Any]) -> Settings:
     settings = {name: value for name, value in group.items() if name != "params" and _is_setting(value)}
     if isinstance(group.get("betas"), tuple | list):
-        settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=False))
+        settings.update(zip(_BETA_NAMES, group["betas"], strict=False))
     return settings
 
 
-def _attribute_settings(optimizer: Any, position: int) -> dict[str, Any]:
-    """A schedule is a Cell, and part of the program rather than of its state."""
+def _settings_of_attributes(optimizer: Any, position: int) -> Settings:
+    """A schedule is left out: it is a Cell, and part of the program rather than of its state."""
     settings = {}
-    for attribute, name in _SETTINGS.items():
+    for attribute, name in _SETTING_NAMES.items():
         value = getattr(optimizer, attribute, None)
-        if isinstance(value, tuple | list) and len(value) == len(optimizer.parameters):
+        is_by_weight = isinstance(value, tuple | list) and len(value) == len(optimizer.parameters)
+        if value is not None and is_by_weight:
             value = value[position]
         if _is_setting(value):
             settings[name] = value
     return settings
 
 
+def _fixed_settings(settings_by_group: Sequence[Settings]) -> frozenset[str]:
+    """The settings that a load cannot change, because the optimizer has built them in as constants."""
+    fixed = set()
+    for settings in settings_by_group:
+        for name, value in settings.items():
+            if name != _PLAIN_RATE and not isinstance(value, ms.Parameter):
+                fixed.add(name)
+    return frozenset(fixed)
+
+
 def _is_setting(value: Any) -> bool:
-    return isinstance(value, bool | int | float) or (isinstance(value, ms.Tensor) and value.size == 1)
+    if isinstance(value, ms.Tensor):
+        return bool(value.size == 1)
+    return isinstance(value, bool | int | float)
 
 
 def _plain(value: Any) -> Any:
-    return _first(value) if isinstance(value, ms.Tensor) else value
+    return _first_element(value) if isinstance(value, ms.Tensor) else value
 
 
-def _whole(tensor: Any) -> MindSporeView:
-    return MindSporeView(tensor, sharding.whole(tensor.shape))
+def _whole_view(tensor: Any) -> MindSporeView:
+    return MindSporeView(tensor, placements.whole(tensor.shape))
 
 
-def _first(tensor: Any) -> Array:
-    view = _whole(tensor)
+def _first_element(tensor: Any) -> Array:
+    """A copy of it, as a 0-d array; zero if the tensor is empty."""
+    view = _whole_view(tensor)
     if 0 in view.shape:
         return np.zeros(())
-    corner = view.read(Box((0,) * len(view.shape), (1,) * len(view.shape)))
+    ndim = len(view.shape)
+    corner = view.read(Box((0,) * ndim, (1,) * ndim))
     return np.array(corner).view(dtypes.numpy_dtype(view.dtype)).reshape(())
 
 
 def _fill(tensor: Any, value: Any) -> None:
-    view = _whole(tensor)
-    bits = dtypes.as_raw(np.asarray(value).astype(dtypes.numpy_dtype(view.dtype)))
-    view.load(lambda _, out: np.copyto(dtypes.as_raw(out), bits))
+    """Sets every element of the tensor to `value`."""
+    view = _whole_view(tensor)
+    element = np.asarray(value).astype(dtypes.numpy_dtype(view.dtype))
+
+    def fill(box: Box, out: Array) -> None:
+        np.copyto(dtypes.as_raw(out), dtypes.as_raw(element))
+
+    view.load(fill)

@@ -1,32 +1,30 @@
 """The MindSpore platform."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
 import mindspore as ms
-import numpy as np
-from mindspore import communication
-from mindspore.mint import distributed
 from mindspore.parallel import Layout
 
-from hyperpar.dtypes import Array
 from hyperpar.errors import InvalidValueError, PlatformError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView, gather_padded
-from hyperpar_mindspore import cells, memory, objects, runtime
+from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
+from hyperpar_mindspore import cells, groups, memory, objects, runtime
 from hyperpar_mindspore.optimizers import MindSporeOptimizer
 from hyperpar_mindspore.tensors import view_of
 
+_RESERVED_AXIS_NAMES = frozenset({"None", "interleaved_parallel"})
+
 
 class MindSporePlatform(Platform):
+    """MindSpore, on its own communication. `Platform` documents the methods."""
+
     name = "mindspore"
     runs_scheduler = True
 
     def __init__(self) -> None:
         self._runtime = runtime.Runtime()
-        self._group_names: dict[tuple[int, ...], str] = {}
 
     def start(self, launch: Launch, timeout: float) -> None:
         self._runtime.start(launch, timeout)
@@ -35,38 +33,34 @@ class MindSporePlatform(Platform):
         self._runtime.stop()
 
     def may_fork(self) -> bool:
-        """What importing starts on Ascend is not known."""
+        # Nobody has checked what importing MindSpore starts on Ascend, so only the CPU is trusted.
         return runtime.device_target() == "CPU" and not runtime.is_communicating()
 
     def membership(self) -> tuple[int, int] | None:
         return self._runtime.membership()
 
     def all_gather_bytes(self, data: bytes, group: Group | None) -> list[bytes]:
-        size = self.get_world_size(group)
-        if size == 1:
+        if self.get_world_size(group) == 1:
             return [data]
-        self._check_started()
-
-        def gather_equal(row: Array) -> Array:
-            # On CPU only the list form has a kernel. Tensor(row) copies, so the outputs share no memory.
-            rows = [ms.Tensor(row) for _ in range(size)]
-            distributed.all_gather(rows, ms.Tensor(row), group=None if group is None else group.native)
-            return np.stack([received.asnumpy() for received in rows])
-
-        return gather_padded(data, gather_equal)
+        _check_is_communicating()
+        return groups.all_gather_bytes(data, group)
 
     def build_groups(self, config: ProcessGroupConfig) -> ProcessGroups:
-        resolved, rank = config.resolve(self.get_world_size()), self.get_rank()
-        if self.get_world_size() > 1:
-            self._check_started()
+        world_size = self.get_world_size()
+        resolved = config.resolve(world_size)
+        if world_size > 1:
+            _check_is_communicating()
         axes = dict(resolved.mesh_axes())
-        if reserved := {"None", "interleaved_parallel"}.intersection(axes):
+        reserved = _RESERVED_AXIS_NAMES.intersection(axes)
+        if reserved:
             raise InvalidValueError(f"a MindSpore Layout reserves the axis name {min(reserved)!r}; rename that group")
-        groups = {}
+        own_groups = {}
         for name in resolved.group_names():
-            ranks = tuple(resolved.group_of(name, rank))
-            groups[name] = Group(name, ranks, self._native_group(ranks))
-        return ProcessGroups(resolved, groups, Layout(tuple(axes.values()), tuple(axes)))
+            ranks = tuple(resolved.group_of(name, self.get_rank()))
+            native = groups.native_group(ranks) if runtime.is_communicating() else None
+            own_groups[name] = Group(name, ranks, native)
+        mesh = Layout(tuple(axes.values()), tuple(axes))
+        return ProcessGroups(resolved, own_groups, mesh)
 
     def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
         if not isinstance(model, ms.nn.Cell):
@@ -94,18 +88,7 @@ class MindSporePlatform(Platform):
         context = getattr(ms.device_context, target.lower())
         return [f"{target.lower()}:{index}" for index in range(context.device_count())]
 
-    def _check_started(self) -> None:
-        if not runtime.is_communicating():
-            raise PlatformError("MindSpore's communication is not running; call hyperpar.init('mindspore') first")
 
-    def _native_group(self, ranks: tuple[int, ...]) -> str | None:
-        """Named after its members, so that equal groups share one communicator and different ones never clash."""
-        if not runtime.is_communicating():
-            return None
-        if len(ranks) == self.get_world_size():
-            return str(communication.GlobalComm.WORLD_COMM_GROUP)
-        if ranks not in self._group_names:
-            name = f"hyperpar_{hashlib.sha256(repr(ranks).encode()).hexdigest()[:24]}"
-            communication.create_group(name, list(ranks))
-            self._group_names[ranks] = name
-        return self._group_names[ranks]
+def _check_is_communicating() -> None:
+    if not runtime.is_communicating():
+        raise PlatformError("MindSpore's communication is not running; call hyperpar.init('mindspore') first")

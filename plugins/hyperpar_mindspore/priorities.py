@@ -10,7 +10,11 @@ from contextlib import contextmanager, suppress
 
 
 def give_way() -> bool:
-    """For this thread and those that it starts. False if the system, or a policy that the user chose, prevents it."""
+    """Makes this thread, and those that it starts, batch threads.
+
+    Returns:
+        False if the system, or a policy that the user has chosen, prevents it.
+    """
     with suppress(OSError, AttributeError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -20,11 +24,18 @@ def give_way() -> bool:
 
 @contextmanager
 def giving_way() -> Iterator[None]:
+    """Gives way inside the block. Afterwards, the threads that were started in it become ordinary ones too."""
     is_changed = give_way()
     try:
         yield
     finally:
-        for thread in map(int, os.listdir("/proc/self/task")) if is_changed else ():
-            with suppress(OSError):  # it may have ended
-                if os.sched_getscheduler(thread) == os.SCHED_BATCH:
-                    os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+        if is_changed:
+            _make_all_threads_ordinary()
+
+
+def _make_all_threads_ordinary() -> None:
+    for thread in map(int, os.listdir("/proc/self/task")):
+        # The thread may have ended meanwhile.
+        with suppress(OSError):
+            if os.sched_getscheduler(thread) == os.SCHED_BATCH:
+                os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))

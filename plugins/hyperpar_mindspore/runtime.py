@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 import mindspore as ms
 from mindspore import communication
@@ -17,95 +18,109 @@ from mindspore.mint import distributed
 from hyperpar.errors import PlatformError
 from hyperpar.platform import Launch
 from hyperpar.platform.addresses import is_loopback
-from hyperpar_mindspore import internals, job_variables, priorities
+from hyperpar_mindspore import internals, priorities
+from hyperpar_mindspore.variables import LOOPBACK, job_variables
 
-_LOOPBACK = "127.0.0.1"
-_LONGEST_TIMEOUT = 1_000_000  # MindSpore keeps some timeouts as 32-bit milliseconds
-_HCCL_CONNECT_SECONDS = (120, 7200)
+# MindSpore keeps some time limits as 32-bit milliseconds.
+_LONGEST_TIMEOUT_SECONDS = 1_000_000
+_DEFAULT_CPU_TIMEOUT_SECONDS = 30
+_SHORTEST_HCCL_CONNECT_SECONDS = 120
+_LONGEST_HCCL_CONNECT_SECONDS = 7200
 
 
 def device_target() -> str:
+    """`CPU`, `Ascend` or `GPU`."""
     return str(ms.get_context("device_target"))
 
 
 def is_communicating() -> bool:
+    """Whether the communication is running, whoever started it."""
     return internals.communication_was_initialised() and bool(distributed.is_initialized())
 
 
 class Runtime:
+    """This process's part in a job. Its public methods are those of `Platform`."""
+
     def __init__(self) -> None:
-        self._alone = False
-        self._attempted = False
-        self._owned = False
+        self._is_alone = False
+        self._has_tried_to_join = False
+        self._has_joined = False
         self._has_left = False
+        self._rank_and_size: tuple[int, int] | None = None
         self._scheduler: subprocess.Popen[bytes] | None = None
 
     def membership(self) -> tuple[int, int] | None:
         if self._has_left or not is_communicating():
-            return (0, 1) if self._alone else None
-        if os.environ.get("MS_ROLE") == "MS_SCHED":  # MindSpore would call it rank 0 of 1
-            return None
-        return communication.get_rank(), communication.get_group_size()
+            return (0, 1) if self._is_alone else None
+        # Every sharded tensor needs the rank. It cannot change, since a process can join only one job.
+        if self._rank_and_size is None:
+            # MindSpore would call its scheduler rank 0 of 1.
+            if os.environ.get("MS_ROLE") == "MS_SCHED":
+                return None
+            self._rank_and_size = (communication.get_rank(), communication.get_group_size())
+        return self._rank_and_size
 
     def start(self, launch: Launch, timeout: float) -> None:
         if launch.is_scheduler:
-            if not internals.communication_was_initialised():
-                _set_timeouts(timeout)
-                communication.init()
-            raise SystemExit(0)  # the scheduler serves until all ranks have left, while the interpreter exits
-        if launch.world_size == 1 and launch.launcher != "msrun":  # msrun's scheduler waits even for a lone rank
-            self._alone = True
+            _serve_as_scheduler(timeout)
+        is_under_msrun = launch.launcher == "msrun"
+        # msrun's scheduler waits even for a lone rank.
+        if launch.world_size == 1 and not is_under_msrun:
+            self._is_alone = True
             return
-        if self._attempted or internals.communication_was_initialised():
+        if self._has_tried_to_join or internals.communication_was_initialised():
             raise PlatformError(
                 "MindSpore can initialise communication only once in a process, and this one has already done so "
                 "or tried to; start a new process"
             )
         _set_timeouts(timeout)
-        if launch.launcher != "msrun":
+        if not is_under_msrun:
             self._stand_in_for_msrun(launch)
         if is_loopback(os.environ.get("MS_SCHED_HOST", "")):
-            os.environ.setdefault("MS_WORKER_IP", _LOOPBACK)
-        self._attempted = True
+            os.environ.setdefault("MS_WORKER_IP", LOOPBACK)
+        self._has_tried_to_join = True
         self._join(launch)
 
     def stop(self) -> None:
-        """MindSpore ends its communication at exit. Ending it sooner can crash that, and it could not start again."""
-        self._alone = False
-        self._has_left |= self._owned
-        self._owned = False
+        """Only notes that the job is over. MindSpore ends its communication at exit; ending it sooner can crash."""
+        self._is_alone = False
+        if self._has_joined:
+            self._has_left = True
 
     def _stand_in_for_msrun(self, launch: Launch) -> None:
-        has_scheduler = os.environ.get("MS_ROLE") == "MS_WORKER"  # as under `hyperpar run`
+        """Sets the variables that msrun would, and starts a scheduler on rank 0 unless there is one to use."""
+        # `hyperpar run` starts a scheduler, and gives its workers this role.
+        has_scheduler = os.environ.get("MS_ROLE") == "MS_WORKER"
         host, port = launch.rendezvous() if has_scheduler else launch.free_rendezvous()
-        if has_scheduler and os.environ.get("MS_WORKER_NUM") != str(launch.world_size):  # it also waits for spares
-            has_scheduler, port = False, int(os.environ.get("HYPERPAR_PORT") or port + 1)
-        job = job_variables(replace(launch, host=_scheduler_address(host, launch), port=port))
+        # That scheduler waits for all the workers, so it is of no use to a job that leaves some out as spares.
+        if has_scheduler and os.environ.get("MS_WORKER_NUM") != str(launch.world_size):
+            has_scheduler = False
+            port = int(os.environ.get("HYPERPAR_PORT") or port + 1)
+        address = _scheduler_address(host, launch)
+        variables = job_variables(replace(launch, host=address, port=port))
         if launch.rank == 0 and not has_scheduler:
-            _check_can_listen(job["MS_SCHED_HOST"], port)
-            self._scheduler = subprocess.Popen(
-                [sys.executable, str(Path(__file__).with_name("scheduler.py")), str(os.getpid())],
-                env={"GLOG_v": "3", **os.environ, **job, "MS_ROLE": "MS_SCHED", "MS_NODE_ID": "scheduler"},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-            )
-        os.environ.update(job)
+            _check_can_listen(address, port)
+            self._scheduler = _start_scheduler(variables)
+        os.environ.update(variables)
         if device_target() == "Ascend" and "DEVICE_ID" not in os.environ:
-            with suppress(RuntimeError):  # the user has already chosen a device
+            # MindSpore raises this if the program has already chosen a device.
+            with suppress(RuntimeError):
                 ms.set_device("Ascend", launch.local_rank)
 
     def _join(self, launch: Launch) -> None:
         try:
             with priorities.giving_way():
-                communication.init()  # picks the library that suits the device target
+                # It picks the library that suits the device target.
+                communication.init()
         except RuntimeError as error:
             raise PlatformError(
                 f"rank {launch.rank} of {launch.world_size} could not join MindSpore's scheduler at "
                 f"{os.environ.get('MS_SCHED_HOST')}:{os.environ.get('MS_SCHED_PORT')}; check that every rank started "
                 f"and can reach it. MindSpore said: {error}"
             ) from error
-        self._owned = True
-        atexit.register(priorities.give_way)  # runs before MindSpore's own exit handler
+        self._has_joined = True
+        # Exit handlers run in reverse order, so this one comes before MindSpore's own.
+        atexit.register(priorities.give_way)
         found = self.membership()
         # msrun without --node_rank leaves the numbering to the scheduler.
         if "MS_NODE_ID" in os.environ and found != (launch.rank, launch.world_size):
@@ -115,21 +130,42 @@ class Runtime:
             )
 
 
+def _serve_as_scheduler(timeout: float) -> NoReturn:
+    """The scheduler serves while the interpreter exits, until all the ranks have left."""
+    if not internals.communication_was_initialised():
+        _set_timeouts(timeout)
+        communication.init()
+    raise SystemExit(0)
+
+
+def _start_scheduler(variables: dict[str, str]) -> "subprocess.Popen[bytes]":
+    script = Path(__file__).with_name("scheduler.py")
+    # Its warnings are hidden, unless the user has chosen a log level.
+    environment = {"GLOG_v": "3", **os.environ, **variables, "MS_ROLE": "MS_SCHED", "MS_NODE_ID": "scheduler"}
+    return subprocess.Popen(
+        [sys.executable, str(script), str(os.getpid())],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+    )
+
+
 def _set_timeouts(timeout: float) -> None:
-    seconds = max(1, math.ceil(min(timeout, _LONGEST_TIMEOUT)))
+    seconds = max(1, math.ceil(min(timeout, _LONGEST_TIMEOUT_SECONDS)))
     os.environ.setdefault("MS_TOPO_TIMEOUT", str(seconds))
     # A peer that is slower than this corrupts MCCL's stream, so it is never lowered.
-    current = os.environ.get("MS_CPU_COMM_OP_TIMEOUT", "")
-    os.environ["MS_CPU_COMM_OP_TIMEOUT"] = str(max(seconds, int(current) if current.isdecimal() else 30))
+    setting = os.environ.get("MS_CPU_COMM_OP_TIMEOUT", "")
+    current_seconds = int(setting) if setting.isdecimal() else _DEFAULT_CPU_TIMEOUT_SECONDS
+    os.environ["MS_CPU_COMM_OP_TIMEOUT"] = str(max(seconds, current_seconds))
     if device_target() == "Ascend":
-        shortest, longest = _HCCL_CONNECT_SECONDS
-        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(min(max(seconds, shortest), longest)))
+        connect_seconds = min(max(seconds, _SHORTEST_HCCL_CONNECT_SECONDS), _LONGEST_HCCL_CONNECT_SECONDS)
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(connect_seconds))
         os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(seconds))
 
 
 def _scheduler_address(host: str, launch: Launch) -> str:
     if launch.local_world_size == launch.world_size:
-        return _LOOPBACK
+        return LOOPBACK
     try:
         return socket.gethostbyname(host)
     except OSError as error:
@@ -137,7 +173,7 @@ def _scheduler_address(host: str, launch: Launch) -> str:
 
 
 def _check_can_listen(address: str, port: int) -> None:
-    """Otherwise the ranks would wait out the timeout, talking to whatever has the port."""
+    """If the port were taken, the ranks would wait out the timeout, talking to whatever has it."""
     try:
         socket.create_server((address, port)).close()
     except OSError as error:

@@ -9,12 +9,16 @@ _POLL_SECONDS = 0.05
 
 
 def main(parent: int) -> None:
-    # The scheduler blocks in native code, so a thread could not watch the parent. A process can.
+    """Runs the scheduler in a child process, and kills that if the process `parent` ends first.
+
+    The scheduler blocks in native code, so a thread beside it could not watch the parent.
+    """
     scheduler = os.fork()
     if scheduler == 0:
         from mindspore import communication
 
-        communication.init()  # it serves from here until the interpreter has exited
+        # It serves from here until the interpreter has exited.
+        communication.init()
         return
     while os.waitpid(scheduler, os.WNOHANG) == (0, 0):
         if os.getppid() != parent:
@@ -23,5 +27,6 @@ def main(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    del sys.path[0]  # this folder's platform.py would hide the standard library's
+    # This folder's platform.py would hide the standard library's.
+    del sys.path[0]
     main(int(sys.argv[1]))

@@ -4,9 +4,11 @@ import os
 import signal
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the ranks may still need it while they save
+    # The ranks may still need the scheduler while they save in answer to the same signal.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.environ["MS_ROLE"] = "MS_SCHED"
     del os.environ["MS_NODE_ID"]
     from mindspore import communication
 
-    communication.init()  # it serves from here until the interpreter has exited
+    # It serves from here until the interpreter has exited.
+    communication.init()

@@ -13,6 +13,7 @@ from mindspore import communication, nn
 from mindspore.mint import distributed
 
 import hyperpar as hp
+from hyperpar.platform import Group
 from hyperpar.testing import check_platform
 
 FULL = np.arange(32, dtype="f4").reshape(8, 4)
@@ -29,6 +30,22 @@ def check_groups(platform):
         sent = [bytes([member]) * 70_000 * member for member in members]
         assert platform.all_gather_bytes(sent[members.index(rank)], groups[name]) == sent
     return groups
+
+
+def check_groups_need_only_their_members(platform, groups, directory):
+    from tests.support.apart import check_groups_gather_apart
+
+    halves = [(0, 1), (2, 3)]
+    check_groups_gather_apart(platform, directory / "built", halves, lambda team: groups["tp"])
+    check_groups_gather_apart(platform, directory / "listed", [(0, 1, 3)], lambda team: Group("listed", team))
+    check_groups_gather_apart(platform, directory / "crossed", [(0, 3), (1, 2)], lambda team: Group("crossed", team))
+    for group, reason in [
+        (Group("others", halves[1 - platform.get_rank() // 2]), "only a group's members"),
+        (Group("mislabelled", groups["dp"].ranks, groups["tp"].native), "but MindSpore's group"),
+        (Group("foreign", groups["dp"].ranks, "dp"), "MindSpore's group"),
+    ]:
+        with pytest.raises(hp.HyperparError, match=reason):
+            platform.all_gather_bytes(b"", group)
 
 
 def check_sharded_checkpoint(platform, groups, directory):
@@ -66,6 +83,7 @@ def main(scenario, directory):
         children = psutil.Process().children(recursive=True)
         sockets = [item for process in [psutil.Process(), *children] for item in process.net_connections()]
         assert {item.laddr.ip for item in sockets if item.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        check_groups_need_only_their_members(platform, groups, directory)
         check_platform(platform, directory / "conformance")
         check_sharded_checkpoint(platform, groups, directory)
         platform.barrier()

@@ -48,7 +48,8 @@ def test_alone(tmp_path):
 def test_four_ranks_under_torchrun_variables(tmp_path, monkeypatch):
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
-    outputs = run_ranks([sys.executable, JOB, "full", tmp_path], 4, timeout=240)
+    search_path = os.pathsep.join([str(JOB.parents[3]), *filter(os.path.isabs, sys.path)])
+    outputs = run_ranks([sys.executable, JOB, "full", tmp_path], 4, timeout=240, env={"PYTHONPATH": search_path})
     assert [len(json.loads(output.splitlines()[-1])) for output in outputs] == [2, 0, 0, 0]
     assert os.listdir() == []
 

@@ -10,7 +10,8 @@ from mindspore.parallel._tensor import _load_tensor
 
 import hyperpar as hp
 from hyperpar.layout import Box
-from hyperpar_mindspore.sharding import from_compiled, from_layout
+from hyperpar_mindspore.auto_parallel import placement_of as from_compiled
+from hyperpar_mindspore.layouts import placement_of as from_layout
 from hyperpar_mindspore.tensors import view_of
 
 FULL = np.arange(32, dtype="f4").reshape(8, 4)
@@ -108,3 +109,23 @@ def test_a_parameter_that_is_not_sliced_yet_is_whole():
 def test_unclear_compiled_layouts_are_refused(entry, message):
     with pytest.raises(hp.HyperparError, match=message):
         from_compiled(entry, (4, 4), 0, 4, {"group": [0, 1]}.get)
+
+
+def test_a_layout_that_changes_is_read_again():
+    fields = {"device_matrix": [2, 2], "tensor_map": [[1], -1], "rank_list": [0, 1, 2, 3]}
+    layout = SimpleNamespace(to_dict=lambda: fields)
+    assert rows(from_layout(layout, (4, 4), 1)) == [(0, 4)]
+    fields["tensor_map"] = (0, -1)
+    assert rows(from_layout(layout, (4, 4), 1)) == [(4, 8)]
+    fields["rank_list"].reverse()
+    assert rows(from_layout(layout, (4, 4), 1)) == [(0, 4)]
+
+
+def test_start_load_offers_each_interleaved_chunk():
+    shard = ms.Parameter(ms.Tensor(np.zeros((4, 4), "f4")))
+    shard.layout = Layout((2, 2), ("tp", "interleaved_parallel"))(("interleaved_parallel", "tp"), "None")
+    parts, finish = view_of(shard, lambda: 1).start_load()
+    for box, array in parts:
+        array[...] = FULL[box.slices()]
+    assert finish() is shard
+    np.testing.assert_array_equal(shard.asnumpy(), FULL[[2, 3, 6, 7]])

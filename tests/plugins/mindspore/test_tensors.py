@@ -21,8 +21,28 @@ def filler(values):
     return fill
 
 
-def load(tensor, values):
+def load_at_once(tensor, values):
     return PLATFORM.view_tensor(tensor).load(filler(values))
+
+
+def fill_and_finish(started, values):
+    parts, finish = started
+    for box, array in parts:
+        assert array.shape == box.size
+        filler(values)(box, array)
+    return finish()
+
+
+def load_in_two_steps(tensor, values):
+    view = PLATFORM.view_tensor(tensor)
+    started = view.start_load()
+    assert tuple(box for box, _ in started[0]) == view.boxes
+    return fill_and_finish(started, values)
+
+
+@pytest.fixture(params=[load_at_once, load_in_two_steps])
+def load(request):
+    return request.param
 
 
 def read(tensor):
@@ -43,7 +63,7 @@ class Scale(nn.Cell):
 
 @pytest.mark.parametrize("dtype", sorted(set(dtypes.DTYPES) - MISSING))
 @pytest.mark.parametrize("shape", [(2, 3), (), (0, 2)])
-def test_every_dtype_keeps_its_bits(dtype, shape):
+def test_every_dtype_keeps_its_bits(dtype, shape, load):
     size = int(np.prod(shape)) * dtypes.itemsize(dtype)
     bits = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 256, size, "u1")
     values = bits.view(dtypes.raw_dtype(dtype)).reshape(shape)
@@ -94,7 +114,7 @@ def test_a_model_resumes_through_a_checkpoint(tmp_path):
     np.testing.assert_array_equal(loaded(inputs).asnumpy(), saved.set_train(False)(inputs).asnumpy())
 
 
-def test_strided_and_offset_views_read_and_write_their_base():
+def test_strided_and_offset_views_read_and_write_their_base(load):
     base = ms.Tensor(ROWS)
     part = ms.mint.narrow(base.transpose(1, 0), 0, 1, 2)
     np.testing.assert_array_equal(read(part), ROWS.T[1:3])
@@ -102,14 +122,14 @@ def test_strided_and_offset_views_read_and_write_their_base():
     np.testing.assert_array_equal(base.asnumpy(), ROWS * [1, -1, -1, 1])
 
 
-def test_a_broadcast_tensor_gets_its_own_memory():
+def test_a_broadcast_tensor_gets_its_own_memory(load):
     base = ms.Tensor(ROWS[0])
     np.testing.assert_array_equal(load(base.broadcast_to((3, 4)), ROWS).asnumpy(), ROWS)
     np.testing.assert_array_equal(base.asnumpy(), ROWS[0])
 
 
 @pytest.mark.parametrize("aliased", [False, True])
-def test_operations_and_compiled_graphs_see_a_load_and_aliases_do_not(aliased):
+def test_operations_and_compiled_graphs_see_a_load_and_aliases_do_not(aliased, load):
     cell, ones = Scale(), ms.Tensor(np.ones(3, "f4"))
     if aliased:
         cell.weight.set_data(ones)
@@ -131,7 +151,27 @@ def test_parameters_that_share_memory_load_different_values():
     np.testing.assert_array_equal([first.asnumpy(), second.asnumpy()], [ROWS + 1, ROWS + 2])
 
 
-def test_lazy_parameters():
+def test_started_loads_of_parameters_that_share_memory_stay_apart():
+    first, second = ms.Parameter(ms.Tensor(ROWS)), ms.Parameter(ms.Tensor(ROWS))
+    second.set_data(first)
+    views = [PLATFORM.view_tensor(tensor) for tensor in (first, second)]
+    started = [view.start_load() for view in views]
+    for number, ([(_, array)], _) in enumerate(started):
+        array[...] = ROWS + number + 1
+    for _, finish in started:
+        finish()
+    np.testing.assert_array_equal([first.asnumpy(), second.asnumpy()], [ROWS + 1, ROWS + 2])
+
+
+def test_memory_that_is_shared_after_one_load_is_noticed_by_the_next(load):
+    parameter, source = ms.Parameter(ms.Tensor(ROWS)), ms.Tensor(ROWS)
+    load(parameter, ROWS + 1)
+    parameter.set_data(source)
+    load(parameter, ROWS + 2)
+    np.testing.assert_array_equal([parameter.asnumpy(), source.asnumpy()], [ROWS + 2, ROWS])
+
+
+def test_lazy_parameters(load):
     with nn.no_init_parameters():
         saved, loaded = (ms.Parameter(initializer("ones", (3, 4))) for _ in range(2))
     PLATFORM.view_tensor(saved)
@@ -141,7 +181,7 @@ def test_lazy_parameters():
     np.testing.assert_array_equal(loaded.init_data().asnumpy(), ROWS)
 
 
-def test_a_meta_tensor_can_only_be_loaded():
+def test_a_meta_tensor_can_only_be_loaded(load):
     tensor = ms.mint.empty((3, 4), dtype=ms.float32, device="meta")
     with pytest.raises(hp.HyperparError, match="meta"):
         read(tensor)
@@ -157,8 +197,11 @@ def test_the_accelerator_path_reads_parts_and_loads_in_slabs(dtype, monkeypatch)
     view.on_host = False
     view.load(filler(values))
     np.testing.assert_array_equal(dtypes.as_raw(view.read(Box((1, 1), (2, 2)))), values[1:, 1:3])
+    assert fill_and_finish(view.start_load(), values + 1) is tensor
+    np.testing.assert_array_equal(dtypes.as_raw(read(tensor)), values + 1)
     copied = []
     monkeypatch.setattr(tensors, "_SLAB_BYTES", 8 * dtypes.itemsize(dtype))
     monkeypatch.setattr(memory, "copy_to_device", lambda *args: copied.append((args[2], args[3].tolist())))
+    assert view.start_load() is None
     view.load(filler(values))
     assert copied == [(Box((0, 0), (2, 4)), values[:2].tolist()), (Box((2, 0), (1, 4)), values[2:].tolist())]
