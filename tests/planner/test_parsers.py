@@ -61,6 +61,7 @@ dcn_pipeline_parallelism: 2
 }""",
 }
 LAYER = {"hidden_size": 64, "ffn_hidden_size": 128, "num_attention_heads": 4}
+SHRINKING_PROJECTOR = {"vit_hidden_size": 64, "llm_hidden_size": 64, "downsample_ratio": 2}
 
 
 def multimodal(decoder=(), encoder=(), **tmp):
@@ -116,6 +117,10 @@ def test_a_missing_partition_is_completed(write):
         (multimodal({"num_layers": 10**9}), "the limit is 10000"),
         (multimodal({"tensor_model_parallel_size": 2}, tp=4), "conflicting parallel sizes"),
         (multimodal({"ffn_hidden_size": None, "vocab_size": None}), "is a stub"),
+        (
+            multimodal() | {"vision_projector": {"model_id": "mlp", **SHRINKING_PROJECTOR}},
+            "downsample_ratio is 2, expected a fraction",
+        ),
         ('{"num_layers": 2, "num_layers": 3, "hidden_size": 4}', "is given twice"),
         ('{"num_layers": 2', "not valid JSON"),
         ('{"name": 1}', "none of the known formats"),
