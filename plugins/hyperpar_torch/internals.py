@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -77,8 +78,15 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The name under which `module` keeps the real module, if it is one of PyTorch's wrappers."""
+    module_type: type = type(module)
+    return _wrapped_child_of_type(module_type)
+
+
+@lru_cache(maxsize=1024)
+def _wrapped_child_of_type(module_type: type) -> str | None:
+    """The answer never changes: a class cannot derive from a wrapper that has not been imported yet."""
     for source, name, child in _WRAPPERS:
-        if _is_instance(module, source, name):
+        if issubclass(module_type, getattr(sys.modules.get(source), name, ())):
             return child
     return None
 
