@@ -12,7 +12,7 @@ from hyperpar.planner.arithmetic import GIB
 from hyperpar.planner.candidates import KINDS, SEARCHED_FIELDS, SearchSpace
 from hyperpar.planner.catalog import Catalog
 from hyperpar.planner.cost.blocks import Hook
-from hyperpar.planner.cost.columns import ALL_LAYERS, Column, Columns
+from hyperpar.planner.cost.columns import ALL_LAYERS, ByStage, Column, Columns
 from hyperpar.planner.cost.pipeline import Costs, Pipeline
 from hyperpar.planner.estimating import Estimate, check_hooks, estimate
 from hyperpar.planner.hardware import Constants, Hardware
@@ -134,9 +134,9 @@ def _with_each_recomputation(runs: Columns, pipeline: Pipeline, hardware: Hardwa
 def _fewest_recomputed_layers(runs: Columns, pipeline: Pipeline, hardware: Hardware, constants: Constants) -> Column:
     """Returns how many layers of each stage must be recomputed for each run to fit, which is at least one."""
 
-    def needed_bytes(recomputed_layers: int) -> Any:
+    def needed_bytes(recomputed_layers: int) -> ByStage:
         recomputing = replace(runs, recompute_layers=np.full_like(runs.dp, recomputed_layers))
-        return pipeline.costs(recomputing, hardware, constants).needed_bytes
+        return pipeline.needed_bytes(recomputing, hardware, constants)
 
     # Each further layer saves about as much as the last, so two points give the whole line.
     bytes_with_one = needed_bytes(1)

@@ -58,6 +58,7 @@ def _held(parameters: ParameterTotals, sharded_from: int, runs: Columns, constan
 def _micro_batches_in_flight(runs: Columns, stage_count: int, chunk_count: int) -> ByStage:
     """Returns how many micro-batches' activations each stage holds before its first backward pass frees one."""
     later_stages = stage_count - 1 - np.arange(stage_count)
+    held: ByStage
     if chunk_count == 1:
         held = later_stages + 1
     else:

@@ -79,6 +79,12 @@ class Pipeline:
             flops=totals.flops.sum(axis=1) * runs.global_batch[:, 0],
         )
 
+    def needed_bytes(self, runs: Columns, hardware: Hardware, constants: Constants) -> ByStage:
+        """Returns the same as `costs(...).needed_bytes`, but spares the work of timing a step."""
+        totals = stage_totals(self._modules, self.stage_count, runs, hardware, constants)
+        peak_bytes = sum(allocated_bytes(totals, runs, self.chunk_count, constants).values())
+        return peak_bytes + overhead_bytes(peak_bytes, constants)
+
 
 def _hook_for(module: Module, hooks: Mapping[str, Hook]) -> Hook | None:
     if module.model_id and hooks.get(module.model_id):

@@ -7,6 +7,7 @@ import numpy as np
 from hyperpar.planner.cost.blocks import FORWARD_PASSES_PER_STEP, BlockCost, block_cost
 from hyperpar.planner.cost.columns import ByStage, Column, Columns
 from hyperpar.planner.cost.placement import PlacedBlock, PlacedModule
+from hyperpar.planner.cost.weights import ParameterCounts
 from hyperpar.planner.hardware import Constants, Hardware
 
 
@@ -19,12 +20,12 @@ class ParameterTotals:
         self.dense_shard: ByStage = np.zeros(shape)
         self.expert_shard: ByStage = np.zeros(shape)
 
-    def add(self, placed: PlacedBlock, cost: BlockCost) -> None:
-        """Counts a block's parameters on the stages that have it."""
-        self.dense += placed.count_by_stage * cost.parameters
-        self.expert += placed.count_by_stage * cost.expert_parameters
-        self.dense_shard += placed.count_by_stage * cost.shard
-        self.expert_shard += placed.count_by_stage * cost.expert_shard
+    def add(self, counts: ParameterCounts) -> None:
+        """Adds a block's parameters on each stage."""
+        self.dense += counts.dense
+        self.expert += counts.expert
+        self.dense_shard += counts.dense_shard
+        self.expert_shard += counts.expert_shard
 
 
 class StageTotals:
@@ -92,12 +93,18 @@ def _recomputed_share(owner: PlacedModule, runs: Columns) -> ByStage:
 
 
 def _add_parameters(totals: StageTotals, owner: PlacedModule, placed: PlacedBlock, cost: BlockCost) -> None:
-    totals.parameters.add(placed, cost)
+    counts = ParameterCounts(
+        dense=placed.count_by_stage * cost.parameters,
+        expert=placed.count_by_stage * cost.expert_parameters,
+        dense_shard=placed.count_by_stage * cost.shard,
+        expert_shard=placed.count_by_stage * cost.expert_shard,
+    )
+    totals.parameters.add(counts)
     _raise_to(totals.largest_block, placed, cost.parameters + cost.expert_parameters)
     if owner.module.frozen:
         return
 
-    totals.trained_parameters.add(placed, cost)
+    totals.trained_parameters.add(counts)
     # An embedding has no matmul, so it makes no temporary gradient of its whole table.
     has_matmul = cost.matmul_flops > 0
     largest_trained = totals.largest_trained_layer if placed.is_layer else totals.largest_trained_end

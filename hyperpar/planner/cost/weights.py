@@ -73,10 +73,10 @@ def count_parameters(weights: LocalWeights, runs: Columns) -> ParameterCounts:
 
     is_dense = ~weights.is_expert
     return ParameterCounts(
-        dense=_sum_where(is_dense, whole),
-        expert=_sum_where(weights.is_expert, whole),
-        dense_shard=_sum_where(is_dense, shard),
-        expert_shard=_sum_where(weights.is_expert, shard),
+        dense=whole[:, is_dense].sum(axis=1, keepdims=True),
+        expert=whole[:, weights.is_expert].sum(axis=1, keepdims=True),
+        dense_shard=shard[:, is_dense].sum(axis=1, keepdims=True),
+        expert_shard=shard[:, weights.is_expert].sum(axis=1, keepdims=True),
     )
 
 
@@ -92,8 +92,5 @@ def effective_matmul_flops(weights: LocalWeights, tokens: Column, runs: Columns,
     flops = 2 * weights.copies * rows * weights.outputs * weights.inputs
     slowdown = 1 + constants.matmul_half_size * (1 / rows + 1 / weights.outputs + 1 / weights.inputs)
     efficiency = np.where(weights.is_expert, constants.expert_efficiency, 1)
-    return _sum_where(weights.uses > 0, flops * slowdown / efficiency)
-
-
-def _sum_where(is_counted: ByWeight, values: ByWeight) -> Column:
-    return (values * is_counted).sum(axis=1, keepdims=True)
+    is_multiplied = weights.uses > 0
+    return (flops * slowdown / efficiency * is_multiplied).sum(axis=1, keepdims=True)
