@@ -4,7 +4,7 @@ from typing import Literal
 
 from hyperpar.planner.arithmetic import divide_rounding_up
 from hyperpar.planner.estimating import Estimate
-from hyperpar.planner.partition import slot_sizes
+from hyperpar.planner.partition import virtual_stage_sizes
 from hyperpar.planner.run import Run
 
 _SHARDING_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
@@ -109,14 +109,15 @@ def _pipeline_flags(plan: Estimate, dialect: str) -> _Flags:
         return {"virtual-pipeline-model-parallel-size": plan.run.vpp} if is_interleaved else {}
 
     (partition,) = plan.partitions.values()
-    sizes = slot_sizes(partition)
+    sizes = virtual_stage_sizes(partition)
     is_even = len(set(sizes)) == 1
     if is_even:
         return {"num-layers-per-virtual-pipeline-stage": sizes[0]} if is_interleaved else {}
     if dialect == "mindspeed":
         return {"num-layer-list": ",".join(map(str, sizes))}
 
-    # In Megatron's layout, E is the embedding, t a layer, m a prediction layer and L the loss. A bar ends a slot.
+    # In Megatron's layout, E is the embedding, t a layer, m a prediction layer and L the loss.
+    # A bar ends a virtual stage.
     layers = "|".join(f"t*{size}" if size else "" for size in sizes)
     prediction_layers = "m" * plan.prediction_layers
     return {"pipeline-model-parallel-layout": f"E{layers}{prediction_layers}L"}

@@ -1,7 +1,7 @@
 """Places a model's layers on pipeline stages and virtual chunks.
 
-A *slot* is one virtual chunk of one stage. Slots are numbered in the order that data flows through them: the first
-chunk of every stage, then the second chunk of every stage, and so on.
+A *virtual stage* is one virtual chunk of one stage. They are numbered in the order that data flows through them: the
+first chunk of every stage, then the second chunk of every stage, and so on.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def partitions_of(model: Model, run: Run, by_weights: bool = False) -> list[Part
     model_has_partition = any(module.partition for module in model.modules)
     follows_model = model_has_partition and run.partition is None and run.pp > 1
     partitions = []
-    last_slot = 0
+    last_virtual_stage = 0
     for module in model.modules:
         if follows_model and module.partition:
             partition = _checked(module, module.partition, run)
@@ -37,14 +37,14 @@ def partitions_of(model: Model, run: Run, by_weights: bool = False) -> list[Part
             partition = _main_partition(module, run, by_weights)
         else:
             # A module that nothing places goes whole where the one before it ends.
-            partition = _all_in_one_slot(module, last_slot, run)
-        last_slot = max(occupied_slots(partition), default=last_slot)
+            partition = _all_in_one_virtual_stage(module, last_virtual_stage, run)
+        last_virtual_stage = max(occupied_virtual_stages(partition), default=last_virtual_stage)
         partitions.append(partition)
     return partitions
 
 
-def slot_sizes(partition: Partition) -> list[int]:
-    """Returns the number of layers in each slot."""
+def virtual_stage_sizes(partition: Partition) -> list[int]:
+    """Returns the number of layers in each virtual stage."""
     return [layer_count for chunk in partition for layer_count in chunk]
 
 
@@ -53,14 +53,14 @@ def stage_sizes(partition: Partition) -> list[int]:
     return [sum(chunk_sizes) for chunk_sizes in zip(*partition, strict=True)]
 
 
-def occupied_slots(partition: Partition) -> list[int]:
-    """Returns the slots that hold layers."""
-    return [slot for slot, layer_count in enumerate(slot_sizes(partition)) if layer_count]
+def occupied_virtual_stages(partition: Partition) -> list[int]:
+    """Returns the virtual stages that hold layers."""
+    return [virtual_stage for virtual_stage, layer_count in enumerate(virtual_stage_sizes(partition)) if layer_count]
 
 
 def offsets(partition: Partition) -> Partition:
-    """Returns each slot's layers less the even share, which is how MindFormers states a partition."""
-    sizes = slot_sizes(partition)
+    """Returns each virtual stage's layers less the even share, which is how MindFormers states a partition."""
+    sizes = virtual_stage_sizes(partition)
     even_share = max(1, sum(sizes) // len(sizes))
     chunks = []
     for chunk in partition:
@@ -76,9 +76,9 @@ def _main_partition(module: Module, run: Run, by_weights: bool) -> Partition:
     return _in_chunks(split_evenly(module, run.pp), run.vpp)
 
 
-def _all_in_one_slot(module: Module, slot: int, run: Run) -> Partition:
+def _all_in_one_virtual_stage(module: Module, virtual_stage: int, run: Run) -> Partition:
     chunks = [[0] * run.pp for _ in range(run.vpp)]
-    chunk, stage = divmod(slot, run.pp)
+    chunk, stage = divmod(virtual_stage, run.pp)
     chunks[chunk][stage] = len(module.layers)
     return tuple(map(tuple, chunks))
 
@@ -94,7 +94,7 @@ def _checked(module: Module, partition: Partition, run: Run) -> Partition:
     if not (matches_stages and matches_chunks):
         raise InvalidValueError(f"{subject} is not for pp {run.pp} and vpp {run.vpp}; {remedy}")
 
-    placed_layers = sum(slot_sizes(partition))
+    placed_layers = sum(virtual_stage_sizes(partition))
     if placed_layers != len(module.layers):
         raise InvalidValueError(f"{subject} has {placed_layers} of its {len(module.layers)} layers; {remedy}")
 

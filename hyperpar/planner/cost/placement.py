@@ -8,7 +8,7 @@ import numpy as np
 
 from hyperpar.planner.cost.blocks import Hook
 from hyperpar.planner.model import Block, Model, Module, Partition, needs_backward_pass
-from hyperpar.planner.partition import occupied_slots, slot_sizes, stage_sizes
+from hyperpar.planner.partition import occupied_virtual_stages, stage_sizes, virtual_stage_sizes
 
 
 class PlacedBlock(NamedTuple):
@@ -50,9 +50,9 @@ def place_module(model: Model, module: Module, partition: Partition, hook: Hook 
 def _end_stages(model: Model, module: Module, partition: Partition) -> tuple[int, int]:
     """Returns the stage of the blocks before the module's layers, and the stage of those after them."""
     stage_count = len(partition[0])
-    slots = occupied_slots(partition) or [0]
-    first_stage = slots[0] % stage_count
-    last_stage = slots[-1] % stage_count
+    virtual_stages = occupied_virtual_stages(partition) or [0]
+    first_stage = virtual_stages[0] % stage_count
+    last_stage = virtual_stages[-1] % stage_count
 
     # The loss is on the pipeline's last stage, and a lone module's embedding on its first, even if they have no layers.
     if module is model.main:
@@ -65,8 +65,8 @@ def _end_stages(model: Model, module: Module, partition: Partition) -> tuple[int
 def _place_layers(module: Module, partition: Partition) -> list[PlacedBlock]:
     stage_count = len(partition[0])
     stage_of_each_layer = []
-    for slot, layer_count in enumerate(slot_sizes(partition)):
-        stage_of_each_layer += [slot % stage_count] * layer_count
+    for virtual_stage, layer_count in enumerate(virtual_stage_sizes(partition)):
+        stage_of_each_layer += [virtual_stage % stage_count] * layer_count
 
     counts: dict[Block, Any] = defaultdict(lambda: np.zeros(stage_count))
     for block, stage in zip(module.layers, stage_of_each_layer, strict=True):

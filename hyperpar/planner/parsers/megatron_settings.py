@@ -47,7 +47,7 @@ _UNMODELLED_FLAGS = (
     "account-for-loss-in-pipeline-split",
 )
 
-# In a layout such as "Et*3|(tt|)*2,tL", t is a layer, a bar ends a slot, and a star repeats what is before it.
+# In a layout such as "Et*3|(tt|)*2,tL", t is a layer, a bar ends a virtual stage, and a star repeats what is before it.
 _REPEATED_GROUP = re.compile(r"\((?P<group>[^()]*)\)\*(?P<times>\d{1,3})")
 _LAYERS = re.compile(r"t(?:\*(?P<times>\d{1,5}))?")
 
@@ -104,27 +104,27 @@ def overlaps_tp(flags: Section) -> bool:
 
 
 def partition_settings(flags: Section, layer_count: int, stage_count: int) -> dict[str, Any]:
-    """Returns the partition that the flags state, and the vpp that it implies if it has more slots than stages."""
-    slot_sizes = _slot_sizes(flags, layer_count, stage_count)
-    if slot_sizes is None:
+    """Returns the partition that the flags state, and its vpp if it has several chunks on each stage."""
+    virtual_stage_sizes = _virtual_stage_sizes(flags, layer_count, stage_count)
+    if virtual_stage_sizes is None:
         return {"partition": None}
 
-    chunk_count, spare_slots = divmod(len(slot_sizes), stage_count)
-    if chunk_count <= 1 or spare_slots:
-        return {"partition": slot_sizes}
-    stage_sizes = tuple(sum(slot_sizes[stage::stage_count]) for stage in range(stage_count))
+    chunk_count, spare = divmod(len(virtual_stage_sizes), stage_count)
+    if chunk_count <= 1 or spare:
+        return {"partition": virtual_stage_sizes}
+    stage_sizes = tuple(sum(virtual_stage_sizes[stage::stage_count]) for stage in range(stage_count))
     return {"vpp": chunk_count, "partition": stage_sizes}
 
 
-def _slot_sizes(flags: Section, layer_count: int, stage_count: int) -> tuple[int, ...] | None:
-    """Returns the layers in each slot, which the flags may state in any of three ways."""
+def _virtual_stage_sizes(flags: Section, layer_count: int, stage_count: int) -> tuple[int, ...] | None:
+    """Returns the layers in each virtual stage, which the flags may state in any of three ways."""
     if "num-layer-list" in flags:
         sizes = flags.sizes("num-layer-list")
         return sizes if isinstance(sizes, tuple) else (sizes,)
 
     layout = flags.text("pipeline-model-parallel-layout", default=None)
     if layout is not None:
-        return _layout_slot_sizes(layout)
+        return _layout_virtual_stage_sizes(layout)
 
     first_size = flags.size("decoder-first-pipeline-num-layers", default=None)
     last_size = flags.size("decoder-last-pipeline-num-layers", default=None)
@@ -138,13 +138,13 @@ def _slot_sizes(flags: Section, layer_count: int, stage_count: int) -> tuple[int
     return tuple(first_stage + [middle_size] * middle_count + last_stage)
 
 
-def _layout_slot_sizes(layout: str) -> tuple[int, ...]:
+def _layout_virtual_stage_sizes(layout: str) -> tuple[int, ...]:
     # A script escapes the bars and the stars from the shell.
     layout = layout.replace("\\", "")
     layout = _REPEATED_GROUP.sub(lambda match: match["group"] * int(match["times"]), layout)
     sizes = []
-    for slot in layout.split("|"):
-        sizes.append(sum(int(match["times"] or 1) for match in _LAYERS.finditer(slot)))
+    for virtual_stage in layout.split("|"):
+        sizes.append(sum(int(match["times"] or 1) for match in _LAYERS.finditer(virtual_stage)))
     return tuple(sizes)
 
 

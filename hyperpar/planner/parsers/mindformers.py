@@ -8,7 +8,7 @@ from hyperpar.planner.model import Model, Partition
 from hyperpar.planner.parsers.config import Config
 from hyperpar.planner.parsers.section import MAX_LAYERS, REQUIRED, Section, prediction_depth
 from hyperpar.planner.parsers.values import is_flat_list
-from hyperpar.planner.partition import slot_sizes, stage_sizes
+from hyperpar.planner.partition import stage_sizes, virtual_stage_sizes
 from hyperpar.planner.transformer import Experts, Latent, Layer, language_model, usual_head_size, with_experts
 
 _PARALLEL_SIZE_KEYS = {
@@ -118,7 +118,7 @@ def _layers(moe: Section, dense_layer: Layer, layer_count: int) -> list[Layer]:
 def _partition(
     config: Section, layer_count: int, prediction_layers: int, stage_count: int, chunk_count: int
 ) -> Partition | None:
-    """Reads `offset`, which gives each slot's layers less the even share, in one list or in a list for each chunk."""
+    """Reads `offset`: each virtual stage's layers less the even share, in one list or in a list for each chunk."""
     offsets = config.sizes("offset", default=None, least=-MAX_LAYERS)
     if not isinstance(offsets, tuple) or stage_count == 1:
         return None
@@ -128,7 +128,7 @@ def _partition(
     if len(offsets_by_chunk) == 1:
         offsets_by_chunk *= chunk_count
 
-    # The offsets count the prediction layers, which lie in the last slot. A partition does not count them.
+    # The offsets count the prediction layers, which lie in the last virtual stage. A partition does not count them.
     all_layers = layer_count + prediction_layers
     even_share = max(1, all_layers // stage_count // chunk_count)
     chunks = []
@@ -137,7 +137,7 @@ def _partition(
     chunks[-1][-1] -= prediction_layers
 
     partition = tuple(map(tuple, chunks))
-    sizes = slot_sizes(partition)
+    sizes = virtual_stage_sizes(partition)
     if sum(sizes) != layer_count or min(sizes) < 0:
         expected = f"offsets from {even_share} layers a stage that leave {all_layers} layers in all"
         raise config.invalid("offset", expected)

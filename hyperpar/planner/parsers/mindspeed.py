@@ -21,7 +21,7 @@ from hyperpar.planner.parsers.mindspeed_modules import (
 )
 from hyperpar.planner.parsers.section import MissingSize, Section, has_any, tables_in
 from hyperpar.planner.parsers.values import is_flat_list
-from hyperpar.planner.partition import slot_sizes
+from hyperpar.planner.partition import virtual_stage_sizes
 
 _MAX_TABLES = 1000
 _MODULE_KEYS = (*LAYER_KEYS, "hidden_size", "model_id")
@@ -170,7 +170,7 @@ def _with_options(module: Module, table: Section) -> Module:
         partition=_partition(table),
     )
     if module.partition:
-        placed_layers = sum(slot_sizes(module.partition))
+        placed_layers = sum(virtual_stage_sizes(module.partition))
         if placed_layers != len(module.layers):
             raise table.invalid("pipeline_num_layers", f"{len(module.layers)} layers in all, not {placed_layers}")
     return module
