@@ -14,7 +14,8 @@ from measuring import reset_peak, status
 from workloads import Shapes, small_tensors, transformer
 
 import hyperpar as hp
-from hyperpar.checkpoint.locate import open_source
+from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.formats.reader import read_box
 from hyperpar.layout import Box
 from hyperpar.storage import open_storage
 
@@ -56,12 +57,12 @@ def amplification() -> None:
         hp.save(path, {name: np.ones(shape, np.float32) for name, shape in shapes.items()})
         for dim, parts in ((0, 2), (0, 3), (0, 7), (-1, 2), (-1, 8)):
             storage, needed = open_storage(Path(path)), 0
-            source = open_source(storage)
+            reader = open_checkpoint(storage)
             for name, shape in shapes.items():
                 for part in range(parts):
                     start, stop = (shape[dim] * edge // parts for edge in (part, part + 1))
-                    needed += source.read_box(
-                        name, Box.whole(shape).along(dim % len(shape), start, stop - start)
+                    needed += read_box(
+                        reader, name, Box.whole(shape).along(dim % len(shape), start, stop - start)
                     ).nbytes
             ratio = storage.traffic.totals().bytes_read / needed
             print(f"| by {'columns' if dim else 'rows'} on {parts} ranks | {ratio:.2f} |")

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from measuring import reset_peak, status
-
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
 from hyperpar.checkpoint.format.reader import NativeSource
-from hyperpar.checkpoint.loading.load import Load, LoadOptions
 from hyperpar.checkpoint.saving.holdings import describe_holdings
 from hyperpar.checkpoint.saving.save import Report, Save, SaveOptions, _Offer
+from measuring import reset_peak, status
+
+from hyperpar.checkpoint.loading.load import Load, LoadOptions
+from hyperpar.formats.native.manifest import MANIFEST_NAME
 from hyperpar.layout import Box, Shape
 from hyperpar.platform import TensorView, get_platform
 from hyperpar.platform.collectives import Collectives

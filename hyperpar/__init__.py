@@ -12,18 +12,22 @@ from hyperpar.platform.layouts import get_current_layout, get_global_layout
 
 if TYPE_CHECKING:
     from hyperpar.checkpoint.api import load, read, save, save_async
-    from hyperpar.checkpoint.run.checkpointer import Checkpointer
-    from hyperpar.checkpoint.run.resuming import StartingPoint
-    from hyperpar.checkpoint.state.per_rank import PerRank
-    from hyperpar.formats.convert import convert
+    from hyperpar.checkpoint.convert import Conversion, convert
+    from hyperpar.checkpoint.loading.report import LoadReport
+    from hyperpar.checkpoint.saving.pending import PendingSave
     from hyperpar.replanning import replan
+    from hyperpar.runs.checkpointer import Checkpointer
+    from hyperpar.runs.resuming import Resumed
+    from hyperpar.runs.starting import StartingPoint
+    from hyperpar.state.per_rank import PerRank
 else:
 
     def __getattr__(name: str) -> object:
         """The checkpoint code takes as long to import as NumPy, and launching and planning do not need it."""
         if name not in _ON_FIRST_USE:
             raise AttributeError(f"module 'hyperpar' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"hyperpar.{_ON_FIRST_USE[name]}"), name)
+        value = getattr(import_module(f"hyperpar.{_ON_FIRST_USE[name]}"), name)
+        globals()[name] = value
         return value
 
     def __dir__() -> list[str]:
@@ -33,20 +37,32 @@ else:
 if "HYPERPAR_FENCE" in os.environ:  # under `hyperpar run`, but perhaps started by a shell script
     import_module("hyperpar.restart.supervisor.fence").install_fence()
 
-_ON_FIRST_USE = dict.fromkeys(("load", "read", "save", "save_async"), "checkpoint.api") | {
-    "Checkpointer": "checkpoint.run.checkpointer",
-    "StartingPoint": "checkpoint.run.resuming",
-    "PerRank": "checkpoint.state.per_rank",
-    "convert": "formats.convert",
+_ON_FIRST_USE = {
+    "Checkpointer": "runs.checkpointer",
+    "Conversion": "checkpoint.convert",
+    "LoadReport": "checkpoint.loading.report",
+    "PendingSave": "checkpoint.saving.pending",
+    "PerRank": "state.per_rank",
+    "Resumed": "runs.resuming",
+    "StartingPoint": "runs.starting",
+    "convert": "checkpoint.convert",
+    "load": "checkpoint.api",
+    "read": "checkpoint.api",
     "replan": "replanning",
+    "save": "checkpoint.api",
+    "save_async": "checkpoint.api",
 }
 
 __all__ = [
     "Checkpointer",
+    "Conversion",
     "HyperparError",
+    "LoadReport",
+    "PendingSave",
     "PerRank",
     "ProcessGroupConfig",
     "ProcessGroupNode",
+    "Resumed",
     "Sharded",
     "StartingPoint",
     "combine_layout",

@@ -11,7 +11,7 @@ from hyperpar.hooks import hookimpl
 
 @hookimpl(trylast=True)
 def hyperpar_formats() -> list[Any]:
-    """Declares other tools' checkpoint formats.
+    """Declares the checkpoint formats, hyperpar's own included.
 
     Returns:
         The formats, in the order in which to try them.
@@ -55,3 +55,27 @@ def hyperpar_storages() -> list[Any]:
     from hyperpar.storage.builtin import PROVIDERS
 
     return PROVIDERS
+
+
+@hookimpl(trylast=True)
+def hyperpar_run_directories() -> list[Any]:
+    """Declares the ways to lay out a run's steps.
+
+    Returns:
+        The run directories.
+    """
+    from hyperpar.runs.builtin import RUN_DIRECTORIES
+
+    return RUN_DIRECTORIES
+
+
+@hookimpl(trylast=True)
+def hyperpar_state_kinds() -> list[Any]:
+    """Declares the kinds of state.
+
+    Returns:
+        The kinds, in the order in which to ask them.
+    """
+    from hyperpar.state.builtin_kinds import STATE_KINDS
+
+    return STATE_KINDS

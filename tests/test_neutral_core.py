@@ -16,6 +16,8 @@ PACKAGE = Path(hyperpar.__file__).parent
 MAY_NAME_FRAMEWORKS = ("formats", "planner/parsers", "launchers")
 # This module does nothing but keep a released import path working. A test below holds it to that.
 RELEASED_ALIAS = PACKAGE / "platform" / "gloo.py"
+# hyperpar's own names for Adam's moments are spelt as PyTorch's are. They are defined here, and nowhere else.
+OWN_SLOT_NAMES = PACKAGE / "platform" / "optimizers.py"
 
 # `TORCHELASTIC_` is absent on purpose. Those are a launcher's variables, and `hyperpar run` is a launcher.
 FRAMEWORK_WORDS = {
@@ -74,6 +76,8 @@ def test_the_core_names_nothing_of_a_framework(part):
     lines = []
     for file in files_by_part()[part]:
         for line, kind, word in find_framework_words(file.read_text()):
+            if file == OWN_SLOT_NAMES and word == "exp_avg":
+                continue
             lines.append(f"{file.relative_to(PACKAGE.parent)}:{line}: {word!r} names {kind}")
     assert not lines, "have a backend or a format declare these:\n" + "\n".join(lines)
 

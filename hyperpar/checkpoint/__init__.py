@@ -1,1 +1,1 @@
-"""Checkpoints that load into any layout. The public names are exported from `hyperpar`."""
+"""The verbs on one checkpoint: save, load, read and convert. The public names are exported from `hyperpar`."""

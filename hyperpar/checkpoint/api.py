@@ -1,26 +1,27 @@
 """Saving, loading and reading one checkpoint."""
 
-import logging
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from hyperpar.checkpoint.contents import Contents
-from hyperpar.checkpoint.loading.load import Load, LoadOptions
-from hyperpar.checkpoint.loading.report import LoadReport
-from hyperpar.checkpoint.locate import open_merged, open_source
-from hyperpar.checkpoint.names import NameFilter
-from hyperpar.checkpoint.saving.pending import PendingSave, settled_ranks, start_in_background
-from hyperpar.checkpoint.saving.save import Save, SaveOptions
-from hyperpar.errors import bullet_list
-from hyperpar.platform.collectives import Collectives
+from hyperpar.checkpoint.loading.load import prepare_load, run_load
+from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises
+from hyperpar.checkpoint.loading.request import LoadOptions, LoadRequest, request_load
+from hyperpar.checkpoint.locate import open_checkpoint, open_joined
+from hyperpar.checkpoint.saving.committing import write_and_commit
+from hyperpar.checkpoint.saving.pending import PendingSave
+from hyperpar.checkpoint.saving.preparing import PreparedSave, prepare_save
+from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
+from hyperpar.checkpoint.saving.saver import Saver, plain_saver
+from hyperpar.formats.native.writer import NativeWriter
+from hyperpar.platform import Group
 from hyperpar.rules import RulesLike, as_rules
+from hyperpar.state.capture import capture
+from hyperpar.state.names import NameFilter
+from hyperpar.storage import open_storage
 
 State = TypeVar("State")
-_PATIENCE_SECONDS = 30
-_log = logging.getLogger("hyperpar")
 
 
 def save(
@@ -30,15 +31,32 @@ def save(
     overwrite: bool = False,
     rules: RulesLike = None,
     first_replica: Iterable[str] = (),
+    group: Group | None = None,
 ) -> None:
-    """Writes `state` to the directory `path`. Every rank calls it; it returns once the checkpoint is durable.
+    """Writes a state to a directory, and returns once the checkpoint is durable. Every rank calls it.
 
     Args:
-        overwrite: Replace a checkpoint that is already there. It stays whole until the new one is.
+        path: A directory on storage that the ranks share, or its URL.
+        state: Tensors, models, optimizers and plain values, in any containers.
+        overwrite: Whether to replace a checkpoint that is already there. That stays whole until the new one is.
         rules: How the state's tensors relate to the stored ones: a list of rules, or a TOML file of them.
-        first_replica: Patterns of names that may differ between ranks; the lowest rank's copy is saved.
+        first_replica: Patterns of names that may differ between ranks. The lowest rank's copy of those is saved.
+        group: The ranks that save together, if not the whole job. Only they call it.
+
+    Raises:
+        AlreadyExistsError: If there is a checkpoint at the path, and `overwrite` is false.
+        InvalidValueError: If the state holds something that cannot be saved.
+        MismatchError: If the ranks disagree about state that they share, or no rank holds some part of a tensor.
+        StorageError: If writing fails. Like every error, it is raised on all the ranks.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> hp.save("checkpoint", {"weight": np.ones((2, 3)), "epoch": 4})
+        >>> sorted(hp.read("checkpoint"))
+        ['epoch', 'weight']
     """
-    _begin_save(path, state, overwrite, rules, first_replica).run()
+    write_and_commit(_prepare(plain_saver(group), path, state, overwrite, rules, first_replica))
 
 
 def save_async(
@@ -48,12 +66,40 @@ def save_async(
     overwrite: bool = False,
     rules: RulesLike = None,
     first_replica: Iterable[str] = (),
+    group: Group | None = None,
 ) -> PendingSave:
-    """Like `save`, but returns as soon as `state` may change, and writes in the background.
+    """Copies a state aside, and writes it in the background while training goes on. Every rank calls it.
 
-    A failure is raised on every rank by `.result()` or by the next save or load, or else reported at exit.
+    The state may change as soon as this returns. If the writing fails, the failure is raised on every rank by
+    `result`, or by the same group's next `save`, `save_async` or `load`. Failing those, it is reported at exit.
+
+    Args:
+        path: As for `save`.
+        state: As for `save`.
+        overwrite: As for `save`.
+        rules: As for `save`.
+        first_replica: As for `save`.
+        group: As for `save`.
+
+    Returns:
+        The save that is under way.
+
+    Raises:
+        HyperparError: For whatever `save` can find wrong before it writes.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> weight = np.ones(3)
+        >>> saving = hp.save_async("checkpoint", {"weight": weight})
+        >>> weight += 1
+        >>> saving.result()
+        >>> hp.read("checkpoint")["weight"]
+        array([1., 1., 1.])
     """
-    return start_in_background(_begin_save(path, state, overwrite, rules, first_replica))
+    saver = plain_saver(group)
+    prepared = _prepare(saver, path, state, overwrite, rules, first_replica)
+    return saver.start(prepared, prepared.agreed.writer.location)
 
 
 def load(
@@ -64,19 +110,43 @@ def load(
     ignore: Iterable[str] = (),
     rules: RulesLike = None,
     on_report: Callable[[LoadReport], object] | None = None,
+    group: Group | None = None,
 ) -> State:
-    """Loads into the layout that `state` has, in place where the framework allows. Every rank calls it.
+    """Loads a checkpoint into the layout that a state has, whatever layout saved it. Every rank calls it.
 
     Args:
+        path: A checkpoint in any format, or a run's directory, which stands for its latest step.
+        state: What to load into. It is changed in place where the framework allows.
         strict: If false, names that only one side has are allowed. Shapes and dtypes must always match.
         ignore: Patterns of names to leave out, in the state and in the checkpoint.
         rules: As for `save`.
-        on_report: Called with an account of what was loaded. Without it, anything surprising is logged.
+        on_report: Is called with an account of what was loaded. Without it, anything surprising is logged.
+        group: The ranks that load together, if not the whole job. Only they call it.
+
+    Returns:
+        The loaded state. Always use this result, since immutable arrays and numbers cannot be changed in place.
+
+    Raises:
+        NotFoundError: If there is no checkpoint at the path.
+        MismatchError: If the state does not fit the checkpoint. Nothing has been changed then.
+        DamagedError: If stored data is missing or fails its checksum. Some tensors may have been overwritten.
+        UnsupportedFormatError: If the checkpoint is in a form that this release cannot read.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> hp.save("checkpoint", {"weight": np.ones(3), "epoch": 4})
+        >>> hp.load("checkpoint", {"weight": np.zeros(3), "epoch": 0})
+        {'weight': array([1., 1., 1.]), 'epoch': 4}
     """
-    ranks = settled_ranks()
-    options = ranks.together(lambda: LoadOptions(strict, NameFilter(ignore), rules=as_rules(rules)))
+    ranks = plain_saver(group).begin("load", path)
+
+    def make_request() -> LoadRequest:
+        options = LoadOptions(strict, NameFilter(ignore), as_rules(rules))
+        return request_load(ranks, open_checkpoint(path), state, options)
+
     loaded: State
-    loaded, report = Load(ranks, lambda: open_source(path), state, options).run()
+    loaded, report = run_load(ranks, prepare_load(ranks, make_request))
     if on_report is not None:
         on_report(report)
     elif ranks.rank == 0:
@@ -85,37 +155,41 @@ def load(
 
 
 def read(path: str | os.PathLike[str], *, rules: RulesLike = None) -> Mapping[str, Any]:
-    """A lazy mapping from each name to a whole NumPy array or a plain value. Needs no framework and no other rank.
+    """Opens a checkpoint for looking at. This needs no framework and no other rank.
 
     Args:
-        rules: `Merge` rules, for Cosmos `_mp_N` files.
+        path: As for `load`.
+        rules: `Merge` rules, for formats that do not say how their tensors were split.
+
+    Returns:
+        A mapping from each name to a whole NumPy array or a plain value. A tensor is read, and checked, each time that
+        it is asked for. A `PerRank` is given as a list with each rank's value.
+
+    Raises:
+        NotFoundError: If there is no checkpoint at the path.
+        DamagedError: If it is not whole. Damaged data is found only when it is asked for.
+
+    Example:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> hp.save("checkpoint", {"model": {"bias": np.arange(3)}})
+        >>> hp.read("checkpoint")["model.bias"]
+        array([0, 1, 2])
     """
-    return Contents(open_merged(path, rules))
+    return Contents(open_joined(path, rules))
 
 
-def warn_of_surprises(path: object, report: LoadReport) -> None:
-    if report.missing or report.notes:
-        missing = [f"{name}: missing from the checkpoint, so it is as it was" for name in report.missing]
-        _log.warning("loaded %s with differences:%s", path, bullet_list([*report.notes, *missing]))
+def _prepare(
+    saver: Saver,
+    path: str | os.PathLike[str],
+    state: Any,
+    overwrite: bool,
+    rules: RulesLike,
+    first_replica: Iterable[str],
+) -> PreparedSave:
+    def make_request() -> SaveRequest:
+        options = SaveOptions(overwrite, NameFilter(first_replica), as_rules(rules))
+        writer = NativeWriter(open_storage(path))
+        return request_save(capture(state), writer, options)
 
-
-def _begin_save(
-    path: str | os.PathLike[str], state: Any, overwrite: bool, rules: RulesLike, first_replica: Iterable[str]
-) -> Save:
-    ranks = settled_ranks()
-    with _warning_if_left_alone(ranks):
-        options = ranks.together(lambda: SaveOptions(overwrite, NameFilter(first_replica), as_rules(rules)))
-    return Save(ranks, path, state, options)
-
-
-@contextmanager
-def _warning_if_left_alone(ranks: Collectives) -> Iterator[None]:
-    """`if rank == 0: save(...)` is a habit from torch.save."""
-    message = "rank %d has waited %d s for the others to begin a save; every rank must call it"
-    timer = threading.Timer(_PATIENCE_SECONDS, _log.warning, (message, ranks.rank, _PATIENCE_SECONDS))
-    if ranks.size > 1:
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    return prepare_save(saver.begin("save", path), make_request)

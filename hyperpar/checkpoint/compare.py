@@ -1,14 +1,16 @@
 """Compares two checkpoints bit for bit, a bounded slab at a time."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from hyperpar import dtypes
-from hyperpar.checkpoint.source import Source
+from hyperpar.dtypes import Array
+from hyperpar.formats.reader import Reader, read_box
 from hyperpar.layout import Box
-from hyperpar.platform import codec
+from hyperpar.metadata import Metadata
+from hyperpar.rules.stored import same_value
 
 _SLAB_ELEMENTS = 2 << 20
 
@@ -19,44 +21,59 @@ class Difference(NamedTuple):
     detail: str
 
 
-def compare(a: Source, b: Source) -> Iterator[Difference]:
-    names_a, names_b = (dict.fromkeys([*source.tensors, *source.values]) for source in (a, b))
-    for name in names_a | names_b:
-        if name not in names_b:
+def compare(reader_a: Reader, reader_b: Reader) -> Iterator[Difference]:
+    a = reader_a.metadata
+    b = reader_b.metadata
+    for name in dict.fromkeys([*a.names, *b.names]):
+        if name not in b:
             yield Difference(name, "only_in_a", _summary(a, name))
-        elif name not in names_a:
+        elif name not in a:
             yield Difference(name, "only_in_b", _summary(b, name))
         elif a.tensors.get(name) != b.tensors.get(name):
             yield Difference(name, "type", f"{_summary(a, name)} against {_summary(b, name)}")
         elif name in a.values:
-            if codec.dumps(a.values[name]) != codec.dumps(b.values[name]):
+            if not same_value(a.values[name], b.values[name]):
                 yield Difference(name, "value", f"{_summary(a, name)} against {_summary(b, name)}")
-        elif detail := _tensor_difference(a, b, name):
+        elif detail := _tensor_difference(reader_a, reader_b, name):
             yield Difference(name, "value", detail)
 
 
-def _summary(source: Source, name: str) -> str:
-    return str(source.tensors[name]) if name in source.tensors else f"{source.values[name]!r:.60}"
+def _summary(metadata: Metadata, name: str) -> str:
+    if name in metadata.tensors:
+        return str(metadata.tensors[name])
+    return f"{metadata.values[name]!r:.60}"
 
 
-def _tensor_difference(a: Source, b: Source, name: str) -> str | None:
-    shape, dtype = a.tensors[name]
-    whole, count, largest, first = Box.whole(shape), 0, 0.0, None
+def _tensor_difference(reader_a: Reader, reader_b: Reader, name: str) -> str | None:
+    shape, dtype = reader_a.metadata.tensors[name]
+    whole = Box.whole(shape)
+    count = 0
+    largest_gap = 0.0
+    first_index = None
     for slab in whole.slabs(_SLAB_ELEMENTS):
-        left, right = a.read_box(name, slab), b.read_box(name, slab)
-        differs = np.asarray(left != right)
+        bits_a = read_box(reader_a, name, slab)
+        bits_b = read_box(reader_b, name, slab)
+        differs = np.asarray(bits_a != bits_b)
         if not differs.any():
             continue
         count += int(np.count_nonzero(differs))
-        if first is None:
-            position = np.unravel_index(differs.argmax(), slab.size)
-            first = [start + int(index) for start, index in zip(slab.offset, position, strict=True)]
-        numbers = dtypes.numpy_dtype(dtype)
-        # Python's integers are exact where float64 would round a 64-bit difference to nothing.
-        wide = object if dtype.endswith("int64") else np.complex128 if numbers.kind == "c" else np.float64
+        if first_index is None:
+            index_in_slab = np.unravel_index(differs.argmax(), slab.size)
+            first_index = [start + int(index) for start, index in zip(slab.offset, index_in_slab, strict=True)]
+        # NumPy's maximum keeps a NaN, where Python's would depend on the order.
         with np.errstate(all="ignore"):
-            gaps = abs(left[differs].view(numbers).astype(wide) - right[differs].view(numbers).astype(wide))
-            largest = float(np.maximum(largest, float(gaps.max())))
+            largest_gap = float(np.maximum(largest_gap, _largest_gap(bits_a[differs], bits_b[differs], dtype)))
     if not count:
         return None
-    return f"{count} of {whole.volume} elements differ, first at {first}, by at most {largest:.3g}"
+    return f"{count} of {whole.volume} elements differ, first at {first_index}, by at most {largest_gap:.3g}"
+
+
+def _largest_gap(bits_a: Array, bits_b: Array, dtype: str) -> float:
+    numpy_dtype = dtypes.numpy_dtype(dtype)
+    wide: Any = np.float64
+    if dtype.endswith("int64"):
+        wide = object  # Python's integers are exact, where float64 would round a small difference to nothing
+    elif numpy_dtype.kind == "c":
+        wide = np.complex128
+    gaps = abs(bits_a.view(numpy_dtype).astype(wide) - bits_b.view(numpy_dtype).astype(wide))
+    return float(gaps.max())

@@ -4,35 +4,37 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hyperpar.checkpoint.loading.records import saved_values
-from hyperpar.checkpoint.names import suggestion
-from hyperpar.checkpoint.source import Source
+from hyperpar.checkpoint.loading.per_rank import saved_values
+from hyperpar.formats.reader import Reader, read_tensor
+from hyperpar.state.names import suggestion
 
 
 class Contents(Mapping[str, Any]):
     """Reads and verifies a tensor each time it is asked for, and keeps none."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._names = dict.fromkeys([*source.tensors, *source.values])
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._metadata = reader.metadata
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._source.per_rank:
-            return saved_values(self._source, name)
-        if name in self._source.tensors:
-            return self._source.read_tensor(name)
-        if name in self._source.values:
-            return copy.deepcopy(self._source.values[name])
-        raise KeyError(f"{name} is not in {self._source.location}{suggestion(str(name), self._names)}")
+        metadata = self._metadata
+        if name in metadata.per_rank:
+            return saved_values(self._reader, name)
+        if name in metadata.tensors:
+            return read_tensor(self._reader, name)
+        if name in metadata.values:
+            return copy.deepcopy(metadata.values[name])
+        raise KeyError(f"{name} is not in {metadata.location}{suggestion(str(name), metadata.names)}")
 
     def __contains__(self, name: object) -> bool:
-        return name in self._names
+        return name in self._metadata
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._metadata.names)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._metadata.names)
 
     def __repr__(self) -> str:
-        return f"<{len(self._source.tensors)} tensors and {len(self._source.values)} values in {self._source.location}>"
+        metadata = self._metadata
+        return f"<{len(metadata.tensors)} tensors and {len(metadata.values)} values in {metadata.location}>"

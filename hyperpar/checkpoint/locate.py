@@ -1,69 +1,98 @@
 """Finds out what is at a path, and opens it."""
 
 import os
+from collections.abc import Iterable
 
-from hyperpar.checkpoint.foreign import foreign_formats
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
-from hyperpar.checkpoint.format.reader import NativeSource
-from hyperpar.checkpoint.run.steps import Steps
-from hyperpar.checkpoint.saving.directory import is_committed, is_own_file
-from hyperpar.checkpoint.source import Source
+from hyperpar.checkpoint.step_store import newest_first, open_stores
 from hyperpar.errors import DamagedError, InvalidValueError, NotFoundError, UnsupportedFormatError
+from hyperpar.formats.native.directory import is_own_file
+from hyperpar.formats.native.manifest import MANIFEST_NAME
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.registry import Format, installed_formats
+from hyperpar.formats.source import as_reader
 from hyperpar.rules import Merge, RulesLike, as_rules
+from hyperpar.state.names import NO_NAMES
 from hyperpar.storage import Location, Storage, open_storage
 
 _SHOWN_NAMES = 5
 
 
-def open_source(location: Location) -> Source:
-    """A run's directory stands for its latest step."""
+def open_checkpoint(location: Location) -> Reader:
+    """Opens a checkpoint in any format. A run's directory stands for its latest step.
+
+    Raises:
+        NotFoundError: If nothing there is a checkpoint.
+        DamagedError: If it is one, but not whole.
+        UnsupportedFormatError: If it is in a form that cannot be read.
+    """
     storage = open_storage(location)
-    if is_committed(storage):
-        return NativeSource(storage)
+    native, *others = installed_formats().values()
+    reader = _first_that_opens([native], storage, None)
+    if reader is not None:
+        return reader
     kind = storage.kind()
     if kind is None:
         raise NotFoundError(f"there is no checkpoint at {storage.location}: the path does not exist")
     if kind == "file":
-        return _open_file(os.fsdecode(storage.location if isinstance(location, Storage) else location))
-    steps = Steps(storage)
-    if saved := steps.saved():
-        return steps.open(saved[0])
+        return _open_file(others, storage.location if isinstance(location, Storage) else os.fsdecode(location))
+    return _open_latest_step(storage) or _open_directory(others, storage)
+
+
+def open_joined(location: Location, rules: RulesLike) -> Reader:
+    """As `open_checkpoint`, with the ranks' parts joined by `Merge` rules where the format needs that."""
+    merges = as_rules(rules)
+    for rule in merges:
+        if not isinstance(rule, Merge):
+            raise InvalidValueError(f"only merge rules apply here, found {rule!r:.80}; use the others with convert")
+    return open_checkpoint(location).joined(merges, NO_NAMES)
+
+
+def _open_latest_step(storage: Storage) -> Reader | None:
+    stores = open_stores(storage)
+    for step, store_name in newest_first(stores):
+        return as_reader(stores[store_name].open(step))
+    return None
+
+
+def _open_directory(formats: list[Format], storage: Storage) -> Reader:
     names = storage.names()
     if any(map(is_own_file, names)):
         raise DamagedError(
             f"{storage.location} has data files but no {MANIFEST_NAME}: the save did not finish, or the manifest was "
             "lost. Use another checkpoint"
         )
-    if (source := _open_foreign(storage, None)) is not None:
-        return source
-    found = ", ".join(names[:_SHOWN_NAMES]) + (", ..." if len(names) > _SHOWN_NAMES else "") if names else "nothing"
+    reader = _first_that_opens(formats, storage, None)
+    if reader is not None:
+        return reader
+    shown = names if len(names) <= _SHOWN_NAMES else [*names[:_SHOWN_NAMES], "..."]
     raise NotFoundError(
         f"there is no checkpoint in {storage.location}: expected {MANIFEST_NAME} or the files of a known format "
-        f"({', '.join(foreign_formats())}), found {found}"
+        f"({_listed(formats)}), found {', '.join(shown) or 'nothing'}"
     )
 
 
-def open_merged(location: Location, rules: RulesLike) -> Source:
-    merges = as_rules(rules)
-    if others := [rule for rule in merges if not isinstance(rule, Merge)]:
-        raise InvalidValueError(f"only merge rules apply here, found {others[0]!r:.80}; use the others with convert")
-    return open_source(location).merged(merges, lambda name: False)
-
-
-def _open_file(path: str) -> Source:
+def _open_file(formats: list[Format], path: str) -> Reader:
     folder, slash, name = path.rstrip("/").rpartition("/")
     storage = open_storage(folder or slash or ".")
     if name == MANIFEST_NAME or is_own_file(name):
         raise UnsupportedFormatError(f"{storage.path(name)} is a file of a checkpoint; give the checkpoint's directory")
-    if (source := _open_foreign(storage, name)) is not None:
-        return source
+    reader = _first_that_opens(formats, storage, name)
+    if reader is not None:
+        return reader
     file = storage.open(name)
     found = f"starts with {bytes(file.read(0, min(file.size, 16)))!r}" if file.size else "is empty, as if truncated"
     raise UnsupportedFormatError(
-        f"{file.path} is a file in an unknown format: it {found}. The formats are: {', '.join(foreign_formats())}"
+        f"{file.path} is a file in an unknown format: it {found}. The formats are: {_listed(formats)}"
     )
 
 
-def _open_foreign(storage: Storage, file: str | None) -> Source | None:
-    sources = (form.open(storage, file) for form in foreign_formats().values())
-    return next((source for source in sources if source is not None), None)
+def _first_that_opens(formats: Iterable[Format], storage: Storage, file: str | None) -> Reader | None:
+    for candidate in formats:
+        opened = candidate.open(storage, file)
+        if opened is not None:
+            return as_reader(opened)
+    return None
+
+
+def _listed(formats: Iterable[Format]) -> str:
+    return ", ".join(candidate.name for candidate in formats)

@@ -3,6 +3,8 @@
 import re
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -10,24 +12,28 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+from hyperpar.checkpoint import convert as conversion
 from hyperpar.cli.output import byte_size, counted, json_option, print_json, print_line, print_table, rules_option
-from hyperpar.formats import convert as conversion
+from hyperpar.formats.registry import NATIVE_NAME
 
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(?P<number>\d{1,15}(?:\.\d+)?) ?(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?", re.IGNORECASE)
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SHOWN_NAMES = 5
 
 
 def _parse_size(context: click.Context, option: click.Parameter, text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
-    if match is None or not float(match[1]):
+    if match is None or not float(match["number"]):
         raise click.BadParameter(f"expected a size such as 5GB or 500MiB, found {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+    base = 1024 if match["binary"] else 1000
+    power = _POWERS[(match["prefix"] or "").lower()]
+    return int(float(match["number"]) * base**power)
 
 
 @click.command()
 @click.argument("source")
 @click.argument("destination")
-@click.option("--to", default=conversion.NATIVE, show_default=True, help="hyperpar, hf, dcp, orbax or mindspore.")
+@click.option("--to", default=NATIVE_NAME, show_default=True, help="hyperpar, hf, dcp, orbax or mindspore.")
 @click.option("--select", metavar="KEY", help="Take only what is under this key, without the key.")
 @click.option("--ignore", metavar="PATTERN", multiple=True, help="Leave out the names that match.")
 @rules_option
@@ -37,34 +43,57 @@ def _parse_size(context: click.Context, option: click.Parameter, text: str) -> i
 @json_option
 def convert(source: str, destination: str, as_json: bool, **options: Any) -> None:
     """Stream a checkpoint into another format."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the partial copy is removed
-    columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-        task, tenths = progress.add_task("", total=None), 0
-
-        def advance(done: int, total: int) -> None:
-            nonlocal tenths
-            progress.update(task, completed=done, total=total)
-            if progress.disable and total and 10 * done // total > tenths:
-                tenths = 10 * done // total
-                click.echo(f"{10 * tenths}% of {byte_size(total)}", err=True)
-
-        result = conversion.convert(source, destination, on_progress=advance, **options)
+    with _sigterm_as_exit(), _progress_on_stderr() as on_progress:
+        result = conversion.convert(source, destination, on_progress=on_progress, **options)
     if as_json:
         print_json({"path": destination, "format": options["to"], "dry_run": options["dry_run"], **asdict(result)})
-        return
-    if options["dry_run"]:
-        print_table(
-            ["tensor", "shape", "dtype"],
-            ([name, list(shape), dtype] for name, (shape, dtype) in result.tensors.items()),
-        )
-    verb = "would write" if options["dry_run"] else "wrote"
+    else:
+        _print_result(result, destination, options["to"], options["dry_run"])
+
+
+@contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """An exception lets the conversion remove its partial copy, which SIGTERM's usual effect would not."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _progress_on_stderr() -> Iterator[Callable[[int, int], None]]:
+    """A terminal gets a bar. A log gets a line for each tenth."""
+    columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    is_terminal = sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        tenths_shown = 0
+
+        def show(done: int, total: int) -> None:
+            nonlocal tenths_shown
+            bar.update(task, completed=done, total=total)
+            tenths = 10 * done // total if total else 0
+            if not is_terminal and tenths > tenths_shown:
+                tenths_shown = tenths
+                click.echo(f"{10 * tenths}% of {byte_size(total)}", err=True)
+
+        yield show
+
+
+def _print_result(result: conversion.Conversion, destination: str, to: str, is_dry_run: bool) -> None:
+    if is_dry_run:
+        rows = ([name, list(shape), dtype] for name, (shape, dtype) in result.tensors.items())
+        print_table(["tensor", "shape", "dtype"], rows)
+    verb = "would write" if is_dry_run else "wrote"
     sizes = f"{counted(len(result.tensors), 'tensor')}, {byte_size(result.nbytes)}"
-    print_line(f"{verb} {destination}: {result.source_format} to {options['to']}, {sizes}")
+    print_line(f"{verb} {destination}: {result.source_format} to {to}, {sizes}")
     if result.assets:
         print_line(f"carried along: {', '.join(result.assets)}")
-    if left_out := result.left_out:
-        more = f" and {len(left_out) - _SHOWN_NAMES} more" if len(left_out) > _SHOWN_NAMES else ""
-        print_line(f"left out, since {options['to']} has no place for them: {', '.join(left_out[:_SHOWN_NAMES])}{more}")
+    if result.left_out:
+        shown = ", ".join(result.left_out[:_SHOWN_NAMES])
+        hidden_count = len(result.left_out) - _SHOWN_NAMES
+        more = f" and {hidden_count} more" if hidden_count > 0 else ""
+        print_line(f"left out, since {to} has no place for them: {shown}{more}")
     for note in result.notes:
         print_line(note)

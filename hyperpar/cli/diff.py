@@ -3,7 +3,7 @@
 import click
 
 from hyperpar.checkpoint.compare import compare
-from hyperpar.checkpoint.locate import open_merged
+from hyperpar.checkpoint.locate import open_joined
 from hyperpar.cli.output import ANSWER_IS_NO, counted, json_option, print_json, print_line, print_table, rules_option
 
 _KINDS = {"only_in_a": "only in A", "only_in_b": "only in B", "type": "shape or dtype", "value": "values"}
@@ -16,14 +16,16 @@ _KINDS = {"only_in_a": "only in A", "only_in_b": "only in B", "type": "shape or 
 @json_option
 def diff(a: str, b: str, rules: str | None, as_json: bool) -> None:
     """Compare two checkpoints bit for bit, whatever their layouts."""
-    first = open_merged(a, rules)
-    differences = list(compare(first, open_merged(b, rules)))
+    first = open_joined(a, rules)
+    differences = list(compare(first, open_joined(b, rules)))
     if as_json:
         print_json({"identical": not differences, "differences": [found._asdict() for found in differences]})
     elif differences:
         print_table(["name", "difference", ""], ([name, _KINDS[kind], detail] for name, kind, detail in differences))
         print_line(counted(len(differences), "difference"))
     else:
-        print_line(f"identical: {counted(len(first.tensors), 'tensor')} and {counted(len(first.values), 'value')}")
+        tensors = counted(len(first.metadata.tensors), "tensor")
+        values = counted(len(first.metadata.values), "value")
+        print_line(f"identical: {tensors} and {values}")
     if differences:
         raise SystemExit(ANSWER_IS_NO)

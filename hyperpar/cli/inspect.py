@@ -4,11 +4,14 @@ from typing import Any
 
 import click
 
-from hyperpar.checkpoint.locate import open_source
-from hyperpar.checkpoint.source import Source
+from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.cli.output import byte_size, counted, json_option, print_json, print_line, print_table
 from hyperpar.errors import name_ranks
+from hyperpar.formats.reader import Reader
+from hyperpar.metadata import Metadata
 from hyperpar.platform import codec
+
+_VALUE_WIDTH = 80
 
 
 @click.command()
@@ -17,55 +20,83 @@ from hyperpar.platform import codec
 @json_option
 def inspect(path: str, boxes: bool, as_json: bool) -> None:
     """Show the names, shapes, dtypes and sizes in a checkpoint, and who wrote what."""
-    source = open_source(path)
-    source.check_files()
-    stored_bytes = sum(tensor.nbytes for name, tensor in source.tensors.items() if name not in source.ties)
+    reader = open_checkpoint(path)
+    reader.check_files()
     if as_json:
-        summary = {"path": source.location, "format": source.format, **source.details, "bytes": stored_bytes}
-        tensors = {name: _tensor_json(source, name, boxes) for name in source.tensors}
-        values = {name: codec.encode(value) for name, value in source.values.items()}
-        print_json(summary | {"tensors": tensors, "values": values})
-        return
-    details = "".join(f", {key.replace('_', ' ')} {value}" for key, value in source.details.items())
-    print_line(f"{source.location}: {source.format}{details}")
-    print_line(
-        f"{counted(len(source.tensors), 'tensor')}, {byte_size(stored_bytes)}; {counted(len(source.values), 'value')}"
-    )
-    if source.tensors:
-        print_line()
-        rows = (row for name in source.tensors for row in _tensor_rows(source, name, boxes))
-        print_table(["tensor", "shape", "dtype", "size", "stored as"], rows, right=["size"])
-    if source.values:
-        print_line()
-        print_table(["value", ""], ([name, _shortened(repr(value))] for name, value in source.values.items()))
+        print_json(_as_json(reader, boxes))
+    else:
+        _print_tables(reader, boxes)
 
 
-def _tensor_json(source: Source, name: str, boxes: bool) -> dict[str, Any]:
-    tensor, parts = source.tensors[name], list(source.parts(name))
-    described: dict[str, Any] = {"shape": tensor.shape, "dtype": tensor.dtype, "bytes": tensor.nbytes}
-    described["ranks"] = sorted({part.rank for part in parts if part.rank is not None})
-    if name in source.ties:
-        described["tied_to"] = source.ties[name]
-    if name in source.per_rank:
-        described["per_rank"] = len(source.per_rank[name])
-    if boxes:
-        described["boxes"] = [{**part.box._asdict(), "file": part.file, "rank": part.rank} for part in parts]
+def _stored_bytes(metadata: Metadata) -> int:
+    return sum(tensor.nbytes for name, tensor in metadata.tensors.items() if name not in metadata.ties)
+
+
+def _as_json(reader: Reader, with_boxes: bool) -> dict[str, Any]:
+    metadata = reader.metadata
+    return {
+        "path": metadata.location,
+        "format": metadata.format,
+        **metadata.details,
+        "bytes": _stored_bytes(metadata),
+        "tensors": {name: _tensor_as_json(reader, name, with_boxes) for name in metadata.tensors},
+        "values": {name: codec.encode(value) for name, value in metadata.values.items()},
+    }
+
+
+def _tensor_as_json(reader: Reader, name: str, with_boxes: bool) -> dict[str, Any]:
+    metadata = reader.metadata
+    tensor = metadata.tensors[name]
+    tiles = list(reader.tiles(name))
+    described: dict[str, Any] = {
+        "shape": tensor.shape,
+        "dtype": tensor.dtype,
+        "bytes": tensor.nbytes,
+        "ranks": sorted({tile.rank for tile in tiles if tile.rank is not None}),
+    }
+    if name in metadata.ties:
+        described["tied_to"] = metadata.ties[name]
+    if name in metadata.per_rank:
+        described["per_rank"] = len(metadata.per_rank[name])
+    if with_boxes:
+        described["boxes"] = [{**tile.box._asdict(), "file": tile.file, "rank": tile.rank} for tile in tiles]
     return described
 
 
-def _tensor_rows(source: Source, name: str, boxes: bool) -> list[list[object]]:
-    tensor = source.tensors[name]
-    if name in source.ties:
-        return [[name, list(tensor.shape), tensor.dtype, "", f"tied to {source.ties[name]}"]]
-    if name in source.per_rank:
-        owners = counted(len(source.per_rank[name]), "rank")
+def _print_tables(reader: Reader, with_boxes: bool) -> None:
+    metadata = reader.metadata
+    details = "".join(f", {key.replace('_', ' ')} {value}" for key, value in metadata.details.items())
+    print_line(f"{metadata.location}: {metadata.format}{details}")
+    tensors = f"{counted(len(metadata.tensors), 'tensor')}, {byte_size(_stored_bytes(metadata))}"
+    print_line(f"{tensors}; {counted(len(metadata.values), 'value')}")
+    if metadata.tensors:
+        print_line()
+        rows = (row for name in metadata.tensors for row in _tensor_rows(reader, name, with_boxes))
+        print_table(["tensor", "shape", "dtype", "size", "stored as"], rows, right=["size"])
+    if metadata.values:
+        print_line()
+        print_table(["value", ""], ([name, _shortened(repr(value))] for name, value in metadata.values.items()))
+
+
+def _tensor_rows(reader: Reader, name: str, with_boxes: bool) -> list[list[object]]:
+    metadata = reader.metadata
+    tensor = metadata.tensors[name]
+    if name in metadata.ties:
+        return [[name, list(tensor.shape), tensor.dtype, "", f"tied to {metadata.ties[name]}"]]
+    if name in metadata.per_rank:
+        owners = counted(len(metadata.per_rank[name]), "rank")
         return [[name, "", "PerRank", byte_size(tensor.nbytes), f"values of {owners}"]]
-    parts = list(source.parts(name))
-    ranks = [part.rank for part in parts if part.rank is not None]
-    stored = f"{len(parts)} {'box' if len(parts) == 1 else 'boxes'}" + (f" from {name_ranks(ranks)}" if ranks else "")
-    details: list[list[object]] = [["", "", "", "", f"{part.box} in {part.file}"] for part in parts if boxes]
-    return [[name, list(tensor.shape), tensor.dtype, byte_size(tensor.nbytes), stored], *details]
+
+    tiles = list(reader.tiles(name))
+    stored_as = f"{len(tiles)} {'box' if len(tiles) == 1 else 'boxes'}"
+    ranks = [tile.rank for tile in tiles if tile.rank is not None]
+    if ranks:
+        stored_as += f" from {name_ranks(ranks)}"
+    rows: list[list[object]] = [[name, list(tensor.shape), tensor.dtype, byte_size(tensor.nbytes), stored_as]]
+    if with_boxes:
+        rows += [["", "", "", "", f"{tile.box} in {tile.file}"] for tile in tiles]
+    return rows
 
 
-def _shortened(text: str, width: int = 80) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
+def _shortened(text: str) -> str:
+    return text if len(text) <= _VALUE_WIDTH else text[: _VALUE_WIDTH - 3] + "..."

@@ -1,1 +1,1 @@
-"""Other tools' checkpoints, as sources and sinks. A plugin adds a format with the names in `hyperpar.formats.api`."""
+"""Checkpoint formats, behind one reader and one writer interface. A plugin adds one with `hyperpar.formats.api`."""

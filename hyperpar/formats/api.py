@@ -1,7 +1,9 @@
 """What a plugin needs to add a format."""
 
-from hyperpar.checkpoint.foreign import Export, Format
-from hyperpar.checkpoint.source import Part, Source, StoredTensor
+from hyperpar.formats.reader import Part, Reader
+from hyperpar.formats.registry import Export, Format
+from hyperpar.formats.source import Source
+from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.storage import Storage
 
-__all__ = ["Export", "Format", "Part", "Source", "Storage", "StoredTensor"]
+__all__ = ["Export", "Format", "Metadata", "Part", "Reader", "Source", "Storage", "StoredTensor"]

@@ -1,20 +1,37 @@
 """The formats that come with hyperpar, in the order in which they are tried."""
 
-from hyperpar.checkpoint.foreign import Format
-from hyperpar.formats import huggingface, mindspore_ckpt, per_rank
-from hyperpar.formats.cosmos.files import open_cosmos
-from hyperpar.formats.cosmos.run import CosmosSteps
+from hyperpar.formats.cosmos.reading import open_cosmos
+from hyperpar.formats.huggingface import reading as huggingface_reading
+from hyperpar.formats.huggingface import writing as huggingface_writing
+from hyperpar.formats.mindspore import reading as mindspore_reading
+from hyperpar.formats.mindspore import writing as mindspore_writing
+from hyperpar.formats.native.reader import open_native
 from hyperpar.formats.orbax import reading as orbax_reading
 from hyperpar.formats.orbax import writing as orbax_writing
-from hyperpar.formats.pytorch import dcp
-from hyperpar.formats.pytorch.saved import open_torch_file
+from hyperpar.formats.pytorch import dcp_reading, dcp_writing
+from hyperpar.formats.pytorch.reading import open_torch
+from hyperpar.formats.rank_files import open_rank_files
+from hyperpar.formats.registry import NATIVE_NAME, Format, NativeFormat
 
 FORMATS = [
-    Format("cosmos", open_cosmos, _keep_run=CosmosSteps),
-    Format("dcp", dcp.open_dcp, dcp.write, dcp.cannot_store),
+    NativeFormat(NATIVE_NAME, open_native),
+    Format("cosmos", open_cosmos),
+    Format("dcp", dcp_reading.open_dcp, dcp_writing.write, dcp_writing.cannot_store),
     Format("orbax", orbax_reading.open_orbax, orbax_writing.write, orbax_writing.cannot_store),
-    Format("per-rank", per_rank.open_per_rank),
-    Format("hf", huggingface.open_weights, huggingface.write, lambda source: list(source.values)),
-    Format("torch", open_torch_file),
-    Format("mindspore", mindspore_ckpt.open_ckpt, mindspore_ckpt.write, mindspore_ckpt.cannot_store, is_one_file=True),
+    Format("per-rank", open_rank_files),
+    Format(
+        "hf",
+        huggingface_reading.open_weights,
+        huggingface_writing.write,
+        huggingface_writing.cannot_store,
+        export_notes=huggingface_writing.export_notes,
+    ),
+    Format("torch", open_torch),
+    Format(
+        "mindspore",
+        mindspore_reading.open_ckpt,
+        mindspore_writing.write,
+        mindspore_writing.cannot_store,
+        is_one_file=True,
+    ),
 ]

@@ -15,11 +15,14 @@ T = TypeVar("T")
 MAX_METADATA_BYTES = 256 << 20
 _MAX_OPEN_FILES = 128
 _CRC_BYTES = 1 << 20
+_REMOTE_CRC_BYTES = 8 << 20
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_POINTER_BYTES = 1024
 
 
 class Files:
+    """A directory's files, of which a bounded number are kept open."""
+
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.open = lru_cache(_MAX_OPEN_FILES)(lambda name: _open(storage, name))
@@ -38,13 +41,15 @@ class Files:
 
 
 def _open(storage: Storage, name: str) -> RangeReader:
-    if not name or name.startswith("/") or ".." in name.split("/") or "\0" in name:
+    leads_outside = name.startswith("/") or ".." in name.split("/")
+    if not name or leads_outside or "\0" in name:
         raise DamagedError(f"{storage.location} refers to {name!r}, which is outside its directory")
     try:
         file = storage.open(name)
     except NotFoundError:
         raise DamagedError(f"{storage.path(name)} is missing; download or copy it again") from None
-    if len(_LFS_POINTER) <= file.size <= _MAX_POINTER_BYTES and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+    has_size_of_pointer = len(_LFS_POINTER) <= file.size <= _MAX_POINTER_BYTES
+    if has_size_of_pointer and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise UnsupportedFormatError(f"{file.path} is a Git LFS pointer, not the data; run `git lfs pull`")
     return file
 
@@ -67,13 +72,15 @@ def decode_json(data: bytes | bytearray, schema: type[T], path: str) -> T:
 
 
 def crc_check(open_file: Callable[[], RangeReader], start: int, length: int, expected: int) -> Callable[[], None]:
-    """Reads the range when it is first called."""
+    """A function that checks the CRC of a range of a file. Once it has passed, it does not read the range again."""
 
     @cache
     def check() -> None:
-        file, crc = open_file(), 0
-        for offset in range(start, start + length, step := _CRC_BYTES * (8 if file.remote else 1)):
-            crc = zlib.crc32(file.read(offset, min(step, start + length - offset)), crc)
+        file = open_file()
+        read_bytes = _REMOTE_CRC_BYTES if file.remote else _CRC_BYTES
+        crc = 0
+        for offset in range(start, start + length, read_bytes):
+            crc = zlib.crc32(file.read(offset, min(read_bytes, start + length - offset)), crc)
         if crc != expected:
             raise DamagedError(f"bytes {start} to {start + length} of {file.path} fail their CRC")
 
@@ -84,7 +91,10 @@ class Stream(io.RawIOBase):
     """Part of a file, for parsers that want a file object."""
 
     def __init__(self, file: RangeReader, start: int, length: int) -> None:
-        self._file, self._start, self._length, self._position = file, start, length, 0
+        self._file = file
+        self._start = start
+        self._length = length
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -93,7 +103,8 @@ class Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._length)[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._length}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -1,15 +1,19 @@
-"""One safetensors file. Parsed here because the library reads only local files, and no float8 into NumPy."""
+"""One safetensors file. It is parsed here because the library reads only local files, and no float8 into NumPy."""
 
 from functools import partial
 from math import prod
+from typing import Any
 
 import msgspec
 
 from hyperpar import dtypes
-from hyperpar.checkpoint.format.tiling import Count
 from hyperpar.errors import DamagedError, UnsupportedFormatError
-from hyperpar.formats.chunks import ChunkedSource, FileArray
+from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, check_metadata_size, decode_json, truncated
+from hyperpar.formats.optimizers import ALL_CONVENTIONS
+from hyperpar.formats.safetensors_header import LENGTH_BYTES
+from hyperpar.formats.tiles import TiledReader, TileTable
+from hyperpar.reshard.tiling import Count
 
 DTYPE_CODES = {name: info.safetensors for name, info in dtypes.DTYPES.items() if info.safetensors} | {
     "complex64": "C64",
@@ -17,10 +21,9 @@ DTYPE_CODES = {name: info.safetensors for name, info in dtypes.DTYPES.items() if
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
 }
-UNCHECKED = "safetensors has no checksums, so a changed value would not be noticed"
-_DTYPES = {code: name for name, code in DTYPE_CODES.items()}
-_METADATA = "__metadata__"
-_LENGTH_BYTES = 8
+METADATA_KEY = "__metadata__"
+_DTYPES_BY_CODE = {code: name for name, code in DTYPE_CODES.items()}
+_UNCHECKED = "safetensors has no checksums, so a changed value would not be noticed"
 
 
 class _Entry(msgspec.Struct):
@@ -29,36 +32,51 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Count, Count]
 
 
-def open_safetensors(files: Files, name: str) -> ChunkedSource | None:
-    head, file = files.head(name, _LENGTH_BYTES + 1), files.open(name)
-    if head[4:] != b"\0\0\0\0{":
+def is_safetensors(files: Files, name: str) -> bool:
+    """Such a file starts with the length of its header, which is below 4 GiB, and then with JSON."""
+    return files.head(name, LENGTH_BYTES + 1)[4:] == b"\0\0\0\0{"
+
+
+def open_safetensors(files: Files, name: str) -> TiledReader | None:
+    if not is_safetensors(files, name):
         return None
-    start = _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little")
-    check_metadata_size(start, file.path)
-    if start > file.size:
+    file = files.open(name)
+    data_start = LENGTH_BYTES + int.from_bytes(files.head(name, LENGTH_BYTES), "little")
+    check_metadata_size(data_start, file.path)
+    if data_start > file.size:
         raise truncated(file)
-    header = decode_json(file.read(_LENGTH_BYTES, start - _LENGTH_BYTES), dict[str, msgspec.Raw], file.path)
-    metadata = msgspec.json.decode(header.pop(_METADATA, b"null"))
+    header = decode_json(file.read(LENGTH_BYTES, data_start - LENGTH_BYTES), dict[str, msgspec.Raw], file.path)
+    notes = msgspec.json.decode(header.pop(METADATA_KEY, b"null"))
     entries = {key: decode_json(bytes(raw), _Entry, file.path) for key, raw in header.items()}
-    source, end = ChunkedSource("hf", file.path, UNCHECKED), 0
+
+    table = TileTable(file.path)
+    data_bytes = 0
     for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        if (dtype := _DTYPES.get(entry.dtype)) is None:
+        dtype = _DTYPES_BY_CODE.get(entry.dtype)
+        if dtype is None:
             raise UnsupportedFormatError(f"{key!r} in {file.path} has the dtype {entry.dtype}, which hyperpar lacks")
-        if entry.data_offsets != (end, end + prod(entry.shape) * dtypes.itemsize(dtype)):
+        nbytes = prod(entry.shape) * dtypes.itemsize(dtype)
+        if entry.data_offsets != (data_bytes, data_bytes + nbytes):
             raise DamagedError(f"{file.path} is damaged: the offsets of {key!r} do not fit its shape and neighbours")
-        source.add_array(key, FileArray(partial(files.open, name), start + end, entry.shape, dtype), name)
-        end = entry.data_offsets[1]
-    if start + end > file.size:
-        raise truncated(file, start + end)
-    if start + end < file.size:
-        raise DamagedError(f"{file.path} is damaged: expected {start + end} bytes, found {file.size}")
-    # `safetensors.torch.save_model` notes each name that it dropped, and the one that it kept.
-    for alias, kept in metadata.items() if isinstance(metadata, dict) else ():
-        if isinstance(kept, str) and kept in entries and alias not in entries and _is_named_like(alias, kept):
-            source.add_tie(alias, kept)
-    return source
+        table.add_array(key, FileArray(partial(files.open, name), data_start + data_bytes, entry.shape, dtype), name)
+        data_bytes += nbytes
+
+    expected_size = data_start + data_bytes
+    if expected_size > file.size:
+        raise truncated(file, expected_size)
+    if expected_size < file.size:
+        raise DamagedError(f"{file.path} is damaged: expected {expected_size} bytes, found {file.size}")
+    if isinstance(notes, dict):
+        _add_ties(table, notes)
+    return TiledReader(table, format="hf", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED)
 
 
-def _is_named_like(alias: str, kept: str) -> bool:
-    """Other metadata may mention a tensor, and a dropped name may have been a view of only a part."""
-    return alias.endswith((".weight", f".{kept.rpartition('.')[2]}"))
+def _add_ties(table: TileTable, notes: dict[str, Any]) -> None:
+    """`safetensors.torch.save_model` notes each name that it dropped, with the one that it kept."""
+    stored = set(table.tensors)
+    for alias, kept in notes.items():
+        if not isinstance(kept, str) or kept not in stored or alias in stored:
+            continue
+        # Other notes may mention a tensor, and a dropped name may have been a view of only a part.
+        if alias.endswith((".weight", f".{kept.rpartition('.')[2]}")):
+            table.add_tie(alias, kept)

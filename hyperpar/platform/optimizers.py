@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 from hyperpar.layout import Shape
 from hyperpar.platform.views import TensorView
 
+# hyperpar's own names for the slots that mean the same in every framework. Checkpoints store them.
+FIRST_MOMENT = "exp_avg"
+SECOND_MOMENT = "exp_avg_sq"
+MOMENTUM = "momentum"
+
 
 class ParameterState(NamedTuple):
     """What an optimizer holds for one parameter.

@@ -62,6 +62,9 @@ class TensorView(ABC):
     Every rank must find the same ties.
     """
 
+    native_name: str | None = None
+    """The framework's own name for the tensor, if tensors have one. A checkpoint records it for exports."""
+
     on_host: bool = True
     """Whether `read` is a view of host memory. If not, the core reads a bounded slab at a time."""
 

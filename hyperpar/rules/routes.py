@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from hyperpar.checkpoint.state.links import ParameterLink
 from hyperpar.dtypes import Array
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Box, Shape
 from hyperpar.rules.patterns import substitute
 from hyperpar.rules.transforms import AppendZeros, Transform
+from hyperpar.state.links import ParameterLink
 
 
 class Route(NamedTuple):

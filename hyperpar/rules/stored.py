@@ -1,59 +1,56 @@
-"""A state under the names, shapes and dtypes that it is stored with."""
+"""A state's leaves under the names, shapes and dtypes that they are stored with."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from hyperpar.checkpoint.format.manifest import Origin
-from hyperpar.checkpoint.state.flatten import FlatState
-from hyperpar.checkpoint.state.per_rank import PerRank
 from hyperpar.errors import MismatchError
 from hyperpar.platform import TensorView, codec
-from hyperpar.rules.mapping import Usage, map_state
+from hyperpar.rules.mapping import Usage, map_leaves
 from hyperpar.rules.parsing import Rules
 from hyperpar.rules.routes import LeafKind, MappedLeaf
 from hyperpar.rules.views import RoutedView
+from hyperpar.state.leaves import Leaves
 
 
-class StoredState(NamedTuple):
-    tensors: dict[str, TensorView]
-    values: dict[str, Any]
-    origins: dict[str, Origin]
-    per_rank: dict[str, PerRank]
-    usage: Usage
-    """For `idle_rule_notes`."""
+def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
+    """Applies the rules for a save. No data is read until a resulting view is.
 
-
-def stored_state(flat: FlatState, rules: Rules) -> StoredState:
-    """Reads no data and uses no collective."""
+    The result has no record of containers, since those described the state before the rules.
+    """
     if not rules:
-        return StoredState(flat.tensors, flat.values, flat.origins, flat.per_rank, {})
-    leaves, usage = map_state(flat, rules)
-    stored, prepared = StoredState({}, {}, {}, {}, usage), set[str]()
-    for leaf in leaves:
-        first = leaf.routes[0]
+        return leaves, {}
+    mapped = map_leaves(leaves, rules)
+    tensors: dict[str, TensorView] = {}
+    values = {}
+    per_rank = {}
+    origins = {}
+    prepared: set[str] = set()
+    for leaf in mapped.leaves:
+        state_name = leaf.routes[0].state_name
         if leaf.kind is LeafKind.PER_RANK:
-            stored.per_rank[leaf.name] = flat.per_rank[first.state_name]
+            per_rank[leaf.name] = leaves.per_rank[state_name]
         elif leaf.kind is LeafKind.VALUE:
-            stored.values[leaf.name] = _agreed_value(flat, leaf)
-        elif not first.transforms and leaf.dtype == flat.tensors[first.state_name].dtype:
-            stored.tensors[leaf.name] = flat.tensors[first.state_name]
+            values[leaf.name] = _agreed_value(leaves, leaf)
         else:
-            stored.tensors[leaf.name] = RoutedView(leaf, flat.tensors, prepared)
-        if first.state_name in flat.origins:
-            stored.origins[leaf.name] = flat.origins[first.state_name]
-    return stored
+            view = leaves.tensors[state_name]
+            is_only_renamed = not leaf.routes[0].transforms and leaf.dtype == view.dtype
+            tensors[leaf.name] = view if is_only_renamed else RoutedView(leaf, leaves.tensors, prepared)
+        if state_name in leaves.origins:
+            origins[leaf.name] = leaves.origins[state_name]
+    return Leaves(tensors=tensors, values=values, per_rank=per_rank, origins=origins), mapped.usage
 
 
 def same_value(first: Any, second: Any) -> bool:
-    """Of the same type too, and NaN is the same as itself."""
+    """Whether two plain values are equal and of the same types. NaN is the same as itself."""
     return codec.dumps(first) == codec.dumps(second)
 
 
-def _agreed_value(flat: FlatState, leaf: MappedLeaf) -> Any:
+def _agreed_value(leaves: Leaves, leaf: MappedLeaf) -> Any:
     first, *others = (route.state_name for route in leaf.routes)
+    value = leaves.values[first]
     for other in others:
-        if not same_value(flat.values[first], flat.values[other]):
+        if not same_value(value, leaves.values[other]):
             raise MismatchError(
-                f"{first} is {flat.values[first]!r:.80} and {other} is {flat.values[other]!r:.80}, but the rules store "
+                f"{first} is {value!r:.80} and {other} is {leaves.values[other]!r:.80}, but the rules store "
                 f"both as {leaf.name}; make them equal, or store the parts separately"
             )
-    return flat.values[first]
+    return value

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
-from hyperpar.checkpoint.saving import pending, snapshot, streams
+from hyperpar.checkpoint.saving import pending, staging, streams
+from hyperpar.checkpoint.saving.saver import plain_saver
+from hyperpar.formats.native.manifest import MANIFEST_NAME
+from hyperpar.formats.native.writer import NativeWriter
 from hyperpar.platform.numpy_platform import ArrayView
 from tests.support.shards import cut, random_array, random_layout, rows, same_bits
 from tests.support.world import PipePlatform, errors_on, run_world
@@ -52,9 +54,9 @@ def test_the_state_may_change_as_soon_as_the_call_returns(tmp_path, monkeypatch)
     }
     layouts = {name: random_layout(rng, array.shape, 3) for name, array in arrays.items()}
     monkeypatch.setattr(streams, "SLAB_BYTES", 256)
-    monkeypatch.setattr(snapshot, "_BLOCK_BYTES", 1024)
-    proceed, write = threading.Event(), pending.Save.write
-    monkeypatch.setattr(pending.Save, "write", lambda *args: proceed.wait() and write(*args))
+    monkeypatch.setattr(staging, "_BUFFER_BYTES", 1024)
+    proceed, write = threading.Event(), NativeWriter.write
+    monkeypatch.setattr(NativeWriter, "write", lambda *args: proceed.wait() and write(*args))
 
     def job(rank):
         own = {name: array.copy() for name, array in arrays.items()}
@@ -136,7 +138,7 @@ def test_a_failure_surfaces_on_every_rank_at_the_next_call(tmp_path, failing, ne
 def test_replicas_that_disagree_are_never_committed(tmp_path):
     def job(rank):
         saving = hp.save_async(tmp_path / "c", {"shared": np.full(9, rank)})
-        wait_until(pending.is_ready_to_finish)
+        wait_until(plain_saver(None).is_ready_to_finish)
         saving.result()
 
     assert all("shared differs between ranks 0 and 1" in message for message in errors_on(2, job))
@@ -184,6 +186,6 @@ def test_result_works_after_the_job_has_been_stopped(tmp_path):
 
 def test_a_forked_child_has_no_part_in_the_save(tmp_path):
     saving = hp.save_async(tmp_path, {"w": np.ones(3)})
-    assert run_world(1, lambda rank: pending._process.pending) == [None]
+    assert run_world(1, lambda rank: pending.pending_saves()) == [[]]
     saving.result()
     assert os.listdir(tmp_path)

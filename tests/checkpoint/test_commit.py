@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
+from hyperpar.formats.native.manifest import MANIFEST_NAME
 from tests.support.shards import data_files, rows
 from tests.support.world import errors_on, run_world
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES
-from hyperpar.checkpoint.locate import open_source
+from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.errors import DamagedError
+from hyperpar.formats.native.manifest import MANIFEST_NAME, MAX_MANIFEST_BYTES
 from tests.support.shards import data_files, edit_manifest, flip_bit, rows
 from tests.support.world import errors_on, run_world
 
@@ -29,7 +29,7 @@ def outcome(path):
         state = None
     assert state is None or state | {"w": state["w"].tolist()} == EXPECTED
     try:
-        return state is not None, not list(open_source(path).find_damage())
+        return state is not None, not list(open_checkpoint(path).find_damage())
     except hp.HyperparError:
         return state is not None, False
 
@@ -79,8 +79,8 @@ def test_swapped_files_are_refused(saved):
 
 
 def test_a_newer_format_asks_for_an_upgrade(saved):
-    (saved / MANIFEST_NAME).write_text(json.dumps({"format": "hyperpar", "version": 2, "anything": []}))
-    with pytest.raises(hp.HyperparError, match=r"version 2.*upgrade hyperpar"):
+    (saved / MANIFEST_NAME).write_text(json.dumps({"format": "hyperpar", "version": 3, "anything": []}))
+    with pytest.raises(hp.HyperparError, match=r"version 3.*upgrade hyperpar"):
         hp.read(saved)
 
 

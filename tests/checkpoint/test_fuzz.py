@@ -8,8 +8,8 @@ import shutil
 from contextlib import suppress
 
 import hyperpar as hp
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
-from hyperpar.checkpoint.locate import open_source
+from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.formats.native.manifest import MANIFEST_NAME
 from tests.fixtures import version_1
 from tests.support.shards import edit_manifest
 
@@ -77,7 +77,7 @@ def test_a_changed_manifest_is_read_or_gives_one_of_our_errors(tmp_path):
         edit_manifest(path, lambda body: mutate(rng, body))
         try:
             with suppress(hp.HyperparError):
-                list(open_source(path).find_damage())
+                list(open_checkpoint(path).find_damage())
                 opened += 1
                 dict(hp.read(path))
             with suppress(hp.HyperparError):

@@ -1,7 +1,7 @@
 """Every release opens what every earlier one stored. Add cases here; never change one."""
 
 import hyperpar as hp
-from hyperpar.checkpoint.locate import open_source
+from hyperpar.checkpoint.locate import open_checkpoint
 from tests.fixtures import version_1
 from tests.fixtures.version_1 import MATRIX, RUN, VALUES
 from tests.support.shards import rows, same_bits
@@ -10,7 +10,7 @@ from tests.support.world import run_world
 
 def test_version_1_reads_whole():
     stored = hp.read(RUN)
-    assert not list(open_source(RUN).find_damage())
+    assert not list(open_checkpoint(RUN).find_damage())
     expected = {f"arrays.{name}": array for name, array in version_1.arrays().items()}
     expected |= dict.fromkeys(["rows", "columns", "irregular"], MATRIX) | dict.fromkeys(
         ["embedding", "head"], MATRIX + 1

@@ -4,9 +4,9 @@ from safetensors import safe_open
 
 import hyperpar as hp
 from hyperpar import dtypes
-from hyperpar.checkpoint.format import data_file
-from hyperpar.checkpoint.locate import open_source
-from hyperpar.checkpoint.saving import plan, save, writer
+from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.formats import hashing
+from hyperpar.reshard import write_plan
 from tests.support.shards import cut, data_files, random_array, random_layout, rows, same_bits
 from tests.support.world import errors_on, run_world
 
@@ -14,9 +14,8 @@ from tests.support.world import errors_on, run_world
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """So that small tensors span many blocks, and replicas are cut up."""
-    for module in (data_file, writer, save):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 48)
-    monkeypatch.setattr(plan, "_MIN_PART_BYTES", 16)
+    monkeypatch.setattr(hashing, "BLOCK_BYTES", 48)
+    monkeypatch.setattr(write_plan, "_MIN_TILE_BYTES", 16)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -43,7 +42,7 @@ def test_random_layouts_match_numpy_slicing(tmp_path, tiny_blocks, seed):
     stored = hp.read(tmp_path)
     assert sorted(stored) == sorted(arrays)
     assert [name for name, array in arrays.items() if not same_bits(stored[name], array)] == []
-    assert list(open_source(tmp_path).find_damage()) == []
+    assert list(open_checkpoint(tmp_path).find_damage()) == []
     for file in data_files(tmp_path):
         with safe_open(file, "numpy") as opened:
             assert opened.keys()

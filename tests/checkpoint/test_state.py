@@ -169,7 +169,7 @@ def test_containers_that_the_program_holds_are_the_ones_loaded(tmp_path):
 
 
 def test_a_rank_that_saves_alone_is_told(tmp_path, monkeypatch):
-    monkeypatch.setattr("hyperpar.checkpoint.api._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("hyperpar.checkpoint.saving.saver._PATIENCE_SECONDS", 0)
 
     def save(rank):
         while rank and not (tmp_path / "warned").exists():

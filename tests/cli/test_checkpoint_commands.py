@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 import hyperpar as hp
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
 from hyperpar.cli import main
+from hyperpar.formats.native.manifest import MANIFEST_NAME
 from tests.support.shards import data_files, flip_bit, rows
 from tests.support.world import run_world
 

@@ -5,14 +5,13 @@ import pytest
 
 import hyperpar as hp
 from hyperpar import rules as r
-from hyperpar.checkpoint.locate import open_source
-from hyperpar.checkpoint.state.flatten import FlatState
+from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.rules.stored import stored_leaves
+from hyperpar.state.capture import capture
 
 
 def stored_names(state, *rules):
-    flat = FlatState()
-    flat.flatten(state)
-    stored = r.stored_state(flat, r.as_rules(rules))
+    stored, _ = stored_leaves(capture(state).leaves, r.as_rules(rules))
     return [*stored.tensors, *stored.values]
 
 
@@ -72,7 +71,7 @@ def test_ties_survive_only_equal_rules(tmp_path):
     weight = np.arange(9.0).reshape(3, 3)
     rules = [r.Rename("a", "x"), r.Transpose("c"), r.Transpose("d"), r.Cast("e", "float32")]
     hp.save(tmp_path, dict.fromkeys("abcde", weight), rules=rules)
-    assert open_source(tmp_path).ties == {"b": "x", "d": "c"}
+    assert open_checkpoint(tmp_path).metadata.ties == {"b": "x", "d": "c"}
     tied = np.zeros((3, 3))
     hp.load(tmp_path, dict.fromkeys("abcde", tied), rules=rules)
     np.testing.assert_array_equal(tied, weight)

@@ -1,23 +1,27 @@
 """Optimizer state follows its parameter; views reach the program's tensors as a backend expects."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import hyperpar as hp
 from hyperpar import rules as r
-from hyperpar.checkpoint.state.flatten import FlatState
-from hyperpar.checkpoint.state.links import ParameterLink
 from hyperpar.layout import Box
 from hyperpar.platform.numpy_platform import ArrayView
+from hyperpar.rules.stored import stored_leaves
+from hyperpar.state.capture import capture
+from hyperpar.state.leaves import Leaves
+from hyperpar.state.links import ParameterLink
 
 
 def stored(parameters, slots, *rules):
-    flat = FlatState()
-    flat.flatten({"model": parameters, "optim": slots})
+    links = {}
     for slot, leaves in slots.items():
         for name in leaves:
-            flat.links[f"optim.{slot}.{name}"] = ParameterLink(f"optim.{slot}.", "model.", name, parameters[name].shape)
-    state = r.stored_state(flat, r.as_rules(rules))
+            links[f"optim.{slot}.{name}"] = ParameterLink(f"optim.{slot}.", "model.", name, parameters[name].shape)
+    linked = replace(capture({"model": parameters, "optim": slots}).leaves, links=links)
+    state, _ = stored_leaves(linked, r.as_rules(rules))
     return state.values | {
         name: view.read(Box.whole(view.shape)).view(view.dtype) if len(view.boxes) == 1 else view
         for name, view in state.tensors.items()
@@ -82,9 +86,8 @@ def test_a_device_tensor_is_prepared_once_and_read_only_where_asked():
             calls.append(str(box))
             return super().read(box)
 
-    flat = FlatState()
-    flat.tensors["ab"] = DeviceView(np.arange(12).reshape(4, 3))
-    views = r.stored_state(flat, r.as_rules([r.Split("ab", ["a", "b"]), r.Transpose("b")])).tensors
+    leaves = Leaves(tensors={"ab": DeviceView(np.arange(12).reshape(4, 3))})
+    views = stored_leaves(leaves, r.as_rules([r.Split("ab", ["a", "b"]), r.Transpose("b")]))[0].tensors
     for view in views.values():
         assert not view.on_host
         view.prepare_read()

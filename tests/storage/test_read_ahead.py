@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
-from hyperpar.checkpoint.format.data_file import BLOCK_BYTES
-from hyperpar.checkpoint.locate import open_source
+from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.formats.hashing import BLOCK_BYTES
+from hyperpar.formats.reader import read_box
 from hyperpar.layout import Box
 from hyperpar.storage import open_storage, prefetch
 
@@ -26,7 +27,7 @@ def test_small_tensors_take_a_handful_of_requests(s3_url):
     loaded = {name: np.zeros_like(array) for name, array in state.items()}
     assert cost(s3_url, lambda storage: hp.load(storage, loaded)).requests <= 10
     assert all(np.array_equal(loaded[name], array) for name, array in state.items())
-    assert cost(s3_url, lambda storage: list(open_source(storage).find_damage())).requests <= 10
+    assert cost(s3_url, lambda storage: list(open_checkpoint(storage).find_damage())).requests <= 10
 
 
 def test_a_strided_read_skips_the_blocks_it_does_not_touch(memory_url):
@@ -59,11 +60,11 @@ def test_reads_are_right_whatever_was_announced(memory_url, monkeypatch, seed):
         offset = rng.integers(0, arrays[name].shape)
         size = rng.integers(1, arrays[name].shape - offset + 1)
         reads.append((name, Box(tuple(offset.tolist()), tuple(size.tolist()))))
-    source = open_source(memory_url)
-    source.prepare(reads[:25])
+    reader = open_checkpoint(memory_url)
+    reader.prefetch(reads[:25])
     for at in rng.permutation(30) if seed % 2 else range(30):
         name, box = reads[at]
-        assert np.array_equal(source.read_box(name, box).view(np.int32), arrays[name][box.slices()])
+        assert np.array_equal(read_box(reader, name, box).view(np.int32), arrays[name][box.slices()])
 
 
 def test_memory_is_bounded(s3_url):

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import hyperpar as hp
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME
+from hyperpar.formats.native.manifest import MANIFEST_NAME
 from tests.support.shards import rows
 from tests.support.world import run_world, start_world
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import hyperpar as hp
 from hyperpar import dtypes
-from hyperpar.checkpoint.format.manifest import MANIFEST_NAME, checksum
+from hyperpar.formats.native.manifest import MANIFEST_NAME, checksum
 
 
 def random_array(rng, shape, dtype):

@@ -1,33 +1,38 @@
 """What a load did."""
 
+import logging
 from dataclasses import dataclass, field
 
 from hyperpar.errors import bullet_list
 
 _SHOWN_NAMES = 10
+_log = logging.getLogger("hyperpar")
 
 
 @dataclass(frozen=True)
 class LoadReport:
-    """Names are those of this rank's state, except in `unused`."""
+    """An account of a load. `str` gives a summary. The names are those of this rank's state, except in `unused`.
+
+    Args:
+        exact: The leaves that were loaded bit for bit from the same name.
+        renamed: The stored names behind each leaf that was loaded under a rule, or past a wrapper's prefix.
+        cast: The stored dtype and the own dtype of each tensor that was cast.
+        missing: The leaves that were left as they were, because the checkpoint lacks them.
+        unused: The stored names that no rank asked for.
+        ignored: The leaves that were left as they were, on request.
+        notes: Anything else, such as an optimizer's hyperparameters that differ or do not carry over.
+    """
 
     exact: tuple[str, ...] = ()
-    """Loaded bit for bit from the same name."""
     renamed: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Loaded under a rule, or past a wrapper's prefix: name -> the stored names."""
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Name -> (the stored dtype, its own)."""
     missing: tuple[str, ...] = ()
-    """Left as they were, because the checkpoint lacks them."""
     unused: tuple[str, ...] = ()
-    """Stored names that no rank asked for."""
     ignored: tuple[str, ...] = ()
-    """Left as they were, on request."""
     notes: tuple[str, ...] = ()
-    """Such as an optimizer's hyperparameters that differ, or do not carry over."""
 
     def __str__(self) -> str:
-        groups = {
+        lines_by_title = {
             "renamed": [f"{name} <- {', '.join(stored)}" for name, stored in self.renamed.items()],
             "cast": [f"{name}: {stored} -> {own}" for name, (stored, own) in self.cast.items()],
             "missing": list(self.missing),
@@ -35,7 +40,15 @@ class LoadReport:
             "ignored": list(self.ignored),
             "notes": list(self.notes),
         }
-        sections = [
-            f"{title}: {len(lines)}{bullet_list(lines, _SHOWN_NAMES)}" for title, lines in groups.items() if lines
-        ]
-        return "\n".join([f"exact: {len(self.exact)}", *sections])
+        sections = [f"exact: {len(self.exact)}"]
+        for title, lines in lines_by_title.items():
+            if lines:
+                sections.append(f"{title}: {len(lines)}{bullet_list(lines, _SHOWN_NAMES)}")
+        return "\n".join(sections)
+
+
+def warn_of_surprises(path: object, report: LoadReport) -> None:
+    """Logs what a user who did not ask for the report should still know."""
+    if report.missing or report.notes:
+        missing = [f"{name}: missing from the checkpoint, so it is as it was" for name in report.missing]
+        _log.warning("loaded %s with differences:%s", path, bullet_list([*report.notes, *missing]))

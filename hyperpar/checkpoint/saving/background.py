@@ -2,32 +2,75 @@
 
 import threading
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from hyperpar.checkpoint.saving import directory, receipts
-from hyperpar.checkpoint.saving.save import Save
-from hyperpar.checkpoint.saving.snapshot import Staging, is_free_to_keep, take_snapshot
-from hyperpar.checkpoint.saving.streams import live_chunks
-from hyperpar.checkpoint.saving.writer import Chunks, hash_pieces
+from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
+from hyperpar.checkpoint.saving import committing, receipts
+from hyperpar.checkpoint.saving.committing import Outcome, Report
+from hyperpar.checkpoint.saving.preparing import AgreedSave, PreparedSave
+from hyperpar.checkpoint.saving.staging import Staging, can_be_kept
+from hyperpar.checkpoint.saving.streams import live_chunks, prepare_reads
 from hyperpar.errors import StorageError
+from hyperpar.formats.hashing import Checksums, Chunks, hash_tiles
+from hyperpar.reshard.write_plan import OwnTile
 
-_PATIENCE_SECONDS, _PATIENCE_AFTER_CRASH_SECONDS = 300.0, 10.0
+_PATIENCE_SECONDS = 300.0
+_PATIENCE_AFTER_CRASH_SECONDS = 10.0
 _SLOWEST_RANK_FACTOR = 3
 
 
-class BackgroundSave:
-    """Creating one is collective, and takes the snapshot."""
+class Staged(NamedTuple):
+    """A rank's data, held still."""
 
-    def __init__(self, save: Save, staging: Staging) -> None:
-        self._save, self.location = save, save.storage.location
-        self._written, self._stop_polling = threading.Event(), threading.Event()
-        self._report: bytes | Exception = StorageError("the background thread ended before it had written")
-        self._posted = self._commit_tried = False
-        self._refusal: Exception | None = None
-        self._commit_failure: Exception | None = None
+    written: Chunks
+    kept_replicas: Sequence[OwnTile]
+    """Replicas of what others write, which cannot change and so are hashed later."""
+    kept_replica_chunks: Chunks
+    replica_checksums: Checksums
+    """Those of the other replicas, since hashing them at once is cheaper than copying them."""
+
+
+@garbage_collection_paused()
+def stage(prepared: PreparedSave, staging: Staging) -> Staged:
+    """Holds the state still. It is collective. Once it returns, the tensors may change, or be freed."""
+    agreed, views = prepared
+    plan = agreed.save.plan
+
+    def stage_own_share() -> Staged:
+        prepare_reads(views, plan)
+        kept = [tile for tile in plan.only_hashed if can_be_kept(views[tile.name])]
+        changing = [tile for tile in plan.only_hashed if not can_be_kept(views[tile.name])]
+        checksums = hash_tiles(changing, live_chunks(views, changing))
+        return Staged(staging.stage(views, plan.written), kept, Staging().stage(views, kept), checksums)
+
+    with committing.aborting_on_failure(agreed):
+        return agreed.ranks.together(stage_own_share)
+
+
+class BackgroundSave:
+    """A thread writes this rank's share. On rank 0, it then waits for the others' receipts, and commits.
+
+    The save therefore ends with no further call. `finish` and `finish_alone` find out how it ended.
+    """
+
+    def __init__(self, agreed: AgreedSave, staged: Staged) -> None:
+        self.agreed = agreed
+        self._is_rank_0 = agreed.ranks.rank == 0
+        self._membership = agreed.ranks.platform.membership()
+        self._staged: Staged | None = staged
+        self._has_written = threading.Event()
+        self._stop_waiting = threading.Event()
+        self._outcome: Outcome | Exception = StorageError("the background thread ended before it had written")
         self._write_seconds = 0.0
-        with save.abandoning_on_failure():
-            self._snapshots = save.ranks.together(lambda: self._snapshot(staging))
+        self._has_posted = False
+        self._has_tried_commit = False
+        self._refusal: Exception | None = None
+        """Why rank 0's thread did not try to commit."""
+        self._commit_failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="hyperpar-save", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     @property
@@ -36,101 +79,129 @@ class BackgroundSave:
         return not self._thread.is_alive()
 
     def finish(self) -> None:
-        """Collective while the job is up. Commits if the thread has not, and raises any rank's failure on all."""
-        ranks = self._save.ranks
-        if ranks.size > 1 and ranks.platform.membership() != (ranks.rank, ranks.size):
+        """Commits if the thread has not, and raises any rank's failure on all. It is collective while the job is up."""
+        ranks = self.agreed.ranks
+        has_left_the_job = ranks.size > 1 and ranks.platform.membership() != self._membership
+        if has_left_the_job:
             self.finish_alone(crashed=False)
             return
-        self._written.wait()
+        self._has_written.wait()
         try:
-            reports = self._save.gather_reports(self._own_report)
+            reports = committing.gather_reports(self.agreed, self._own_outcome)
         except Exception:
-            self._stop()
-            self._abandon()
+            self._stop_thread()
+            self._abort_unless_committing()
             raise
-        self._stop()
-
-        def conclude() -> None:
-            if self._commit_failure is not None:
-                raise self._commit_failure
-            if ranks.rank == 0 and not self._commit_tried:
-                self._commit_tried = True
-                self._save.commit(reports)
-
-        ranks.together(conclude)
+        self._stop_thread()
+        ranks.together(lambda: self._conclude(reports))
 
     def finish_alone(self, *, crashed: bool) -> None:
-        """For when the other ranks may be gone. A crashed rank must not keep its launcher from restarting the job."""
-        self._written.wait()
-        patience = _PATIENCE_AFTER_CRASH_SECONDS if crashed else _PATIENCE_SECONDS
-        deadline = time.monotonic() + patience + _SLOWEST_RANK_FACTOR * self._write_seconds
-        if self._save.ranks.rank == 0:
+        """As `finish`, for when the other ranks may be gone.
+
+        Args:
+            crashed: Whether this rank's training has failed. It then waits only briefly, so that it does not keep its
+                launcher from restarting the job.
+        """
+        deadline = self._wait_until_written(_PATIENCE_AFTER_CRASH_SECONDS if crashed else _PATIENCE_SECONDS)
+        if self._is_rank_0:
             self._thread.join(deadline - time.monotonic())
-            self._stop()
-            self._abandon()
-            self._own_report()
-            if failure := self._commit_failure or self._refusal:
+            self._stop_thread()
+            self._abort_unless_committing()
+            self._own_outcome()
+            failure = self._commit_failure or self._refusal
+            if failure is not None:
                 raise failure
             return
-        self._own_report()
-        if not self._posted:
-            raise StorageError(f"cannot tell rank 0 that this rank has finished: {self.location} is not writable")
 
-        def pause(seconds: float) -> bool:
-            time.sleep(seconds)
-            return time.monotonic() > deadline
+        self._own_outcome()
+        writer = self.agreed.writer
+        if not self._has_posted:
+            raise StorageError(f"cannot tell rank 0 that this rank has finished: {writer.location} is not writable")
+        if crashed:
+            return
+        is_decided = receipts.await_decision(self.agreed, _pause_until(deadline))
+        if not writer.has_committed(self.agreed.save):
+            reason = "another rank failed; rank 0 has the cause" if is_decided else "rank 0 did not commit in time"
+            raise StorageError(reason)
 
-        if not crashed:
-            receipts.await_commit(self._save, pause)
+    def wait_until_decided(self) -> bool:
+        """Waits, with no collective, until the save is committed or aborted. Returns False if that takes too long."""
+        deadline = self._wait_until_written(_PATIENCE_SECONDS)
+        if self._is_rank_0:
+            self._thread.join(deadline - time.monotonic())
+            return self.is_idle
+        return receipts.await_decision(self.agreed, _pause_until(deadline))
 
-    def _snapshot(self, staging: Staging) -> list[Chunks]:
-        """Replicas that others write are hashed now, which is cheaper than copying them, unless they can be kept."""
-        save, views = self._save, self._save.views
-        save.prepare_reads()
-        self._kept_replicas = [piece for piece in save.plan.unwritten if is_free_to_keep(views[piece.name])]
-        changing = [piece for piece in save.plan.unwritten if not is_free_to_keep(views[piece.name])]
-        save.checksums = hash_pieces(changing, live_chunks(views, changing))
-        save.views = {}  # the tensors may be freed from here on
-        kept = take_snapshot(views, self._kept_replicas, Staging())
-        return [kept, take_snapshot(views, save.plan.file.pieces, staging)]
+    def _wait_until_written(self, patience_seconds: float) -> float:
+        """Returns the time by which the other ranks should have written too."""
+        self._has_written.wait()
+        return time.monotonic() + patience_seconds + _SLOWEST_RANK_FACTOR * self._write_seconds
 
     def _run(self) -> None:
-        save, started = self._save, time.monotonic()
+        started = time.monotonic()
         try:
-            save.checksums |= hash_pieces(self._kept_replicas, self._snapshots.pop(0))
-            self._report = save.write(self._snapshots.pop())
+            self._outcome = self._write()
         except Exception as error:
-            self._report = error
+            self._outcome = error
         finally:
-            self._snapshots.clear()
-            self._posted = save.ranks.rank > 0 and receipts.post(save, self._report)
+            if not self._is_rank_0:
+                self._has_posted = receipts.post(self.agreed, self._outcome)
             self._write_seconds = time.monotonic() - started
-            self._written.set()
-        if save.ranks.rank == 0:
-            self._commit_when_all_have_written()
+            self._has_written.set()
+        if self._is_rank_0:
+            self._decide_when_all_have_written()
 
-    def _commit_when_all_have_written(self) -> None:
+    def _write(self) -> Outcome:
+        staged = self._staged
+        self._staged = None  # the tensors that were kept are freed as soon as they are written
+        assert staged is not None
+        checksums = staged.replica_checksums | hash_tiles(staged.kept_replicas, staged.kept_replica_chunks)
+        return committing.write_tiles(self.agreed, staged.written, checksums)
+
+    def _decide_when_all_have_written(self) -> None:
         """After its own failure too, rank 0 waits for the others, so that it can then remove all their files."""
         try:
-            reports = receipts.collect(self._save, self._report, self._stop_polling.wait)
+            all_receipts = receipts.collect(self.agreed, self._outcome, self._stop_waiting.wait)
+        except Exception as error:
+            self._refusal = error  # the files stay, since `finish` may yet get the reports through a collective
+            return
+        try:
+            reports = receipts.reports_in(all_receipts)
         except Exception as error:
             self._refusal = error
+            self._abort_unless_committing()
             return
-        self._commit_tried = True
+        self._has_tried_commit = True
         try:
-            self._save.commit(reports)
+            committing.commit(self.agreed, reports)
         except Exception as error:
             self._commit_failure = error
 
-    def _own_report(self) -> bytes:
-        if isinstance(self._report, Exception):
-            raise self._report
-        return self._report
+    def _conclude(self, reports: Sequence[Report]) -> None:
+        if self._commit_failure is not None:
+            raise self._commit_failure
+        if self._is_rank_0 and not self._has_tried_commit:
+            self._has_tried_commit = True
+            committing.commit(self.agreed, reports)
 
-    def _stop(self) -> None:
-        self._stop_polling.set()
+    def _own_outcome(self) -> Outcome:
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def _stop_thread(self) -> None:
+        self._stop_waiting.set()
         self._thread.join()
 
-    def _abandon(self) -> None:
-        if self._save.ranks.rank == 0 and not self._commit_tried:
-            directory.abandon(self._save.storage, self._save.id)
+    def _abort_unless_committing(self) -> None:
+        """A commit that failed may still have taken effect, so its files stay."""
+        if self._is_rank_0 and not self._has_tried_commit:
+            self.agreed.writer.abort(self.agreed.save)
+
+
+def _pause_until(deadline: float) -> receipts.Pause:
+    def pause(seconds: float) -> bool:
+        time.sleep(seconds)
+        return time.monotonic() > deadline
+
+    return pause

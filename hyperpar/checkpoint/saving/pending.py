@@ -1,4 +1,4 @@
-"""The one asynchronous save that a process may have under way, and who hears how it ended."""
+"""Keeps track of the background saves of this process, so that none fails without someone hearing of it."""
 
 import atexit
 import logging
@@ -9,40 +9,71 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from hyperpar.checkpoint.saving.background import BackgroundSave
-from hyperpar.checkpoint.saving.save import Save
-from hyperpar.checkpoint.saving.snapshot import Staging
 from hyperpar.errors import HyperparError
 from hyperpar.platform import lifecycle
-from hyperpar.platform.collectives import Collectives
-from hyperpar.platform.registry import job_platform
 
 _log = logging.getLogger("hyperpar")
 
 
-class PendingSave:
-    """What `save_async` returns."""
+class Pending:
+    """A background save, from its start until the program has heard how it ended.
 
-    def __init__(self, background: BackgroundSave) -> None:
-        self._background: BackgroundSave | None = background
-        self._failure: Exception | None = None
+    Attributes:
+        background: The save; None once its end is known.
+        home: The directory that it may change. For a step of a run, that is the whole run.
+        failure: Why it failed, once that is known.
+    """
 
-    @lifecycle.slow_work()
-    def result(self) -> None:
-        """Returns once the checkpoint is durable, or raises on every rank. Every rank calls it."""
+    def __init__(self, background: BackgroundSave, home: str) -> None:
+        self.background: BackgroundSave | None = background
+        self.home = home
+        self.failure: Exception | None = None
+
+    def settle(self) -> None:
+        """Finds out how the save ended, together with its other ranks. A failure is kept, not raised."""
         self._settle(BackgroundSave.finish)
-        if self._failure is not None:
-            raise self._failure
+
+    def settle_alone(self, *, crashed: bool) -> None:
+        self._settle(lambda background: background.finish_alone(crashed=crashed))
+
+    def take_failure(self) -> Exception | None:
+        """The failure of a settled save, if it had one. The caller now has to report it."""
+        with suppress(ValueError):
+            _process.pending.remove(self)
+        return self.failure
 
     def _settle(self, finish: Callable[[BackgroundSave], None]) -> None:
-        if (background := self._background) is None:
+        background = self.background
+        if background is None:
             return
         try:
             finish(background)
         except HyperparError as error:
-            self._failure = type(error)(f"the background save to {background.location} failed: {error}")
+            self.failure = type(error)(f"the background save to {background.agreed.writer.location} failed: {error}")
         except Exception as error:
-            self._failure = error
-        self._background = _process.pending = None
+            self.failure = error
+        self.background = None
+        if self.failure is None:
+            self.take_failure()
+
+
+class PendingSave:
+    """A save that is being written in the background. `save_async` returns one."""
+
+    def __init__(self, _pending: Pending) -> None:
+        self._pending = _pending
+
+    @lifecycle.slow_work()
+    def result(self) -> None:
+        """Waits until the checkpoint is durable. Every rank that saved calls it.
+
+        Raises:
+            HyperparError: On every rank, if the save failed on any.
+        """
+        self._pending.settle()
+        failure = self._pending.take_failure()
+        if failure is not None:
+            raise failure
 
 
 class _Process:
@@ -50,19 +81,26 @@ class _Process:
         self.reset()
 
     def reset(self) -> None:
-        self.pending: PendingSave | None = None
-        self.staging = Staging()
-        self.watches_exit = self.lost_a_save = False
+        self.pending: list[Pending] = []
+        self.watches_exit = False
+        self.has_lost_a_save = False
 
 
 _process = _Process()
 
 
-@lifecycle.slow_work()
-def start_in_background(save: Save) -> PendingSave:
-    pending = _process.pending = PendingSave(BackgroundSave(save, _process.staging))
-    if not threading.main_thread().is_alive():  # called from an exit handler, so nothing would wait for it
-        pending.result()
+def pending_saves() -> list[Pending]:
+    """The saves that are under way, or have failed unheard, oldest first."""
+    return list(_process.pending)
+
+
+def start(background: BackgroundSave, home: str) -> Pending:
+    """Starts a save's thread, and sees that the process does not end before the save has."""
+    pending = Pending(background, home)
+    background.start()
+    _process.pending.append(pending)
+    if not threading.main_thread().is_alive():  # this is an exit handler, so nothing would wait for the save
+        PendingSave(pending).result()
     elif not _process.watches_exit:
         # Unlike atexit, this runs while thread pools still take work, and in multiprocessing's children too.
         threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
@@ -70,66 +108,52 @@ def start_in_background(save: Save) -> PendingSave:
     return pending
 
 
-def job_ranks() -> Collectives:
-    return Collectives(job_platform())
+def leave(saves: list[Pending], *, crashed: bool) -> None:
+    """Gives saves a chance to commit as a rank leaves its training. It uses no collective.
 
-
-def settled_ranks() -> Collectives:
-    """Every save and load starts here."""
-    finish()
-    return job_ranks()
-
-
-def finish() -> None:
-    """Collective. Waits for the save under way, if any, and raises its failure."""
-    if _process.pending is not None:
-        _process.pending.result()
-
-
-def finish_after_crash() -> None:
-    """Gives the save under way a chance to commit, with no collective. Its failure must not hide the crash."""
-    if failure := _finish_alone(crashed=True):
+    Raises:
+        Exception: The first failure, unless the rank has crashed, since it would hide the crash. The rest are logged.
+    """
+    failures = _failures_of(saves, crashed)
+    raised = None if crashed or not failures else failures.pop(0)
+    for failure in failures:
         _log.error("%s", failure)
+    if raised is not None:
+        raise raised
 
 
-def is_ready_to_finish() -> bool:
-    """Whether a save is pending that this rank would not have to wait for."""
-    background = None if _process.pending is None else _process.pending._background
-    return background is not None and background.is_idle
-
-
-def _finish_alone(crashed: bool) -> Exception | None:
-    if (pending := _process.pending) is None:
-        return None
-    pending._settle(lambda background: background.finish_alone(crashed=crashed))
-    return pending._failure
-
-
-def _settle(crashed: bool) -> None:
-    if crashed:
-        finish_after_crash()
-    elif failure := _finish_alone(crashed=False):
-        raise failure
+def _failures_of(saves: list[Pending], crashed: bool) -> list[Exception]:
+    failures = []
+    for pending in saves:
+        pending.settle_alone(crashed=crashed)
+        failure = pending.take_failure()
+        if failure is not None:
+            failures.append(failure)
+    return failures
 
 
 def _finish_at_exit() -> None:
-    if failure := _finish_alone(crashed=hasattr(sys, "last_value")):
+    has_crashed = hasattr(sys, "last_value")  # Python sets this when it prints a traceback
+    failures = _failures_of(pending_saves(), has_crashed)
+    if not failures:
+        return
+    for failure in failures:
         print(f"hyperpar: {failure}", file=sys.stderr)
-        _process.lost_a_save = True
-        multiprocessing = sys.modules.get("multiprocessing")
-        if multiprocessing is not None and multiprocessing.parent_process() is not None:
-            _exit_with_failure()  # a forked child runs no exit handlers
+    _process.has_lost_a_save = True
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        _exit_if_a_save_was_lost()  # a forked child runs no exit handlers
 
 
-def _exit_with_failure() -> None:
-    """An exit handler has no other way to set the status. Registered on import, so that later handlers run first."""
-    if _process.lost_a_save:
+def _exit_if_a_save_was_lost() -> None:
+    """An exit handler has no other way to set the status. It is registered on import, so that later ones run first."""
+    if _process.has_lost_a_save:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
         os._exit(1)
 
 
-lifecycle.settlers.append(_settle)
-atexit.register(_exit_with_failure)
+lifecycle.settlers.append(lambda crashed: leave(pending_saves(), crashed=crashed))
+atexit.register(_exit_if_a_save_was_lost)
 os.register_at_fork(after_in_child=_process.reset)  # a data loader's worker has no part in its parent's save

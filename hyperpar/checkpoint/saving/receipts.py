@@ -1,60 +1,75 @@
-"""How the ranks of a background save hear from each other without a collective: through the storage."""
+"""How the ranks of a background save hear from each other without a collective: through the writer's receipts."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 
-from hyperpar.checkpoint.format.manifest import read_manifest
-from hyperpar.checkpoint.saving import agreement, directory
-from hyperpar.checkpoint.saving.save import Report, Save, decode_reports
+from hyperpar.checkpoint.saving import replicas
+from hyperpar.checkpoint.saving.committing import Outcome, Report, decode_reports
+from hyperpar.checkpoint.saving.preparing import AgreedSave
 from hyperpar.errors import HyperparError, StorageError, name_ranks
 
-_WRITTEN, _FAILED = b"+", b"!"
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 1.0
+_WRITTEN = b"+"
+_FAILED = b"!"
+_FIRST_PAUSE_SECONDS = 0.002
+_LONGEST_PAUSE_SECONDS = 1.0
 
 Pause = Callable[[float], bool]
-"""Waits up to that many seconds; true means give up."""
+"""Waits for up to that many seconds, and returns whether to give up."""
 
 
-def post(save: Save, outcome: bytes | Exception) -> bool:
-    """Leaves this rank's report or failure for rank 0, if the storage still allows."""
-    with suppress(HyperparError):
-        save.storage.publish(directory.receipt_name(save.id, save.ranks.rank), _receipt(outcome))
-        return True
-    return False
+def post(agreed: AgreedSave, outcome: Outcome | Exception) -> bool:
+    """Leaves this rank's report or failure for rank 0. Returns False if the storage no longer allows that."""
+    try:
+        agreed.writer.post_receipt(agreed.save, _receipt(outcome))
+    except HyperparError:
+        return False
+    return True
 
 
-def collect(save: Save, own: bytes | Exception, pause: Pause) -> list[Report]:
-    """On rank 0: every rank's report, if all have written and their replicas agree."""
-    awaited = {directory.receipt_name(save.id, rank): rank for rank in range(1, save.ranks.size)}
+def collect(agreed: AgreedSave, own: Outcome | Exception, pause: Pause) -> list[bytes]:
+    """On rank 0, waits for every rank's receipt.
+
+    Raises:
+        StorageError: If `pause` gives up first.
+    """
     receipts = {0: _receipt(own)}
+    awaited = set(range(1, agreed.ranks.size))
 
-    def all_arrived() -> bool:
-        for name in awaited.keys() & save.storage.names() if awaited else ():
-            file = save.storage.open(name)
-            receipts[awaited.pop(name)] = bytes(file.read(0, file.size))
+    def have_all_arrived() -> bool:
+        if awaited:
+            arrived = agreed.writer.read_receipts(agreed.save, awaited)
+            receipts.update(arrived)
+            awaited.difference_update(arrived)
         return not awaited
 
-    if not _poll(all_arrived, pause):
-        raise StorageError(f"{name_ranks(awaited.values())} did not finish writing")
-    for rank, receipt in sorted(receipts.items()):
+    if not _poll(have_all_arrived, pause):
+        raise StorageError(f"{name_ranks(awaited)} did not finish writing")
+    return [receipts[rank] for rank in range(agreed.ranks.size)]
+
+
+def reports_in(receipts: Sequence[bytes]) -> list[Report]:
+    """Every rank's report.
+
+    Raises:
+        HyperparError: If a rank failed, or if replicas differ.
+    """
+    for rank, receipt in enumerate(receipts):
         if not receipt.startswith(_WRITTEN):
             raise StorageError(f"on rank {rank}: {receipt[1:].decode(errors='replace')}")
-    reports = decode_reports(receipts[rank][1:] for rank in range(save.ranks.size))
-    if agreement.disputed_sets(report.replica_digests for report in reports):
-        raise agreement.disagreement(["a replicated tensor differs between ranks; .result() would have named it"])
+    reports = decode_reports(receipt[1:] for receipt in receipts)
+    if replicas.disputed_sets(report.replica_digests for report in reports):
+        raise replicas.disagreement(["a replicated tensor differs between ranks; .result() would have named it"])
     return reports
 
 
-def await_commit(save: Save, pause: Pause) -> None:
-    """On other ranks. Rank 0 removes the receipts once it has committed, or given up."""
-    name = directory.receipt_name(save.id, save.ranks.rank)
-    decided = _poll(lambda: save.storage.size(name) is None, pause)
-    if not (directory.is_committed(save.storage) and read_manifest(save.storage)[0].save_id == save.id):
-        raise StorageError("another rank failed; rank 0 has the cause" if decided else "rank 0 did not commit in time")
+def await_decision(agreed: AgreedSave, pause: Pause) -> bool:
+    """On other ranks, waits until rank 0 has committed or aborted. Returns False if `pause` gives up first."""
+    return _poll(lambda: not agreed.writer.has_receipt(agreed.save), pause)
 
 
-def _receipt(outcome: bytes | Exception) -> bytes:
-    return _WRITTEN + outcome if isinstance(outcome, bytes) else _FAILED + str(outcome).encode(errors="replace")
+def _receipt(outcome: Outcome | Exception) -> bytes:
+    if isinstance(outcome, Exception):
+        return _FAILED + str(outcome).encode(errors="replace")
+    return _WRITTEN + outcome.report
 
 
 def _poll(is_ready: Callable[[], bool], pause: Pause) -> bool:

@@ -1,4 +1,4 @@
-"""The bytes of pieces of live tensors: views of host memory, and copies from devices that run ahead of their use."""
+"""The bytes of tiles of live tensors: views of host memory, and copies from devices that run ahead of their use."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,62 +7,71 @@ from itertools import islice
 import numpy as np
 
 from hyperpar import dtypes
-from hyperpar.checkpoint.blocks import bytes_of
-from hyperpar.checkpoint.format.data_file import BLOCK_BYTES, Piece
-from hyperpar.checkpoint.saving.writer import Chunks
 from hyperpar.dtypes import Array
 from hyperpar.errors import PlatformError
+from hyperpar.formats.blocks import bytes_of
+from hyperpar.formats.hashing import BLOCK_BYTES, Chunks
 from hyperpar.layout import Box
 from hyperpar.platform import TensorView
+from hyperpar.reshard.write_plan import OwnTile, WritePlan
 
 SLAB_BYTES = 8 << 20
 COPIES_IN_FLIGHT = 3
 
+Allocator = Callable[[int], Array]
 
-def live_chunks(views: Mapping[str, TensorView], pieces: Sequence[Piece]) -> Chunks:
-    """Each chunk must be used before the next is asked for."""
-    on_devices = [piece for piece in pieces if not views[piece.name].on_host]
-    downloads = _download((views[piece.name], slab) for piece in on_devices for slab in slabs_of(piece))
-    for piece in pieces:
-        view = views[piece.name]
+
+def prepare_reads(views: Mapping[str, TensorView], plan: WritePlan) -> None:
+    """A view may communicate as it prepares, so all ranks go in the plan's order."""
+    for name in plan.tensors:
+        if name in views:
+            views[name].prepare_read()
+
+
+def live_chunks(views: Mapping[str, TensorView], tiles: Sequence[OwnTile]) -> Chunks:
+    on_devices = [tile for tile in tiles if not views[tile.name].on_host]
+    downloads = _download((views[tile.name], slab) for tile in on_devices for slab in slabs_of(tile))
+    for tile in tiles:
+        view = views[tile.name]
         if view.on_host:
-            yield array_chunks(host_array(view, piece))
+            yield array_chunks(host_array(view, tile))
         else:
-            yield map(bytes_of, islice(downloads, len(slabs_of(piece))))
+            yield map(bytes_of, islice(downloads, len(slabs_of(tile))))
 
 
-def slabs_of(piece: Piece) -> list[Box]:
-    return list(piece.box.slabs(SLAB_BYTES // dtypes.itemsize(piece.dtype)))
+def slabs_of(tile: OwnTile) -> list[Box]:
+    return list(tile.box.slabs(SLAB_BYTES // dtypes.itemsize(tile.dtype)))
 
 
-def host_array(view: TensorView, piece: Piece) -> Array:
-    array = view.read(piece.box)
-    if array.shape != piece.box.size or array.nbytes != piece.nbytes:
+def host_array(view: TensorView, tile: OwnTile) -> Array:
+    """A tile of a tensor that is in host memory, with a raw dtype."""
+    array = view.read(tile.box)
+    if array.shape != tile.box.size or array.nbytes != tile.nbytes:
         raise PlatformError(
-            f"asked for {piece.dtype}{list(piece.box.size)} of {piece.name}, the backend gave "
+            f"asked for {tile.dtype}{list(tile.box.size)} of {tile.name}, the backend gave "
             f"{array.dtype}{list(array.shape)}; this is a fault in its plugin"
         )
     return dtypes.as_raw(array)
 
 
 def array_chunks(array: Array) -> Iterable[memoryview]:
-    """Contiguous memory is passed as it is; anything else goes through small copies."""
+    """Contiguous memory is passed as it is. Anything else goes through small copies."""
     if array.flags.c_contiguous:
         return (bytes_of(array),)
     slabs = Box.whole(array.shape).slabs(BLOCK_BYTES // array.itemsize)
     return (bytes_of(np.ascontiguousarray(array[slab.slices()])) for slab in slabs)
 
 
-def allocate(view: TensorView, nbytes: int) -> Array:
-    return view.allocate_pinned(nbytes) if view.allocate_pinned else np.empty(nbytes, np.uint8)
+def allocate(pinned_allocator: Allocator | None, nbytes: int) -> Array:
+    return np.empty(nbytes, np.uint8) if pinned_allocator is None else pinned_allocator(nbytes)
 
 
 def _download(slabs: Iterable[tuple[TensorView, Box]]) -> Iterator[Array]:
-    """The next slabs are on their way while one is being written."""
-    buffers: dict[tuple[int, object], Array] = {}
+    """The next slabs are on their way while one is being written. A few buffers take turns."""
+    buffers: dict[tuple[int, Allocator | None], Array] = {}
     started: deque[tuple[Callable[[], object], Array]] = deque()
 
-    def finish() -> Array:
+    def finish_oldest() -> Array:
         wait, out = started.popleft()
         wait()
         return out
@@ -71,13 +80,13 @@ def _download(slabs: Iterable[tuple[TensorView, Box]]) -> Iterator[Array]:
         for number, (view, slab) in enumerate(slabs):
             turn = (number % COPIES_IN_FLIGHT, view.allocate_pinned)
             if turn not in buffers:
-                buffers[turn] = allocate(view, SLAB_BYTES)
+                buffers[turn] = allocate(view.allocate_pinned, SLAB_BYTES)
             out = np.ndarray(slab.size, dtypes.raw_dtype(view.dtype), buffers[turn].data)
             started.append((view.start_copy(slab, out), out))
             if len(started) == COPIES_IN_FLIGHT:
-                yield finish()
+                yield finish_oldest()
         while started:
-            yield finish()
+            yield finish_oldest()
     finally:
         while started:  # a device must not write into freed memory
-            finish()
+            finish_oldest()

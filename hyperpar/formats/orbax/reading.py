@@ -1,160 +1,166 @@
 """Finds the pytrees in an Orbax checkpoint, or in the latest step of a CheckpointManager's directory."""
 
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from hyperpar import dtypes
-from hyperpar.checkpoint.format.manifest import Origin, Step
-from hyperpar.checkpoint.source import Source, StoredTensor
 from hyperpar.errors import DamagedError, UnsupportedFormatError
-from hyperpar.formats.chunks import Chunk, ChunkedSource
 from hyperpar.formats.files import Files
+from hyperpar.formats.optimizers import OPTAX
 from hyperpar.formats.orbax.arrays import ChunkCache, array_spec, reading, tensorstore
+from hyperpar.formats.orbax.tree_metadata import (
+    ARRAYS_FILE,
+    CHECKPOINT_FILE,
+    SEQUENCE_KEY,
+    STRINGS_FILE,
+    TREE_FILE,
+    ArrayMetadata,
+    CheckpointMetadata,
+    Key,
+    TreeMetadata,
+)
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable
 from hyperpar.layout import Box
+from hyperpar.metadata import Origin, StoredTensor
 from hyperpar.storage import Storage
 
-TREE, CHECKPOINT, STRINGS = "_METADATA", "_CHECKPOINT_METADATA", "_strings.json"
-SEQUENCE, DICT = 1, 2
-_ARRAYS = "array_metadatas/process_0"
 _TREE_HANDLERS = ("StandardCheckpointHandler", "PyTreeCheckpointHandler")
+_EMPTY_TYPES = ("None", "Dict", "List", "Tuple", "NamedTuple")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _UNCHECKED = "Orbax keeps no checksums of array data, so a changed value is noticed only if it breaks decompression"
 
 
-class _Key(msgspec.Struct):
-    key: str | int
-    key_type: int = DICT
-
-    @property
-    def step(self) -> Step:
-        is_index = self.key_type == SEQUENCE and str(self.key).isdecimal()
-        return ("list", int(self.key)) if is_index else ("dict", str(self.key))
-
-
-class _Value(msgspec.Struct):
-    value_type: str
-    skip_deserialize: bool = False
-
-
-class _Leaf(msgspec.Struct):
-    key_metadata: list[_Key]
-    value_metadata: _Value
-
-
-class _Tree(msgspec.Struct):
-    tree_metadata: dict[str, _Leaf]
-    use_zarr3: bool = False
-    store_array_data_equal_to_fill_value: bool = False
-
-
-class _Items(msgspec.Struct):
-    item_handlers: Any = None
-
-
-class _Array(msgspec.Struct):
-    param_name: str
-    ext_metadata: dict[str, Any] | None = None
-
-
-def open_orbax(storage: Storage, file: str | None) -> Source | None:
+def open_orbax(storage: Storage, file: str | None) -> Reader | None:
     if file is not None:
         return None
     names = storage.names()
-    if TREE not in names and CHECKPOINT not in names:
-        return _open_latest(storage, names)
+    if TREE_FILE in names or CHECKPOINT_FILE in names:
+        return _open_checkpoint(storage, names, step=None)
+    return _open_latest_step(storage, names)
+
+
+def _open_latest_step(storage: Storage, names: Sequence[str]) -> Reader | None:
+    """A manager calls a step's directory by its number, perhaps after a prefix and an underscore."""
+    steps = {}
+    prefixes = set()
+    for name in names:
+        prefix, _, number = name.rpartition("_")
+        if number.isdecimal() and storage.child(name).size(CHECKPOINT_FILE) is not None:
+            steps[name] = int(number)
+            prefixes.add(prefix)
+    if not steps:
+        return None
+    if len(prefixes) > 1:
+        raise UnsupportedFormatError(
+            f"{storage.location} holds several series of Orbax checkpoints ({', '.join(steps):.200}); name one"
+        )
+    latest = max(steps, key=steps.__getitem__)
+    directory = storage.child(latest)
+    return _open_checkpoint(directory, directory.names(), steps[latest])
+
+
+def _open_checkpoint(storage: Storage, names: Sequence[str], step: int | None) -> Reader:
+    """A checkpoint is one pytree, or has a folder for each of its items."""
     if _UNFINISHED in storage.location:
         raise DamagedError(f"{storage.location} is an Orbax save that did not finish; use another checkpoint")
     if storage.remote:
         raise UnsupportedFormatError(f"{storage.location} is an Orbax checkpoint, which is read only locally; copy it")
-    source = ChunkedSource("orbax", storage.location, _UNCHECKED)
-    trees = [name for name in names if storage.child(name).size(TREE) is not None]
-    others = [name for name in names if name not in trees and storage.child(name).size("metadata") is not None]
-    source.unread = [f"the item {name}" for name in _other_items(storage, {*trees, *others})]
-    if TREE in names:
-        _add_tree(source, storage, "")
-    elif not trees:
-        raise DamagedError(f"{storage.location} has no {TREE}; it is damaged, or from before Orbax 0.4")
+    tree_items = [name for name in names if storage.child(name).size(TREE_FILE) is not None]
+    json_items = [name for name in names if name not in tree_items and storage.child(name).size("metadata") is not None]
+    readable_items = [*tree_items, *json_items]
+    unread = [f"the item {name}" for name in _other_items(storage, readable_items)]
+
+    table = TileTable(storage.location)
+    if TREE_FILE in names:
+        _add_tree(table, storage, None)
+    elif not tree_items:
+        raise DamagedError(f"{storage.location} has no {TREE_FILE}; it is damaged, or from before Orbax 0.4")
     else:
-        for name in trees:
-            _add_tree(source, storage.child(name), f"{name}." if len(trees) + len(others) > 1 else "")
-        for name in others:
-            _add_json(source, name, Files(storage).json(f"{name}/metadata", object))
-    return source
+        for name in tree_items:
+            _add_tree(table, storage.child(name), name if len(readable_items) > 1 else None)
+        for name in json_items:
+            _add_json(table, name, Files(storage).json(f"{name}/metadata", object))
+    return TiledReader(
+        table, format="orbax", optimizer_conventions=[OPTAX], unchecked=_UNCHECKED, step=step, unread=unread
+    )
 
 
-def _open_latest(storage: Storage, names: list[str]) -> Source | None:
-    numbered = [name for name in names if name.rpartition("_")[2].isdecimal()]
-    steps = {
-        name: int(name.rpartition("_")[2]) for name in numbered if storage.child(name).size(CHECKPOINT) is not None
-    }
-    if len({name.rpartition("_")[0] for name in steps}) > 1:
-        raise UnsupportedFormatError(
-            f"{storage.location} holds several series of Orbax checkpoints ({', '.join(steps):.200}); name one"
-        )
-    name = max(steps, key=steps.__getitem__, default=None)
-    if name is None or (latest := open_orbax(storage.child(name), None)) is None:
-        return None
-    latest.step = steps[name]
-    return latest
+def _other_items(storage: Storage, readable_items: Collection[str]) -> list[str]:
+    """The items of a composite checkpoint that are neither a pytree nor JSON."""
+    if storage.size(CHECKPOINT_FILE) is None:
+        return []
+    handlers = Files(storage).json(CHECKPOINT_FILE, CheckpointMetadata).item_handlers
+    if not isinstance(handlers, dict):
+        return []
+    others = [name for name in handlers if name not in readable_items]
+    for name in others:
+        if str(handlers[name]).endswith(_TREE_HANDLERS):
+            raise DamagedError(f"{storage.path(name)} lacks its {TREE_FILE}; copy it again")
+    return others
 
 
-def _other_items(storage: Storage, found: set[str]) -> list[str]:
-    """Those of a composite checkpoint that are neither a pytree nor JSON."""
-    handlers = None if storage.size(CHECKPOINT) is None else Files(storage).json(CHECKPOINT, _Items).item_handlers
-    others = {name: kind for name, kind in handlers.items() if name not in found} if isinstance(handlers, dict) else {}
-    for name, handler in others.items():
-        if str(handler).endswith(_TREE_HANDLERS):
-            raise DamagedError(f"{storage.path(name)} lacks its {TREE}; copy it again")
-    return list(others)
-
-
-def _add_json(source: ChunkedSource, name: str, value: Any) -> None:
+def _add_json(table: TileTable, name: str, value: Any) -> None:
     if isinstance(value, dict) and value:
         for key, item in value.items():
-            _add_json(source, f"{name}.{key}", item)
+            _add_json(table, f"{name}.{key}", item)
     else:
-        source.values[name] = value
+        table.values[name] = value
 
 
-def _key_generators(files: Files) -> dict[str, str]:
-    if files.storage.size(_ARRAYS) is None:
-        return {}
-    listed = files.json(_ARRAYS, dict[str, list[dict[str, _Array]]]).get("array_metadatas", [])
-    extras = {array.param_name: array.ext_metadata or {} for item in listed for array in item.values()}
-    return {name: str(extra["random_key_impl"]) for name, extra in extras.items() if "random_key_impl" in extra}
-
-
-def _add_tree(source: ChunkedSource, storage: Storage, prefix: str) -> None:
-    files, cache, opening = Files(storage), ChunkCache(), {}
-    tree, ocdbt = files.json(TREE, _Tree), storage.size("manifest.ocdbt") is not None
-    strings = files.json(STRINGS, dict[str, str]) if storage.size(STRINGS) is not None else {}
-    generators, origins = _key_generators(files), dict(source.origins)
-    source.origins = origins
+def _add_tree(table: TileTable, storage: Storage, item: str | None) -> None:
+    """Adds a pytree's leaves. If `item` is given, their names start with it."""
+    files = Files(storage)
+    tree = files.json(TREE_FILE, TreeMetadata)
+    strings = {} if storage.size(STRINGS_FILE) is None else files.json(STRINGS_FILE, dict[str, str])
+    key_algorithms = _random_key_algorithms(files)
+    has_database = storage.size("manifest.ocdbt") is not None
     context = tensorstore().Context({"cache_pool": {"total_bytes_limit": 1 << 20}})
+    prefix = "" if item is None else f"{item}."
+
+    # All the arrays are opened at once, and waited for afterwards.
+    openings = {}
     for leaf in tree.tree_metadata.values():
-        name, kind = ".".join(str(key.key) for key in leaf.key_metadata), leaf.value_metadata.value_type
-        if any(key.key_type == SEQUENCE for key in leaf.key_metadata) and name not in generators:
-            item: list[Step] = [("dict", prefix.removesuffix("."))] if prefix else []
-            origins[prefix + name] = Origin([*item, *(key.step for key in leaf.key_metadata)])
-        if kind == "string" and name in strings:
-            source.values[prefix + name] = strings[name]
+        name = leaf.name
+        value_type = leaf.value_metadata.value_type
+        if any(key.key_type == SEQUENCE_KEY for key in leaf.key_metadata) and name not in key_algorithms:
+            keys = leaf.key_metadata if item is None else [Key(item), *leaf.key_metadata]
+            table.origins[prefix + name] = Origin([key.level for key in keys])
+        if value_type == "string" and name in strings:
+            table.values[prefix + name] = strings[name]
         elif not leaf.value_metadata.skip_deserialize:
-            spec = array_spec(storage.location, name, ocdbt, tree.use_zarr3)
-            # Older releases left out the chunks that were all zero.
+            spec = array_spec(storage.location, name, has_database, tree.use_zarr3)
+            # Older releases of Orbax left out the chunks that were all zero.
             spec["fill_missing_data_reads"] = not tree.store_array_data_equal_to_fill_value
-            opening[name] = kind, tensorstore().open(spec, open=True, read=True, context=context)
-        elif kind not in ("None", "Dict", "List", "Tuple", "NamedTuple"):
+            openings[name] = (value_type, tensorstore().open(spec, open=True, read=True, context=context))
+        elif value_type not in _EMPTY_TYPES:
             raise UnsupportedFormatError(f"{name} in {storage.location} is in Orbax's old msgpack file; save it again")
-    for name, (kind, future) in opening.items():
+
+    cache = ChunkCache()
+    for name, (value_type, opening) in openings.items():
         with reading(f"{name} in {storage.location}"):
-            store = future.result()
-            if kind == "scalar":
-                source.values[prefix + name] = np.asarray(store.read().result()).item()
+            store = opening.result()
+            if value_type == "scalar":
+                table.values[prefix + name] = np.asarray(store.read().result()).item()
                 continue
-        chunk = Chunk(Box.whole(store.shape), name, partial(cache.read_into, name, store))
-        if name in generators:  # under the names that a save gives a PRNG key's parts
-            source.values[f"{prefix}{name}.key_impl"], name = generators[name], f"{name}.key_data"
-        source.add(prefix + name, StoredTensor(tuple(store.shape), dtypes.canonical(store.dtype.name)), [chunk])
+        tensor_name = prefix + name
+        if name in key_algorithms:  # these are the names that a save gives a random key's parts
+            table.values[f"{tensor_name}.key_impl"] = key_algorithms[name]
+            tensor_name += ".key_data"
+        tile = ForeignTile(Box.whole(store.shape), name, partial(cache.read_into, name, store))
+        table.add(tensor_name, StoredTensor(tuple(store.shape), dtypes.canonical(store.dtype.name)), [tile])
+
+
+def _random_key_algorithms(files: Files) -> dict[str, str]:
+    """For each array that is the data of a random key, the name of its algorithm."""
+    if files.storage.size(ARRAYS_FILE) is None:
+        return {}
+    algorithms = {}
+    for entry in files.json(ARRAYS_FILE, dict[str, list[dict[str, ArrayMetadata]]]).get("array_metadatas", []):
+        for array in entry.values():
+            if array.ext_metadata and "random_key_impl" in array.ext_metadata:
+                algorithms[array.param_name] = str(array.ext_metadata["random_key_impl"])
+    return algorithms

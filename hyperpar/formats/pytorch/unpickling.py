@@ -20,7 +20,9 @@ class Recorded:
 
     def __new__(cls, *arguments: Any) -> "Recorded":
         self = super().__new__(cls)
-        self.arguments, self.state, self.items = arguments, None, {}
+        self.arguments = arguments
+        self.state = None
+        self.items = {}
         return self
 
     def __setstate__(self, state: Any) -> None:
@@ -33,7 +35,8 @@ class Recorded:
 class _Unpickler(pickle._Unpickler):  # the C one allocates whatever size of memo a file asks for
     def __init__(self, file: IO[bytes], allowed: Container[str], path: str) -> None:
         super().__init__(file, encoding="utf-8")
-        self._allowed, self._path = allowed, path
+        self._allowed = allowed
+        self._path = path
 
     def find_class(self, module: str, name: str) -> Any:
         dotted = f"{'builtins' if module == '__builtin__' else module}.{name}"

@@ -40,7 +40,7 @@ def test_encryption_is_named(tmp_path, mode):
 
 
 def test_mindspore_opens_an_export(tmp_path, monkeypatch):
-    monkeypatch.setattr("hyperpar.formats.chunks.SLAB_BYTES", 1000)
+    monkeypatch.setattr("hyperpar.formats.tiles.SLAB_BYTES", 1000)
     half = ms.Tensor([1.5, 2.5], ms.bfloat16)
     hp.save(tmp_path / "own", ARRAYS | {"half": half, "step": 4, "note": "é", "pair": (1, 2)})
     assert hp.convert(tmp_path / "own", tmp_path / "m.ckpt", to="mindspore").left_out == ["pair"]

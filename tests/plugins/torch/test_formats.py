@@ -125,7 +125,7 @@ def test_damage_gives_an_error_or_the_right_data(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_dcp_opens_an_export(tmp_path, monkeypatch):
-    monkeypatch.setattr("hyperpar.formats.chunks.SLAB_BYTES", 64)
+    monkeypatch.setattr("hyperpar.formats.tiles.SLAB_BYTES", 64)
     saved = {name: tensor.detach().clone() for name, tensor in tensors().items()}
     saved["float8"] = torch.ones(3).to(torch.float8_e5m2)
     hp.save(tmp_path / "own", {"model": saved, "step": 3, "groups": [{"lr": 0.5}]})

@@ -1,0 +1,125 @@
+"""A checkpoint on its way to another format: selected, rearranged by rules, and counted."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from hyperpar.dtypes import Array, as_raw
+from hyperpar.errors import InvalidValueError, MismatchError
+from hyperpar.formats.reader import Part, Reader, read_box
+from hyperpar.formats.renaming import RenamedReader
+from hyperpar.layout import Box
+from hyperpar.metadata import Metadata, StoredTensor
+from hyperpar.platform import Fill, Parts, TensorView
+from hyperpar.reshard.ties import find_ties
+from hyperpar.rules import Rules
+from hyperpar.rules.mapping import idle_rule_notes
+from hyperpar.rules.stored import stored_leaves
+from hyperpar.state.leaves import Leaves
+from hyperpar.state.names import NameFilter
+
+_SHOWN_KEYS = 10
+
+
+def selected(reader: Reader, select: str | None, ignore: NameFilter) -> Reader:
+    """What is under the key `select`, without that key, and is not ignored."""
+    metadata = reader.metadata
+    prefix = "" if select is None else f"{select}."
+    wanted = [name for name in metadata.names if name.startswith(prefix) and not ignore(name)]
+    if not wanted:
+        keys = list(dict.fromkeys(name.partition(".")[0] for name in metadata.names))
+        shown = ", ".join(keys[:_SHOWN_KEYS])
+        raise InvalidValueError(f"nothing of {metadata.location} is selected; its names start with: {shown}")
+    return RenamedReader(reader, {name.removeprefix(prefix): name for name in wanted})
+
+
+def without(reader: Reader, names: Collection[str]) -> Reader:
+    return RenamedReader(reader, {name: name for name in reader.metadata.names if name not in names})
+
+
+def as_leaves(reader: Reader) -> Leaves:
+    """A checkpoint as the leaves of a state, so that rules apply to it, and a save can write it."""
+    metadata = reader.metadata
+    return Leaves(
+        tensors={name: _StoredView(reader, name) for name in metadata.tensors},
+        values=metadata.values,
+        origins=metadata.origins,
+        containers=metadata.containers,
+    )
+
+
+class ConvertedReader(Reader):
+    """A checkpoint after rules, which apply to it as they would to a state that is being saved.
+
+    Args:
+        reader: The checkpoint as it is stored.
+        rules: The rules.
+        on_read: Is told the size of everything that is read.
+
+    Attributes:
+        notes: A line for each rule that matched nothing.
+    """
+
+    def __init__(self, reader: Reader, rules: Rules, on_read: Callable[[int], object]) -> None:
+        self._inner = reader
+        self._on_read = on_read
+        stored = reader.metadata
+        leaves, usage = stored_leaves(as_leaves(reader), rules)
+        self._views = leaves.tensors
+        self.notes = idle_rule_notes([usage])
+        self.metadata = replace(
+            stored,
+            tensors={name: StoredTensor(view.shape, view.dtype) for name, view in leaves.tensors.items()},
+            ties=find_ties(leaves.tensors),
+            values=leaves.values,
+            # A path describes the name that it was saved under, and no other.
+            origins={name: origin for name, origin in leaves.origins.items() if stored.origins.get(name) is origin},
+            containers=leaves.containers,
+            native_names={name: view.native_name for name, view in leaves.tensors.items() if view.native_name},
+            sharded=frozenset(),
+        )
+        _check_is_whole(stored, self.metadata, leaves.tensors)
+
+    def read(self, name: str, parts: Parts) -> None:
+        view = self._views[name]
+        for box, out in parts:
+            for held in view.boxes:
+                overlap = held.intersect(box)
+                if overlap is not None:
+                    out[overlap.slices(box)] = as_raw(view.read(overlap))
+            self._on_read(out.nbytes)
+
+    def tiles(self, name: str) -> Iterable[Part]:
+        return [Part(box, self.metadata.location) for box in self._views[name].boxes]
+
+    def find_damage(self) -> Iterator[str]:
+        return self._inner.find_damage()
+
+
+class _StoredView(TensorView):
+    on_host = False  # so that it is read a slab at a time
+
+    def __init__(self, reader: Reader, name: str) -> None:
+        self._reader = reader
+        self._name = name
+        self.shape, self.dtype = reader.metadata.tensors[name]
+        self.boxes = (Box.whole(self.shape),)
+        self.identity = reader.metadata.ties.get(name, name)
+        self.native_name = reader.metadata.native_names.get(name)
+
+    def read(self, box: Box) -> Array:
+        return read_box(self._reader, self._name, box)
+
+    def load(self, fill: Fill) -> Any:
+        raise InvalidValueError(
+            f"{self._name} is stored in {self._reader.metadata.location}, and cannot be loaded into"
+        )
+
+
+def _check_is_whole(stored: Metadata, converted: Metadata, views: Mapping[str, TensorView]) -> None:
+    for name in stored.per_rank:
+        if converted.tensors.get(name) != stored.tensors[name]:
+            raise InvalidValueError(f"the rules change {name}, which was saved for each rank; ignore it")
+    for name, view in views.items():
+        if sum(box.volume for box in view.boxes) != Box.whole(view.shape).volume:
+            raise MismatchError(f"the rules leave a hole in {name}: some of its parts are not in {stored.location}")

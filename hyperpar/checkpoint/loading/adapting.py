@@ -1,0 +1,129 @@
+"""Fits together a state and a checkpoint that another tool arranged differently, above all for optimizers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hyperpar.checkpoint.loading.request import LoadRequest
+from hyperpar.errors import InvalidValueError
+from hyperpar.formats.conventions import find_foreign_optimizer
+from hyperpar.formats.optimizers import OptimizerQuery
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.renaming import RenamedReader
+from hyperpar.metadata import Metadata, renamed
+from hyperpar.platform.optimizers import FIRST_MOMENT
+from hyperpar.platform.registry import unwrap_name
+from hyperpar.rules.mapping import apply_rules, map_leaves, name_leaf
+from hyperpar.rules.routes import LeafKind
+from hyperpar.state.capture import Captured, as_plain_optimizer, with_plain_optimizers
+from hyperpar.state.leaves import Leaves, leaves_of
+from hyperpar.state.nodes import PlainOptimizerNode
+from hyperpar.state.optimizers.record import RECORD
+from hyperpar.state.optimizers.sites import OptimizerSite
+from hyperpar.state.paths import Position
+from hyperpar.state.trees import tree_leaves
+
+
+@dataclass(frozen=True)
+class Adapted:
+    state: Captured
+    reader: Reader
+    """The checkpoint under the names that the state will ask for."""
+    original_names: Mapping[str, str] | None = None
+    """For each of the reader's names, the checkpoint's own; None if nothing was changed."""
+    consumed: frozenset[str] = frozenset()
+    """The checkpoint's names that were turned into other leaves."""
+    notes: Sequence[str] = field(default_factory=tuple)
+
+    def originals(self, used: set[str]) -> set[str]:
+        """The checkpoint's own names that a load uses if it uses these names of the reader."""
+        if self.original_names is None:
+            return used
+        return {self.original_names[name] for name in used if name in self.original_names} | self.consumed
+
+
+def adapt(request: LoadRequest) -> Adapted:
+    """Adapts the state to the checkpoint where that is exact, and otherwise the checkpoint to the state."""
+    state = request.state
+    metadata = request.reader.metadata
+    values, consumed = _open_lists_of_dicts(metadata, state.leaves)
+    slots: dict[str, str] = {}
+    plain_optimizers = {}
+    notes = []
+    for site in state.sites.values():
+        query = _query(request, site)
+        if _is_stored_by_parameter(query):
+            continue
+        plain = _as_stored(state, query)
+        if plain is not None:
+            plain_optimizers[site.name] = plain
+            continue
+        foreign = find_foreign_optimizer(query)
+        if foreign is not None:
+            slots |= foreign.slots
+            values |= foreign.values
+            consumed.update(foreign.consumed)
+            notes += [f"{site.name or 'the optimizer'}: {note}" for note in foreign.notes]
+
+    state = with_plain_optimizers(state, plain_optimizers)
+    if not slots and not values:
+        return Adapted(state, request.reader)
+    # Whatever the state has a leaf of its own for stays visible too.
+    replaced = (consumed | set(slots.values())) - {*state.leaves.tensors, *state.leaves.values}
+    original_names = {name: name for name in metadata.names if name not in replaced} | slots
+    shown = renamed(metadata, original_names)
+    reader = RenamedReader(request.reader, original_names, replace(shown, values={**shown.values, **values}))
+    return Adapted(state, reader, original_names, frozenset(consumed), notes)
+
+
+def _open_lists_of_dicts(metadata: Metadata, leaves: Leaves) -> tuple[dict[str, Any], set[str]]:
+    """A list of `state_dict`s without tensors is stored as one value, but the state may hold their objects.
+
+    Returns:
+        The values within such lists, by name, and the names of the lists.
+    """
+    values: dict[str, Any] = {}
+    list_names = set()
+    for name, stored in metadata.values.items():
+        if _is_list_of_dicts(stored) and any(own.startswith(f"{name}.") for own in leaves.values):
+            list_names.add(name)
+            items = {f"{name}.{index}": item for index, item in enumerate(stored)}
+            values |= {position.name: value for position, value in tree_leaves(items, Position())}
+    return values, list_names
+
+
+def _is_list_of_dicts(value: Any) -> bool:
+    return type(value) in (list, tuple) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
+def _query(request: LoadRequest, site: OptimizerSite) -> OptimizerQuery:
+    rules = request.options.rules
+    stored_name = apply_rules([name_leaf(site.name)], rules).leaves[0].name if site.name else ""
+    prefix = f"{stored_name}." if stored_name else ""
+    names = [name for name in request.reader.metadata.names if name.startswith(prefix)]
+    return OptimizerQuery(request.reader, site, rules, prefix, names, is_only_optimizer=len(request.state.sites) == 1)
+
+
+def _is_stored_by_parameter(query: OptimizerQuery) -> bool:
+    """Whether the checkpoint has hyperpar's own names for this optimizer. An export may have dropped the records."""
+    own_prefixes = (query.stored_name(RECORD, ""), query.stored_name(FIRST_MOMENT, ""))
+    return any(name.startswith(own_prefixes) for name in query.names)
+
+
+def _as_stored(state: Captured, query: OptimizerQuery) -> PlainOptimizerNode | None:
+    """The optimizer as a plain container, if the checkpoint has all its tensors that way. Then nothing is lost."""
+    if query.site.view.lazy or not query.names:  # a lazy optimizer may not have its tensors yet
+        return None
+    plain = as_plain_optimizer(state, query.site.name)
+    if plain is None:
+        return None
+    try:
+        mapped = map_leaves(leaves_of(plain), query.rules).leaves
+    except InvalidValueError:
+        return None
+    wanted = _unwrapped(leaf.name for leaf in mapped if leaf.kind is not LeafKind.VALUE)
+    return plain if wanted and wanted <= _unwrapped(query.names) else None
+
+
+def _unwrapped(names: Iterable[str]) -> set[str]:
+    return {unwrap_name(name) for name in names}

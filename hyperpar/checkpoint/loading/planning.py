@@ -1,0 +1,73 @@
+"""Works out one rank's part in a load, from its request alone. Nothing is changed, and no collective is used."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hyperpar.checkpoint.loading.adapting import Adapted, adapt
+from hyperpar.checkpoint.loading.checking import check_data
+from hyperpar.checkpoint.loading.per_rank import RecordLoad, match_per_rank
+from hyperpar.checkpoint.loading.request import LoadRequest
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.renaming import RenamedReader
+from hyperpar.reshard.matching import Match, match
+from hyperpar.reshard.read_plan import ReadPlan, plan_reads
+from hyperpar.reshard.translation import translate
+from hyperpar.rules import Rules
+from hyperpar.state.capture import outline_leaves
+from hyperpar.state.completion import Completed, complete
+from hyperpar.state.optimizers.notes import optimizer_notes
+
+
+@dataclass(frozen=True)
+class RankLoad:
+    request: LoadRequest
+    reader: Reader
+    """The checkpoint under the names that the plan uses."""
+    state: Completed
+    match: Match
+    plan: ReadPlan
+    values: Mapping[str, Any]
+    """What replaces each plain value."""
+    record_loads: Mapping[str, RecordLoad]
+    used: set[str]
+    """The checkpoint's own names that this rank asks for."""
+    missing: Sequence[str]
+    problems: Sequence[str]
+    notes: Sequence[str]
+
+
+def plan_load(request: LoadRequest, rank: int, world_size: int) -> RankLoad:
+    options = request.options
+    adapted = adapt(request)
+    reader = adapted.reader
+    translated = _under_state_names(adapted, options.rules)
+    state = complete(adapted.state, translated.metadata, options.ignore)
+    matched = match(state, reader.metadata, options.rules, options.ignore, options.ignore_stored)
+    checked = check_data(reader, state.leaves, matched)
+    ignored = set(matched.ignored)
+    per_rank = match_per_rank(state, translated, ignored, rank, world_size)
+
+    record_names = {stored for name in state.leaves.per_rank.keys() - ignored for stored in matched.stored_names(name)}
+    on_optimizers = [note for plan in state.optimizer_plans for note in optimizer_notes(plan, checked.values)]
+    return RankLoad(
+        request=request,
+        reader=reader,
+        state=state,
+        match=matched,
+        plan=plan_reads(state.leaves, matched),
+        values=checked.values,
+        record_loads=per_rank.loads,
+        used=adapted.originals(matched.used | record_names),
+        missing=[*matched.missing, *per_rank.missing],
+        problems=[*matched.problems, *checked.problems, *per_rank.problems],
+        notes=[*per_rank.notes, *on_optimizers, *adapted.notes],
+    )
+
+
+def _under_state_names(adapted: Adapted, rules: Rules) -> Reader:
+    """Only what the rules merely rename, such as the records of a `PerRank`, can be read from the result."""
+    if not rules:
+        return adapted.reader
+    translation = translate(adapted.reader.metadata, outline_leaves(adapted.state), rules)
+    return RenamedReader(adapted.reader, translation.stored_names, translation.metadata)

@@ -1,0 +1,112 @@
+"""Pools what the ranks have found, and decides whether the state as a whole fits the checkpoint."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from hyperpar.checkpoint.loading.planning import RankLoad
+from hyperpar.checkpoint.loading.request import LoadOptions
+from hyperpar.errors import MismatchError, bullet_list
+from hyperpar.metadata import Metadata
+from hyperpar.rules.mapping import idle_rule_notes
+from hyperpar.state.names import suggestion
+
+_SUGGESTED_NAMES = 10
+
+
+class Findings(msgspec.Struct, frozen=True, array_like=True):
+    """What one rank tells the others."""
+
+    used: bytes
+    """A bit for each stored name, in the metadata's order."""
+    missing: list[str]
+    problems: list[str]
+    rule_usage: dict[str, bool]
+    ignored_as: list[str]
+    """The stored names of ignored leaves, where rules make them differ."""
+    missing_as: dict[str, str]
+    """The stored name of each missing leaf, where rules make it differ."""
+
+
+class Verdict(NamedTuple):
+    """What is left to say about a state that fits."""
+
+    unused: Sequence[str]
+    rule_notes: Sequence[str]
+
+
+def findings_of(load: RankLoad) -> Findings:
+    stored_names = load.request.reader.metadata.names
+    is_used = np.fromiter(map(load.used.__contains__, stored_names), bool, len(stored_names))
+    ignored_as = [stored for name in load.match.ignored for stored in load.match.stored_names(name) if stored != name]
+    missing_as = {}
+    for name in load.missing:
+        wanted = load.match.stored_names(name)
+        if wanted and wanted != (name,):
+            missing_as[name] = wanted[0]
+    return Findings(
+        used=np.packbits(is_used).tobytes(),
+        missing=list(load.missing),
+        problems=list(load.problems),
+        rule_usage=load.match.rule_usage,
+        ignored_as=ignored_as,
+        missing_as=missing_as,
+    )
+
+
+def judge(all_findings: Sequence[Findings], metadata: Metadata, options: LoadOptions) -> Verdict:
+    """Every rank comes to the same verdict.
+
+    Raises:
+        MismatchError: If the state does not fit. The message lists everything that is wrong.
+    """
+    used_bits = np.bitwise_or.reduce([np.frombuffer(findings.used, np.uint8) for findings in all_findings])
+    is_used = np.unpackbits(used_bits, count=len(metadata.names)).astype(bool)
+    unused = [] if is_used.all() else _unused(all_findings, is_used.tolist(), metadata, options)
+    missing = list(dict.fromkeys(name for findings in all_findings for name in findings.missing))
+    problems = list(dict.fromkeys(problem for findings in all_findings for problem in findings.problems))
+    rule_notes = idle_rule_notes(findings.rule_usage for findings in all_findings)
+
+    names_differ = bool(missing or unused)
+    nothing_matches = names_differ and not is_used.any()
+    names_are_refused = nothing_matches or (names_differ and options.strict)
+    if not problems and not names_are_refused:
+        return Verdict(unused, rule_notes)
+
+    heading = "no name in the state matches" if nothing_matches else "the state does not fit"
+    message = f"{heading} the checkpoint {metadata.location}, so nothing was loaded:"
+    message += bullet_list(problems) + bullet_list(rule_notes)
+    if names_are_refused:
+        message += bullet_list(_missing_lines(all_findings, missing, unused or metadata.names))
+        message += bullet_list([f"{name}: stored, but unused by the state" for name in unused])
+        message += "\nRename with rules=, leave names out with ignore=, or load what matches with strict=False"
+    raise MismatchError(message)
+
+
+def _unused(
+    all_findings: Sequence[Findings], is_used: Sequence[bool], metadata: Metadata, options: LoadOptions
+) -> list[str]:
+    """Using one name of a tied tensor counts as using them all."""
+    holders = [metadata.ties.get(name, name) for name in metadata.names]
+    used_holders = {holder for holder, used in zip(holders, is_used, strict=True) if used}
+    ignored = {name for findings in all_findings for name in findings.ignored_as}
+    return [
+        name
+        for name, holder in zip(metadata.names, holders, strict=True)
+        if holder not in used_holders and name not in ignored and not options.skips(name)
+    ]
+
+
+def _missing_lines(all_findings: Sequence[Findings], missing: Sequence[str], candidates: Sequence[str]) -> list[str]:
+    missing_as = {name: stored for findings in all_findings for name, stored in findings.missing_as.items()}
+    lines = []
+    for position, name in enumerate(missing):
+        line = f"{name}: missing from the checkpoint"
+        if name in missing_as:
+            line += f" as {missing_as[name]}"
+        if position < _SUGGESTED_NAMES:
+            line += suggestion(missing_as.get(name, name), candidates)
+        lines.append(line)
+    return lines

@@ -1,1 +1,0 @@
-"""A training run's checkpoints: when to save, what to keep, and where to resume."""

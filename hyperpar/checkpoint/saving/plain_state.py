@@ -1,0 +1,96 @@
+"""Joins the ranks' plain values, and their descriptions of the state's structure, into one."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from hyperpar.checkpoint.saving.replicas import disagreement
+from hyperpar.errors import InvalidValueError, name_ranks
+from hyperpar.formats.writer import PlainState
+from hyperpar.metadata import Container, enclosing_names
+from hyperpar.platform import codec
+from hyperpar.reshard.write_plan import WritePlan
+from hyperpar.state.containers import is_vacant
+from hyperpar.state.leaves import Leaves
+from hyperpar.state.names import NameFilter
+
+_SHOWN_VARIANTS = 3
+_decode = msgspec.json.Decoder(PlainState).decode
+
+_Variants = dict[bytes, list[int]]
+"""Each distinct encoded value of one name, with the ranks that have it."""
+
+
+def encode_plain_state(leaves: Leaves) -> bytes:
+    values = {}
+    for name, value in leaves.values.items():
+        try:
+            values[name] = codec.encode(value)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"{name}: {error}") from None
+    containers = {name: list(own) for name, own in leaves.containers.items()}
+    named = {name: view.native_name for name, view in leaves.tensors.items() if view.native_name}
+    native_names = {name: native_name for name, native_name in named.items() if native_name != name}
+    return msgspec.json.encode(PlainState(values, dict(leaves.origins), containers, native_names))
+
+
+def merge_plain_states(by_rank: Sequence[bytes], plan: WritePlan, first_replica: NameFilter) -> PlainState:
+    """Where the ranks differ and may, the lowest rank's word counts.
+
+    Raises:
+        MismatchError: If they differ about a value, and `first_replica` does not allow that.
+    """
+    ranks_by_message: dict[bytes, list[int]] = {}
+    for rank, message in enumerate(by_rank):
+        ranks_by_message.setdefault(message, []).append(rank)
+    if len(ranks_by_message) == 1:
+        return _decode(by_rank[0])
+
+    merged = PlainState({}, {}, {}, {})
+    variants_by_name: dict[str, _Variants] = {}
+    for message, ranks in ranks_by_message.items():
+        own = _decode(message)
+        for name, value in own.values.items():
+            merged.values.setdefault(name, value)
+            variants_by_name.setdefault(name, {}).setdefault(msgspec.json.encode(value), []).extend(ranks)
+        for name, origin in own.origins.items():
+            merged.origins.setdefault(name, origin)
+        for name, native_name in own.native_names.items():
+            merged.native_names.setdefault(name, native_name)
+        for name, containers in own.containers.items():
+            merged.containers[name] = _with_keys_of(merged.containers.get(name, containers), containers)
+
+    for name in _check_values(variants_by_name, {*plan.tensors, *plan.ties}, first_replica):
+        del merged.values[name]
+    return merged
+
+
+def _check_values(variants_by_name: Mapping[str, _Variants], tensors: set[str], first_replica: NameFilter) -> list[str]:
+    """Returns the names that some ranks left vacant and others filled, as pipeline stages do. Those are no values."""
+    filled = {"", *tensors}
+    for name in (*tensors, *variants_by_name):
+        filled.update(enclosing_names(name.rpartition(".")[0]))
+
+    placeholders = []
+    problems = []
+    for name, variants in variants_by_name.items():
+        if name in filled and all(is_vacant(codec.loads(text)) for text in variants):
+            placeholders.append(name)
+        elif name in tensors:
+            problems.append(f"{name} is a tensor on some ranks and a plain value on others")
+        elif len(variants) > 1 and not first_replica(name):
+            shown = [f"{codec.loads(text)!r:.40} on {name_ranks(ranks)}" for text, ranks in variants.items()]
+            problems.append(f"{name} is {', '.join(shown[:_SHOWN_VARIANTS])}")
+    if problems:
+        raise disagreement(problems)
+    return placeholders
+
+
+def _with_keys_of(containers: list[Container], others: Sequence[Container]) -> list[Container]:
+    """Pipeline stages hold different children of one container. The innermost at a name is the one with the keys."""
+    *outer, innermost = containers
+    if innermost.keys == others[-1].keys:
+        return containers
+    known = {msgspec.json.encode(key) for key in innermost.keys}
+    added = [key for key in others[-1].keys if msgspec.json.encode(key) not in known]
+    return [*outer, msgspec.structs.replace(innermost, keys=innermost.keys + added)]

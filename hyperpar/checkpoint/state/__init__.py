@@ -1,1 +1,0 @@
-"""A training state as named leaves, and back."""

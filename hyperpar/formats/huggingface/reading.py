@@ -1,0 +1,104 @@
+"""Finds the weights in a model's directory."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from hyperpar.errors import DamagedError, UnsupportedFormatError
+from hyperpar.formats.any_file import open_any_file
+from hyperpar.formats.files import Files
+from hyperpar.formats.optimizers import ALL_CONVENTIONS
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.safetensors_file import open_safetensors
+from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
+from hyperpar.storage import Storage
+
+_INDEX_SUFFIX = ".index.json"
+# Both lists are in order of preference.
+_USUAL_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SUFFIXES = (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt", ".pth", ".ckpt")
+_NUMBERED_FILE = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def open_weights(storage: Storage, file: str | None) -> Reader | None:
+    files = Files(storage)
+    if file is not None:
+        return _open_index(files, file) if file.endswith(_INDEX_SUFFIX) else open_safetensors(files, file)
+
+    candidates = _candidates(files, storage.names())
+    if not candidates:
+        return None
+    series = _series_of(candidates[0])
+    if set(candidates) <= set(series):
+        return _open_series(files, series)
+    if len(candidates) > 1:
+        raise UnsupportedFormatError(
+            f"{storage.location} has several files of weights ({', '.join(candidates[:4])}), and no index or .layout "
+            "files to say how they belong together; give the path of one"
+        )
+    (name,) = candidates
+    return _open_index(files, name) if name.endswith(_INDEX_SUFFIX) else open_any_file(files, name)
+
+
+def _candidates(files: Files, names: Sequence[str]) -> list[str]:
+    for name in _USUAL_NAMES:
+        if name in names:
+            _check_is_only_save(files, name, names)
+            return [name]
+    for suffix in _SUFFIXES:
+        found = [name for name in names if name.endswith(suffix) and not name.startswith(".")]
+        if found:
+            return found
+    return []
+
+
+def _check_is_only_save(files: Files, name: str, names: Sequence[str]) -> None:
+    """Saving in one file over a save in several, or the other way round, may leave both behind."""
+    index = name + _INDEX_SUFFIX
+    if index in names and set(files.json(index, _Index).weight_map.values()) <= set(names):
+        raise UnsupportedFormatError(
+            f"{files.storage.location} has both {name} and the shards of {index}, from different saves; "
+            "give the path of one, or remove the older"
+        )
+
+
+def _series_of(name: str) -> list[str]:
+    """For a name such as `model-00001-of-00003.safetensors`, all three names; otherwise none."""
+    match = _NUMBERED_FILE.fullmatch(name)
+    if match is None:
+        return []
+    numbers = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
+
+
+def _open_index(files: Files, index: str) -> Reader:
+    weight_map = files.json(index, _Index).weight_map
+    reader = _open_series(files, sorted(set(weight_map.values())))
+    for name, file in weight_map.items():
+        if name not in reader.metadata.tensors:
+            raise DamagedError(f"{files.storage.path(index)} places {name!r} in {file}, which lacks it")
+    return reader
+
+
+def _open_series(files: Files, names: Sequence[str]) -> Reader:
+    table = TileTable(files.storage.location)
+    readers = [open_any_file(files, name) for name in names]
+    for reader in readers:
+        table.add_all(reader)
+    return TiledReader(
+        table,
+        format="hf",
+        optimizer_conventions=ALL_CONVENTIONS,
+        unchecked=first_unchecked(readers),
+        details={"shards": len(names)},
+    )

@@ -1,0 +1,1 @@
+"""MindSpore's `.ckpt` files, read and written without MindSpore."""

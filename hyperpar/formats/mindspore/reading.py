@@ -1,0 +1,106 @@
+"""Reads a `.ckpt`."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, groupby
+from math import prod
+
+from hyperpar import dtypes
+from hyperpar.errors import DamagedError, UnsupportedFormatError
+from hyperpar.formats.file_arrays import FileArray
+from hyperpar.formats.files import Files, crc_check
+from hyperpar.formats.mindspore.protobuf import (
+    CRC_BYTES,
+    CRC_MARK,
+    MAX_TEXT_BYTES,
+    Value,
+    ValueParser,
+    starts_with_value,
+)
+from hyperpar.formats.optimizers import MINDSPORE
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.tiles import TiledReader, TileTable
+from hyperpar.storage import RangeReader, Storage
+
+_ENCRYPTED = tuple(bytes([mode]) + b"\x5e\x3a\x7f" for mode in (0xD8, 0xD9, 0xDA))
+_UNCHECKED = "it was saved without crc_check, so a changed value, or a cut between tensors, would not be noticed"
+
+OpenFile = Callable[[], RangeReader]
+Check = Callable[[], None]
+
+
+def open_ckpt(storage: Storage, file: str | None) -> Reader | None:
+    return None if file is None else open_ckpt_file(Files(storage), file)
+
+
+def open_ckpt_file(files: Files, name: str) -> TiledReader | None:
+    head = files.head(name, 16)
+    file = files.open(name)
+    if head.startswith(_ENCRYPTED):
+        raise UnsupportedFormatError(
+            f"{file.path} is an encrypted MindSpore checkpoint; load it there with its dec_key, and save it without one"
+        )
+    if not starts_with_value(head):
+        return None
+
+    open_file = partial(files.open, name)
+    end, check = _find_crc(open_file)
+    table = TileTable(file.path)
+    for tag, same_tag in groupby(ValueParser(file, end).values(), lambda value: value.tag):
+        values = list(same_tag)
+        if values[0].type_name == "str":
+            table.values[tag] = _text(file, values[0], check)
+        else:
+            table.add_array(tag, _array(open_file, values, check), name)
+    unchecked = _UNCHECKED if check is None else None
+    return TiledReader(table, format="mindspore", optimizer_conventions=[MINDSPORE], unchecked=unchecked)
+
+
+def _find_crc(open_file: OpenFile) -> tuple[int, Check | None]:
+    """Where the Values end, and the check of their CRC if the file has one."""
+    file = open_file()
+    end = file.size - len(CRC_MARK) - CRC_BYTES
+    trailer = file.read(end, file.size - end) if end > 0 else b""
+    if not trailer.startswith(CRC_MARK):
+        return file.size, None
+    return end, crc_check(open_file, 0, end, int.from_bytes(trailer[-CRC_BYTES:], "big"))
+
+
+def _text(file: RangeReader, value: Value, check: Check | None) -> str:
+    if check is not None:
+        check()
+    data = file.read(value.offset, min(value.length, MAX_TEXT_BYTES))
+    return data.decode("utf-32-le", "replace").rstrip("\0")
+
+
+def _array(open_file: OpenFile, values: Sequence[Value], check: Check | None) -> FileArray:
+    first = values[0]
+    dtype = dtypes.canonical(first.type_name)
+    nbytes = sum(value.length for value in values)
+    is_old_scalar = first.dims == (0,) and nbytes > 0  # older releases of MindSpore wrote a scalar with this shape
+    shape = () if is_old_scalar else first.dims
+    if nbytes != prod(shape) * dtypes.itemsize(dtype):
+        path = open_file().path
+        raise DamagedError(f"{path} is truncated or damaged: {first.tag!r} has {nbytes} bytes for {list(shape)}")
+    return FileArray(partial(_JoinedContents, open_file, values), 0, shape, dtype, check=check)
+
+
+class _JoinedContents(RangeReader):
+    """The contents of a tensor's Values, as one file."""
+
+    def __init__(self, open_file: OpenFile, values: Sequence[Value]) -> None:
+        self._file = open_file()
+        self._values = values
+        self._starts = [0, *accumulate(value.length for value in values)]
+        self.path = self._file.path
+        self.size = self._starts[-1]
+        self.remote = self._file.remote
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        while buffer:
+            number = bisect_right(self._starts, offset) - 1
+            count = min(len(buffer), self._starts[number + 1] - offset)
+            self._file.read_into(self._values[number].offset + offset - self._starts[number], buffer[:count])
+            offset += count
+            buffer = buffer[count:]

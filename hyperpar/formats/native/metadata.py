@@ -1,0 +1,53 @@
+"""A manifest as the metadata that every format shows."""
+
+from collections.abc import Sequence
+
+from hyperpar.errors import DamagedError, InvalidValueError
+from hyperpar.formats.native.manifest import OpenedManifest
+from hyperpar.formats.native.schema import Manifest
+from hyperpar.formats.optimizers import ALL_CONVENTIONS, MINDSPORE, OPTAX, TORCH
+from hyperpar.formats.registry import NATIVE_NAME
+from hyperpar.metadata import Metadata, StoredTensor
+from hyperpar.platform import codec
+
+_CONVENTIONS_BY_PLATFORM = {"torch": TORCH, "jax": OPTAX, "mindspore": MINDSPORE}
+
+
+def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
+    body = manifest.body
+    try:
+        values = {name: codec.decode(value) for name, value in body.values.items()}
+    except InvalidValueError as error:
+        raise DamagedError(f"the manifest in {location} is damaged: {error}") from None
+
+    entries = body.tensors | {alias: body.tensors[name] for alias, name in body.ties.items()}
+    types = {entry: StoredTensor(body.tilings[entry.tiling].shape, entry.dtype) for entry in set(entries.values())}
+    tilings = {entry.tiling: body.tilings[entry.tiling] for entry in types}
+    sharded = {number for number, tiling in tilings.items() if tiling.count and tiling.holders != body.world_size}
+    return Metadata(
+        format=NATIVE_NAME,
+        location=location,
+        tensors={name: types[entry] for name, entry in entries.items()},
+        ties=body.ties,
+        values=values,
+        step=body.step,
+        details={"version": manifest.version, "platform": body.platform, "world_size": body.world_size},
+        fingerprint=manifest.checksum,
+        optimizer_conventions=_optimizer_conventions(body),
+        keeps_vacancies=True,
+        sharded=frozenset([name for name, entry in entries.items() if entry.tiling in sharded]),
+        per_rank=body.per_rank,
+        origins=body.origins,
+        containers=body.containers,
+        native_names=body.native_names,
+    )
+
+
+def _optimizer_conventions(manifest: Manifest) -> Sequence[str]:
+    """A program may have saved an optimizer's own `state_dict`, which then has its framework's names."""
+    if manifest.optimizer_conventions is not None:
+        return manifest.optimizer_conventions
+    platforms = manifest.platform.split("+")
+    if all(platform in _CONVENTIONS_BY_PLATFORM for platform in platforms):
+        return [_CONVENTIONS_BY_PLATFORM[platform] for platform in platforms]
+    return ALL_CONVENTIONS  # NumPy arrays may have come from any framework

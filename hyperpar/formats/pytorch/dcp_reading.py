@@ -1,0 +1,142 @@
+"""PyTorch's distributed checkpoints: a pickled `.metadata`, and files that are runs of small `torch.save` archives."""
+
+import io
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from hyperpar.dtypes import Array
+from hyperpar.errors import DamagedError, UnsupportedFormatError
+from hyperpar.formats.file_arrays import FileArray
+from hyperpar.formats.files import Files, truncated
+from hyperpar.formats.optimizers import TORCH
+from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO, DTYPES
+from hyperpar.formats.pytorch.reading import add_tree
+from hyperpar.formats.pytorch.saved_file import SavedFile, as_damage
+from hyperpar.formats.pytorch.unpickling import unpickle
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.safetensors_file import is_safetensors
+from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable
+from hyperpar.layout import Box, Shape
+from hyperpar.metadata import Origin, StoredTensor
+from hyperpar.storage import Storage
+
+_REMEDY = "load it in PyTorch, and save it with the default settings"
+_UNCHECKED = f"{DCP_METADATA_FILE} has no checksum; the data's CRCs were checked"
+_METADATA_CLASSES = (
+    "Metadata",
+    "MetadataIndex",
+    "StorageMeta",
+    "TensorProperties",
+    "TensorStorageMetadata",
+    "ChunkStorageMetadata",
+    "BytesStorageMetadata",
+    "_MEM_FORMAT_ENCODING",
+)
+_ALLOWED = {
+    *DTYPES,
+    *(f"{DCP_MODULE}.{name}" for name in _METADATA_CLASSES),
+    DCP_STORAGE_INFO,
+    "torch.Size",
+    "torch.serialization._get_layout",
+    "pathlib.PosixPath",
+    "pathlib._local.PosixPath",
+}
+
+
+class _Archive(NamedTuple):
+    """Where one tile or one value is."""
+
+    file: str
+    offset: int
+    length: int
+
+
+def open_dcp(storage: Storage, file: str | None) -> Reader | None:
+    if file is not None:
+        return None
+    metadata_path = storage.path(DCP_METADATA_FILE)
+    if storage.size(DCP_METADATA_FILE) is not None:
+        with as_damage(metadata_path):
+            return _DcpReader(storage)
+    if storage.size(f"__0{DCP_METADATA_FILE}") is not None:
+        raise UnsupportedFormatError(f"{storage.location} was saved by DCP with use_collectives=False; {_REMEDY}")
+    if any(name.endswith(".distcp") for name in storage.names()):
+        raise DamagedError(f"{metadata_path} is missing: the save did not finish, or a copy left it out")
+    return None
+
+
+class _DcpReader(TiledReader):
+    def __init__(self, storage: Storage) -> None:
+        self._files = Files(storage)
+        pickled = io.BytesIO(self._files.whole(DCP_METADATA_FILE))
+        dcp_metadata = unpickle(pickled, _ALLOWED, storage.path(DCP_METADATA_FILE)).state
+        self._archives = _archives(dcp_metadata["storage_data"], storage.location)
+        self._file_sizes: dict[str, int] = {}
+        for file, offset, length in self._archives.values():
+            self._file_sizes[file] = max(self._file_sizes.get(file, 0), offset + length)
+        first_file = min(self._file_sizes, default=None)
+        if first_file is not None and storage.size(first_file) and is_safetensors(self._files, first_file):
+            raise UnsupportedFormatError(f"{storage.location} was saved by DCP as safetensors; {_REMEDY}")
+
+        table = TileTable(storage.location)
+        paths = dcp_metadata.get("planner_data") or {}
+        for name, entry in dcp_metadata["state_dict_metadata"].items():
+            if entry.name.endswith("BytesStorageMetadata"):
+                archive = self._archives[name, None]
+                add_tree(table, {name: self._unpickle(archive)}, archive.file)
+            else:
+                self._add_tensor(table, name, entry.state)
+            keys = paths.get(name) or (name,)
+            platform = "torch" if name in table.tensors else None
+            table.origins[name] = Origin([("list" if type(key) is int else "dict", key) for key in keys], platform)
+        super().__init__(table, format="dcp", optimizer_conventions=[TORCH], unchecked=_UNCHECKED)
+
+    def check_files(self, rank: int = 0, world_size: int = 1) -> None:
+        for name in sorted(self._file_sizes)[rank::world_size]:
+            file = self._files.open(name)
+            if file.size < self._file_sizes[name]:
+                raise truncated(file, self._file_sizes[name])
+
+    def _add_tensor(self, table: TileTable, name: str, entry: dict[str, Any]) -> None:
+        properties = entry["properties"].state  # a dict in older releases of PyTorch, and then a tuple
+        dtype = DTYPES[(properties["dtype"] if isinstance(properties, dict) else properties[0]).name]
+        tiles = []
+        for chunk in entry["chunks"]:
+            box = Box(_numbers(chunk.state["offsets"]), _numbers(chunk.state["sizes"]))
+            if box.volume:
+                archive = self._archives[name, box.offset]
+                unpickle_once = cache(partial(self._unpickle, archive))
+                read_into = partial(_read_tile, unpickle_once, StoredTensor(box.size, dtype))
+                tiles.append(ForeignTile(box, archive.file, read_into))
+        table.add(name, StoredTensor(_numbers(entry["size"]), dtype), tiles)
+
+    def _unpickle(self, archive: _Archive) -> Any:
+        file = self._files.open(archive.file)
+        if file.size < archive.offset + archive.length:
+            raise truncated(file, self._file_sizes[archive.file])
+        return SavedFile(partial(self._files.open, archive.file), archive.offset, archive.length).value
+
+
+def _archives(storage_data: dict[Any, Any], location: str) -> dict[tuple[str, Shape | None], _Archive]:
+    """The archives by name, and by the tile's offset if they hold one."""
+    archives = {}
+    for index, info in storage_data.items():
+        if info.state.get("transform_descriptors"):
+            raise UnsupportedFormatError(f"{location} is compressed or encrypted by a DCP extension")
+        recorded_offset = index.state.get("offset")
+        key = (index.state["fqn"], None if recorded_offset is None else _numbers(recorded_offset))
+        archives[key] = _Archive(info.state["relative_path"], info.state["offset"], info.state["length"])
+    return archives
+
+
+def _read_tile(unpickle_tile: Callable[[], Any], expected: StoredTensor, region: Box, out: Array) -> None:
+    array = unpickle_tile()
+    if not isinstance(array, FileArray) or StoredTensor(array.shape, array.dtype) != expected:
+        raise DamagedError(f"a chunk is not the {expected} that {DCP_METADATA_FILE} says")
+    array.read_into(region, out)
+
+
+def _numbers(recorded_size: Any) -> Shape:
+    """The contents of a `torch.Size`."""
+    return tuple(map(int, recorded_size.arguments[0]))

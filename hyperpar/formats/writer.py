@@ -1,0 +1,90 @@
+"""The writer interface: where the ranks of a save put their tiles, and how those become a checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from hyperpar.formats.hashing import Checksums, Chunks
+from hyperpar.metadata import Container, Origin
+from hyperpar.reshard.write_plan import WritePlan
+
+
+class PlainState(msgspec.Struct, frozen=True):
+    """The part of a state that is no tensor's data. Ranks exchange it as JSON."""
+
+    values: dict[str, Any]
+    """Encoded."""
+    origins: dict[str, Origin]
+    containers: dict[str, list[Container]]
+    native_names: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Save:
+    """All that the ranks of one save have agreed on, as one rank sees it."""
+
+    save_id: str
+    """Random, so that no two saves ever touch each other's files."""
+    rank: int
+    world_size: int
+    overwrite: bool
+    step: int | None
+    platform_name: str
+    plan: WritePlan
+    plain_state: PlainState
+    record_lengths: Mapping[str, Sequence[int]]
+    """For each `PerRank`, the length of every rank's record."""
+    optimizer_conventions: Sequence[str] | None
+    """Those of the checkpoint that is being converted; None for a program's state."""
+
+
+class Written(NamedTuple):
+    report: bytes
+    """Whatever `commit` needs to know from this rank."""
+    checksums: Checksums
+
+
+class Writer(ABC):
+    """A destination for saves. No method may communicate, since a background thread may be calling it.
+
+    A save calls `prepare` on rank 0, then `write` on every rank, and then `commit` or `abort` on rank 0. Between the
+    last two, the ranks of a background save hear from one another through receipts.
+    """
+
+    location: str
+    """For messages, and for telling whether two saves or loads are about the same place."""
+
+    @abstractmethod
+    def prepare(self, save: Save) -> None:
+        """Makes room for the save, or raises if it would replace something that it may not."""
+
+    @abstractmethod
+    def write(self, save: Save, chunks: Chunks) -> Written:
+        """Writes the tiles of `save.plan.written`, and returns once they are durable."""
+
+    @abstractmethod
+    def commit(self, save: Save, reports: Sequence[bytes]) -> None:
+        """Makes what the ranks have written a checkpoint, all at once, and removes their receipts."""
+
+    @abstractmethod
+    def abort(self, save: Save) -> None:
+        """Removes what the ranks have written, and their receipts, as far as it can. It does not raise."""
+
+    @abstractmethod
+    def post_receipt(self, save: Save, receipt: bytes) -> None:
+        """Leaves a message from this rank for rank 0."""
+
+    @abstractmethod
+    def read_receipts(self, save: Save, ranks: Collection[int]) -> dict[int, bytes]:
+        """The receipts that those ranks have posted so far."""
+
+    @abstractmethod
+    def has_receipt(self, save: Save) -> bool:
+        """Whether this rank's receipt is still there."""
+
+    @abstractmethod
+    def has_committed(self, save: Save) -> bool:
+        """Whether the checkpoint at this destination is the one that this save made."""

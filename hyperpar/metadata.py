@@ -1,0 +1,203 @@
+"""What a checkpoint holds, apart from its tensors' data. Every format describes itself with these values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from hyperpar import dtypes
+from hyperpar.layout import Shape
+
+ContainerKind = Literal["dict", "list", "tuple"]
+
+
+class StoredTensor(NamedTuple):
+    """A whole tensor's shape and dtype.
+
+    Args:
+        shape: The global shape.
+        dtype: A canonical name from `hyperpar.dtypes`.
+    """
+
+    shape: Shape
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its data."""
+        return prod(self.shape) * dtypes.itemsize(self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Where a leaf sat, for putting it back when the state being loaded has no place for it yet."""
+
+    path: list[tuple[ContainerKind, Any]]
+    """A container's kind and the encoded key, for each level from the root."""
+    platform: str | None = None
+    """The platform that owned the tensor."""
+
+
+class Container(msgspec.Struct, frozen=True, array_like=True):
+    """One container or object of the state that was saved."""
+
+    kind: ContainerKind
+    type_name: str | None
+    """Its class, unless that is the kind itself. The name is only ever compared, never imported."""
+    keys: list[Any]
+    """Its children's keys, encoded and in order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    """Everything about a checkpoint but its tensors' data.
+
+    Args:
+        format: The name of the format.
+        location: The path, for messages.
+        tensors: Each tensor's shape and dtype by name, tied names included.
+        ties: For each alias, the name under which its data is stored.
+        values: The plain values by name.
+        step: The training step, if the checkpoint records one.
+        details: Facts about the checkpoint that `hyperpar inspect` shows.
+        fingerprint: Text that differs between checkpoints, so that ranks can tell that they opened the same one.
+        unchecked: A sentence on the damage that the reader cannot notice, if there is any.
+        unread: The parts of the checkpoint that the reader leaves out.
+        optimizer_conventions: Whose names the checkpoint may use for an optimizer's entries: any of `"torch"`,
+            `"optax"` and `"mindspore"`. Entries under hyperpar's own names need none.
+        keeps_vacancies: Whether None and empty containers are always stored. If not, their absence means nothing.
+        sharded: The tensors that some rank did not hold whole when they were saved.
+        per_rank: For each tensor that holds a record for every rank, the records' lengths.
+        origins: Where the leaves sat whose names alone do not tell.
+        containers: The containers at each name, outermost first, if the format records them.
+        native_names: What the framework itself called a tensor, where that is not its name here.
+    """
+
+    format: str
+    location: str
+    tensors: Mapping[str, StoredTensor]
+    ties: Mapping[str, str] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    details: Mapping[str, str | int] = field(default_factory=dict)
+    fingerprint: str = ""
+    unchecked: str | None = None
+    unread: Sequence[str] = ()
+    optimizer_conventions: Sequence[str] = ()
+    keeps_vacancies: bool = False
+    sharded: frozenset[str] = frozenset()
+    per_rank: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
+    native_names: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The names of the tensors, and then of the plain values."""
+        return (*self.tensors, *self.values)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors or name in self.values
+
+
+def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
+    """The same checkpoint under other names.
+
+    Every field that goes by name is translated here, and nowhere else, so that no caller can forget one.
+
+    Args:
+        metadata: The checkpoint as it is stored.
+        stored_names: For each new name, the stored one. A stored name that is left out is hidden.
+    """
+
+    def translated(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: table[stored] for name, stored in stored_names.items() if stored in table}
+
+    tensors = translated(metadata.tensors)
+    origins = {}
+    for name, origin in translated(metadata.origins).items():
+        moved = _moved_origin(origin, stored_names[name], name)
+        if moved is not None:
+            origins[name] = moved
+    return replace(
+        metadata,
+        tensors=tensors,
+        ties=_renamed_ties(metadata.ties, {name: stored_names[name] for name in tensors}),
+        values=translated(metadata.values),
+        sharded=frozenset(name for name in tensors if stored_names[name] in metadata.sharded),
+        per_rank=translated(metadata.per_rank),
+        origins=origins,
+        containers=_renamed_containers(metadata, stored_names),
+        native_names=translated(metadata.native_names),
+    )
+
+
+def enclosing_names(name: str) -> Iterator[str]:
+    """For `a.b`, gives `a.b`, then `a`, then the empty name of the whole state."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
+
+
+def _renamed_ties(ties: Mapping[str, str], stored_names: Mapping[str, str]) -> dict[str, str]:
+    """If the name that held a tie's data is now hidden, the first of its aliases takes over."""
+    holders: dict[str, str] = {}
+    aliases_last = sorted(stored_names, key=lambda name: stored_names[name] in ties)
+    for name in aliases_last:
+        stored = stored_names[name]
+        holders.setdefault(ties.get(stored, stored), name)
+
+    renamed_ties = {}
+    for name, stored in stored_names.items():
+        holder = holders[ties.get(stored, stored)]
+        if holder != name:
+            renamed_ties[name] = holder
+    return renamed_ties
+
+
+def _moved_origin(origin: Origin, old_name: str, new_name: str) -> Origin | None:
+    """Keeps the end of the path that both names share, and takes the rest of the new name for keys of dicts."""
+    if old_name == new_name:
+        return origin
+    for start in range(len(origin.path)):
+        kept = origin.path[start:]
+        tail = ".".join(str(key) for _, key in kept)
+        if f".{new_name}".endswith(f".{tail}"):
+            head = new_name[: -len(tail)].split(".")[:-1]
+            return Origin([*(("dict", key) for key in head), *kept], origin.platform)
+    return None
+
+
+def _renamed_containers(metadata: Metadata, stored_names: Mapping[str, str]) -> dict[str, Sequence[Container]]:
+    """A container is kept if all of its leaves have moved together."""
+    if not metadata.containers:
+        return {}
+    new_names = {stored: name for name, stored in stored_names.items()}
+    destinations: dict[str, set[str | None]] = {}
+    for stored in metadata.names:
+        for container in enclosing_names(stored):
+            if container in metadata.containers:
+                destination = _destination(container, stored, new_names.get(stored))
+                destinations.setdefault(container, set()).add(destination)
+
+    kept = {}
+    for container, (destination, *others) in destinations.items():
+        if destination is not None and not others:
+            kept[destination] = metadata.containers[container]
+    return kept
+
+
+def _destination(container: str, old_name: str, new_name: str | None) -> str | None:
+    """Where a container has gone, judging by one of its leaves; None if the leaf has left it."""
+    if new_name is None or container == old_name:
+        return new_name
+    below = old_name.removeprefix(f"{container}.") if container else old_name
+    if not f".{new_name}".endswith(f".{below}"):
+        return None
+    return new_name.removesuffix(below).removesuffix(".")

@@ -1,0 +1,183 @@
+"""A run under Cosmos names: a `torch.save` file for each step, key of the state, and model-parallel rank."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from hyperpar.checkpoint.loading.request import LoadOptions, LoadRequest, captured
+from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
+from hyperpar.errors import AlreadyExistsError, InvalidValueError, MismatchError
+from hyperpar.formats.cosmos.naming import TRAINER_KEY, CosmosFile, CosmosNaming, key_with_ranks
+from hyperpar.formats.cosmos.reading import IterationReader, cosmos_files
+from hyperpar.formats.cosmos.writing import CosmosWriter, remove_iteration, unfinished_iterations
+from hyperpar.formats.reader import Reader
+from hyperpar.layout import Box
+from hyperpar.platform.collectives import Collectives
+from hyperpar.rules import Merge, Rename
+from hyperpar.rules.cropping import Crop
+from hyperpar.runs.own_store import OwnStepStore
+from hyperpar.state.capture import capture
+from hyperpar.state.containers import is_stateful
+from hyperpar.state.leaves import Leaves
+from hyperpar.state.names import NamePredicate
+from hyperpar.storage import Storage
+
+_RANKS_POSTFIX = re.compile(r"(_(mp|pp|ep)_\d+)+$")
+_ITERATION = "iteration"
+
+
+def open_cosmos_store(storage: Storage, naming: object) -> OwnStepStore | None:
+    return CosmosStore(storage, naming) if isinstance(naming, CosmosNaming) else None
+
+
+class CosmosStore(OwnStepStore):
+    """A *file key* is a key of the state with this rank's postfix, such as `model_mp_1`."""
+
+    replaces_atomically = False
+
+    def __init__(self, storage: Storage, naming: CosmosNaming) -> None:
+        super().__init__(storage)
+        self._naming = naming
+        # Files of other keys are someone else's, and are never removed.
+        self._saved_keys: set[str] = set()
+
+    def name(self, step: int) -> str:
+        return str(CosmosFile(step))
+
+    def parse(self, name: str) -> int | None:
+        file = CosmosFile.parse(name)
+        return None if file is None else file.iteration
+
+    def begun(self) -> list[int]:
+        with_files = {file.iteration for file in cosmos_files(self.storage)}
+        return sorted(with_files | unfinished_iterations(self.storage), reverse=True)
+
+    def is_committed(self, step: int) -> bool:
+        """Cosmos itself writes the trainer file in no set order, so what the pointer has not reached is unfinished."""
+        pointed_at = self.pointed_at()
+        has_trainer_file = self.storage.size(self.name(step)) is not None
+        return has_trainer_file and (pointed_at is None or step <= pointed_at)
+
+    def open(self, step: int) -> Reader:
+        return IterationReader(self.storage, step)
+
+    def remove(self, step: int) -> None:
+        remove_iteration(self.storage, step, self._saved_keys)
+
+    def request_save(self, ranks: Collectives, step: int, state: Any, options: SaveOptions) -> SaveRequest:
+        def request_own_files() -> SaveRequest:
+            self._check_may_save(step, options.overwrite or ranks.rank != 0)
+            trees = {key: _as_tree(value) for key, value in _checked(state).items()}
+            trees[TRAINER_KEY] = {**trees.get(TRAINER_KEY, {}), _ITERATION: step}
+            self._saved_keys |= trees.keys()
+            # The files are rebuilt from every tensor's path, which is recorded only for a state that grows.
+            by_file_key = capture({self._file_key(key): tree for key, tree in trees.items()}, grows=True)
+            return request_save(by_file_key, CosmosWriter(self.storage, step, self._saved_keys), options)
+
+        request = ranks.together(request_own_files)
+        rules = (self._crop(ranks, request.leaves), *options.rules)
+        # What is overwritten is the hidden directory of a save that did not finish.
+        return replace(request, options=replace(options, overwrite=True, rules=rules))
+
+    def request_load(self, ranks: Collectives, reader: Reader, state: Any, options: LoadOptions) -> LoadRequest:
+        """Each rank reads its own files if the job has the groups that saved them. Otherwise rules must merge them."""
+        if not isinstance(reader, IterationReader):
+            return super().request_load(ranks, reader, state, options)
+        target = ranks.together(lambda: captured(state, options))
+        entries = ranks.together(lambda: _checked(target.state))
+        file_keys = {key: self._file_key(key) for key in entries}
+        options = _for_file_keys(options, reader, entries)
+
+        messages = ranks.gather(msgspec.msgpack.encode(list(file_keys.values())))
+        wanted = {file_key for message in messages for file_key in msgspec.msgpack.decode(message)}
+        stored = {key_with_ranks(file) for file in reader.files if file.key in entries}
+        if _have_same_groups(stored, wanted):
+            renames = [Rename(f"^{key}", file_key) for key, file_key in file_keys.items() if key != file_key]
+            rules = (self._crop(ranks, target.leaves), *options.rules, *renames)
+            return LoadRequest(reader, target, replace(options, rules=rules))
+
+        is_split = any(map(_RANKS_POSTFIX.search, stored))
+        if is_split and not any(isinstance(rule, Merge) for rule in options.rules):
+            try:
+                reader = reader.joined((), options.skips)
+            except MismatchError as error:
+                raise MismatchError(f"this job's groups are not those of the files, and {error}") from None
+        return super().request_load(ranks, reader, target, options)
+
+    def _file_key(self, key: str) -> str:
+        return key_with_ranks(self._naming.file(0, key))
+
+    def _check_may_save(self, step: int, may_exist: bool) -> None:
+        if self.storage.remote:
+            raise InvalidValueError(f"Cosmos names need a local or shared file system, found {self.storage.location}")
+        if not may_exist and self.is_committed(step):
+            raise AlreadyExistsError(f"{self.path(step)} is already there, and its files cannot be replaced as one")
+
+    def _crop(self, ranks: Collectives, leaves: Leaves) -> Crop:
+        """Of a tensor that the framework splits over the files' groups, a file holds only its own ranks' part."""
+        own_file = self._file_key("model")
+
+        def describe_shards() -> bytes:
+            if leaves.per_rank:
+                name = min(leaves.per_rank)
+                raise InvalidValueError(f"Cosmos files have no place for the PerRank {name}; leave it out")
+            shards = {name: view.boxes for name, view in leaves.tensors.items()}
+            split = {name: boxes for name, boxes in shards.items() if boxes != (Box.whole(leaves.tensors[name].shape),)}
+            return msgspec.msgpack.encode((own_file, split))
+
+        shards_in_file: dict[str, set[Box]] = {}
+        for message in set(ranks.gather_from(describe_shards)):
+            file, split = msgspec.msgpack.decode(message, type=tuple[str, dict[str, list[Box]]])
+            if file == own_file:
+                for name, boxes in split.items():
+                    shards_in_file.setdefault(name, set()).update(boxes)
+        return Crop("", {name: _bounding_box(boxes) for name, boxes in shards_in_file.items() if boxes})
+
+
+def _have_same_groups(stored: set[str], wanted: set[str]) -> bool:
+    """Whether the ranks ask for exactly the file keys that are stored. A key that has no files does not count."""
+    stored_keys = {_RANKS_POSTFIX.sub("", file_key) for file_key in stored}
+    return stored == {file_key for file_key in wanted if _RANKS_POSTFIX.sub("", file_key) in stored_keys}
+
+
+def _for_file_keys(options: LoadOptions, reader: IterationReader, entries: Mapping[str, Any]) -> LoadOptions:
+    """Makes a pattern for `optim` cover `optim_mp_1` too. The iteration is ignored unless the state asks for it."""
+    keys = {key_with_ranks(file): file.key for file in reader.files}
+    trainer = entries.get(TRAINER_KEY)
+    wants_iteration = isinstance(trainer, Mapping) and _ITERATION in trainer
+
+    def without_ranks(predicate: NamePredicate) -> NamePredicate:
+        def applied(name: str) -> bool:
+            file_key, dot, rest = name.partition(".")
+            return predicate(keys.get(file_key, file_key) + dot + rest)
+
+        return applied
+
+    def is_ignored(name: str) -> bool:
+        return options.ignore(name) or (name == f"{TRAINER_KEY}.{_ITERATION}" and not wants_iteration)
+
+    return replace(options, ignore=without_ranks(is_ignored), ignore_stored=without_ranks(options.ignore_stored))
+
+
+def _bounding_box(boxes: Collection[Box]) -> Box:
+    starts = tuple(map(min, zip(*(box.offset for box in boxes), strict=True)))
+    ends = tuple(map(max, zip(*(box.end for box in boxes), strict=True)))
+    return Box(starts, tuple(end - start for start, end in zip(starts, ends, strict=True)))
+
+
+def _checked(state: Any) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise InvalidValueError(
+            f"with Cosmos names, the state is a dict such as {{'model': ..., 'optim': ...}}; found {state!r:.60}"
+        )
+    return state
+
+
+def _as_tree(value: Any) -> Any:
+    """What the tools that read these files pass to `load_state_dict`."""
+    if isinstance(value, dict):
+        return {key: _as_tree(item) for key, item in value.items()}
+    return value.state_dict() if is_stateful(value) else value

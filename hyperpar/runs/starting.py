@@ -1,0 +1,94 @@
+"""Starts a run that has no checkpoint of its own from another one, such as pretrained weights."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, TypeVar
+
+from hyperpar.checkpoint.loading.load import run_load
+from hyperpar.checkpoint.loading.request import LoadOptions
+from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.errors import InvalidValueError
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.renaming import RenamedReader
+from hyperpar.metadata import Metadata
+from hyperpar.platform.collectives import Collectives
+from hyperpar.platform.lifecycle import slow_work
+from hyperpar.rules import Rules, RulesLike, as_rules
+from hyperpar.rules.mapping import map_leaves
+from hyperpar.runs.resuming import Resumed, prepare_from
+from hyperpar.runs.run import Run
+from hyperpar.state.capture import Captured, capture
+from hyperpar.state.containers import expand_container
+from hyperpar.state.names import NameFilter, match_unwrapped
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """Where a run starts while it has no checkpoint of its own. These options never apply after a crash.
+
+    Args:
+        path: A checkpoint in any format. It may be a whole state with the weights under their key, or the weights
+            alone, as a published model is.
+        everything: Whether to restore the whole state and the step, rather than only the weights.
+        weights: The key of the weights in the state.
+        strict: As for `load`.
+        ignore: As for `load`.
+        rules: As for `load`.
+    """
+
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    everything: bool = False
+    weights: str = "model"
+    strict: bool = True
+    ignore: Iterable[str] = ()
+    rules: RulesLike = None
+
+
+@slow_work()
+def start_from(ranks: Collectives, run: Run, start: StartingPoint, state: State) -> Resumed[State]:
+    """It is collective."""
+    reader = ranks.together(lambda: open_checkpoint(start.path))
+    options = LoadOptions(start.strict, NameFilter(start.ignore), as_rules(start.rules))
+    if not start.everything:
+        return _load_weights(ranks, run, reader, start.weights, state, options)
+    loaded, report = run_load(ranks, prepare_from(ranks, run, reader, state, options))
+    return Resumed(reader.metadata.step, loaded, report, reader.metadata.location)
+
+
+def _load_weights(
+    ranks: Collectives, run: Run, reader: Reader, key: str, state: Any, options: LoadOptions
+) -> Resumed[Any]:
+    branch = expand_container(state)
+    if branch is None or key not in branch.children:
+        found = f"a {type(state).__name__}" if branch is None else f"the keys {list(branch.children)}"
+        raise InvalidValueError(
+            f"a start from weights alone expects them under {key!r} in the state, found {found}; "
+            "say where they are with StartingPoint(path, weights=...), or pass everything=True"
+        )
+    own_weights = branch.children[key]
+
+    def capture_weights() -> tuple[Captured, bytes]:
+        weights = capture({key: own_weights}, options.ignore)
+        return weights, b"alone" if _holds_weights_alone(reader.metadata, key, weights, options.rules) else b""
+
+    weights, votes = ranks.exchange(capture_weights)
+    if b"alone" in votes:
+        reader = RenamedReader(reader, {f"{key}.{name}": name for name in reader.metadata.names})
+    options = replace(options, ignore_stored=lambda name: not f"{name}.".startswith(f"{key}."))
+    loaded, report = run_load(ranks, prepare_from(ranks, run, reader, weights, options))
+
+    was_loaded_in_place = isinstance(state, Mapping) and loaded[key] is own_weights
+    if not was_loaded_in_place:
+        state = branch.rebuild({**branch.children, **loaded})
+    return Resumed(None, state, report, reader.metadata.location)
+
+
+def _holds_weights_alone(metadata: Metadata, key: str, weights: Captured, rules: Rules) -> bool:
+    """A model's own names may start with `key` too, so whichever reading matches more names wins."""
+    with_key = [leaf.name for leaf in map_leaves(weights.leaves, rules).leaves]
+    without_key = [name.removeprefix(f"{key}.") for name in with_key]
+    return len(match_unwrapped(without_key, metadata.tensors)) > len(match_unwrapped(with_key, metadata.tensors))

@@ -1,0 +1,63 @@
+"""The kinds of state that come with hyperpar: random generators, backends' containers, and `state_dict` objects."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hyperpar.errors import InvalidValueError
+from hyperpar.platform import Branch
+from hyperpar.platform.dispatch import Dispatcher
+from hyperpar.state.containers import is_stateful
+from hyperpar.state.kinds import StateKind
+
+
+def _expand_python_generator(value: Any) -> Branch | None:
+    if isinstance(value, random.SystemRandom):
+        raise InvalidValueError("a SystemRandom has no state, so it cannot be replayed; use random.Random")
+    if value is random or isinstance(value, random.Random):
+        return _restored_in_place(value, "state", value.getstate(), value.setstate)
+    return None
+
+
+def _expand_numpy_generator(value: Any) -> Branch | None:
+    """The algorithm is part of the leaves' names, so that loading into another fails before anything is changed."""
+    numpy_random = sys.modules.get("numpy.random")  # NumPy 2 imports it on first use
+    if numpy_random is None:
+        return None
+    if value is numpy_random or isinstance(value, numpy_random.RandomState):
+        state = value.get_state(legacy=False)
+        return _restored_in_place(value, state["bit_generator"], state, value.set_state)
+    bits = value.bit_generator if isinstance(value, numpy_random.Generator) else value
+    if isinstance(bits, numpy_random.BitGenerator):
+        state = bits.state
+        return _restored_in_place(value, state["bit_generator"], state, lambda loaded: setattr(bits, "state", loaded))
+    return None
+
+
+def _expand_backend_container(value: Any) -> Branch | None:
+    return Dispatcher().expand(value)
+
+
+def _expand_stateful(value: Any) -> Branch | None:
+    if not is_stateful(value):
+        return None
+    # The empty key adds nothing to the leaves' names.
+    return _restored_in_place(value, "", value.state_dict(), value.load_state_dict)
+
+
+def _restored_in_place(owner: Any, key: str, state: Any, set_state: Callable[[Any], object]) -> Branch:
+    def rebuild(children: dict[Any, Any]) -> Any:
+        set_state(children[key])
+        return owner
+
+    return Branch({key: state}, rebuild)
+
+
+# A model has a `state_dict` too, but its backend knows better, so the backends come first.
+STATE_KINDS = [
+    StateKind("Python's random generator", _expand_python_generator),
+    StateKind("NumPy's random generator", _expand_numpy_generator),
+    StateKind("a backend's container", _expand_backend_container),
+    StateKind("an object with a state_dict", _expand_stateful, grows=True),
+]

@@ -1,0 +1,141 @@
+"""Captures a state: asks each of its objects for its contents, once, and keeps the answers as a value."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hyperpar.errors import HyperparError, InvalidValueError
+from hyperpar.platform.dispatch import Dispatcher
+from hyperpar.state.leaves import Leaves, leaves_of
+from hyperpar.state.links import ParameterLink
+from hyperpar.state.names import NO_NAMES, NamePredicate
+from hyperpar.state.nodes import Node, OptimizerNode, PlainOptimizerNode, rewrite
+from hyperpar.state.optimizers.places import ParameterFinder
+from hyperpar.state.optimizers.saving import outline_slots, saved_slots
+from hyperpar.state.optimizers.sites import OptimizerSite, Slot
+from hyperpar.state.paths import Position
+from hyperpar.state.walker import Walker
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A state as a tree of nodes. Its optimizers have been found, but have no leaves yet."""
+
+    state: Any
+    root: Node
+    leaves: Leaves
+    sites: Mapping[str, OptimizerSite]
+    """Each optimizer with the places of its parameters, by name. Ignored optimizers are left out."""
+    dispatcher: Dispatcher
+
+    def platform_name(self) -> str | None:
+        """The platforms that own the tensors, such as `numpy+torch`."""
+        return "+".join(self.dispatcher.owner_names()) or None
+
+
+def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False) -> Captured:
+    """Captures a state. No tensor's data is read.
+
+    Args:
+        state: What the program passed.
+        ignore: Names that a load leaves out. An ignored optimizer need not have its parameters in the state.
+        grows: Treat the whole state as an object's `state_dict`, so that every tensor's path is recorded, and a
+            load takes the structure from the checkpoint.
+
+    Raises:
+        InvalidValueError: If the state holds anything that cannot be saved. The error lists all such things.
+    """
+    dispatcher = Dispatcher()
+    with Walker(dispatcher) as walker:
+        root = walker.walk_open(state, Position()) if grows else walker.walk(state, Position())
+    leaves = leaves_of(root)
+
+    finder = ParameterFinder(leaves.tensors, leaves.originals, dispatcher)
+    sites = {}
+    with Walker(dispatcher) as walker:
+        for node in leaves.optimizers:
+            name = node.position.name
+            try:
+                if not ignore(name):
+                    sites[name] = OptimizerSite(name, node.view, finder.places(name, node.view.parameters), dispatcher)
+            except HyperparError as error:
+                walker.note_problem(name, error)
+    return Captured(state, root, leaves, sites, dispatcher)
+
+
+def saved_leaves(captured: Captured) -> Leaves:
+    """The leaves that a save stores, with every optimizer's slots."""
+    return _with_slots(captured, saved_slots)
+
+
+def outline_leaves(captured: Captured) -> Leaves:
+    """As `saved_leaves`, but without asking optimizers for data, which the target of a load may not have."""
+    return _with_slots(captured, outline_slots)
+
+
+def as_plain_optimizer(captured: Captured, name: str) -> PlainOptimizerNode | None:
+    """An optimizer as the container that it is, such as a pytree; None if it is no container."""
+    node = next(node for node in captured.leaves.optimizers if node.position.name == name)
+    try:
+        with Walker(captured.dispatcher, finds_optimizers=False) as walker:
+            inner = walker.walk(node.original, node.position)
+        tensors = leaves_of(inner).tensors
+    except InvalidValueError:
+        return None
+    return PlainOptimizerNode(inner, _links_by_name(captured.sites[name], list(tensors)))
+
+
+def with_plain_optimizers(captured: Captured, plain: Mapping[str, PlainOptimizerNode]) -> Captured:
+    """The same state, in which the named optimizers are treated as containers."""
+    if not plain:
+        return captured
+    root = rewrite(captured.root, lambda node: plain.get(node.position.name, node))
+    sites = {name: site for name, site in captured.sites.items() if name not in plain}
+    return replace(captured, root=root, leaves=leaves_of(root), sites=sites)
+
+
+def site_of(captured: Captured, node: OptimizerNode) -> OptimizerSite:
+    """An optimizer inside another's slots comes to light only after the capture, and is placed then."""
+    name = node.position.name
+    if name in captured.sites:
+        return captured.sites[name]
+    finder = ParameterFinder(captured.leaves.tensors, captured.leaves.originals, captured.dispatcher)
+    return OptimizerSite(name, node.view, finder.places(name, node.view.parameters), captured.dispatcher)
+
+
+def is_left_out(captured: Captured, node: OptimizerNode) -> bool:
+    """Whether the capture was told to ignore this optimizer."""
+    was_found = any(node is found for found in captured.leaves.optimizers)
+    return was_found and node.position.name not in captured.sites
+
+
+def _with_slots(captured: Captured, choose_slots: Callable[[OptimizerSite], Sequence[Slot]]) -> Leaves:
+    if not captured.sites:
+        return captured.leaves
+
+    def add_slots(node: OptimizerNode) -> Node:
+        if is_left_out(captured, node):
+            return node
+        try:
+            site = site_of(captured, node)
+            return walker.walk_slots(node, site, choose_slots(site))
+        except HyperparError as error:
+            walker.note_problem(node.position.name, error)
+            return node
+
+    with Walker(captured.dispatcher) as walker:
+        root = rewrite(captured.root, add_slots)
+    return leaves_of(root)
+
+
+def _links_by_name(site: OptimizerSite, leaf_names: Sequence[str]) -> dict[str, ParameterLink]:
+    """A leaf whose name ends with a parameter's name is a slot of that parameter. The longest such ending counts."""
+    places = {places[0].name: places[0] for places in site.places}
+    links = {}
+    for name in leaf_names:
+        ending = name.removeprefix(site.name)
+        while ending and ending not in places:
+            ending = ending.partition(".")[2]
+        if ending:
+            links[name] = places[ending].link(name.removesuffix(ending))
+    return links

@@ -1,0 +1,147 @@
+"""Grows a fresh object's contents into the structure that the checkpoint has for them.
+
+A fresh object's `state_dict` may lack what a running one has, such as a list of past losses, and the other way round.
+"""
+
+import copy
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from hyperpar.metadata import Metadata
+from hyperpar.platform import get_platform
+from hyperpar.platform.dispatch import Dispatcher
+from hyperpar.state.containers import is_plain
+from hyperpar.state.names import NamePredicate
+from hyperpar.state.paths import Position, key_text
+from hyperpar.state.stored_structure import StoredNode, StoredStructure
+from hyperpar.state.trees import as_sequence
+from hyperpar.state.walker import STORED_VALUE
+
+_ABSENT = object()
+_DICTS = (dict, OrderedDict, defaultdict, Counter)
+
+
+class Grower:
+    """Makes new containers and new tensors where the checkpoint has more. The program's own are never changed.
+
+    Args:
+        metadata: The checkpoint, under the state's names.
+        structure: Its structure.
+        dispatcher: Recognises the state's tensors.
+        ignore: Names that stay as they are.
+        adopts_shapes: Whether any tensor may take the stored shape. Otherwise only an empty one may.
+    """
+
+    def __init__(
+        self,
+        metadata: Metadata,
+        structure: StoredStructure,
+        dispatcher: Dispatcher,
+        ignore: NamePredicate,
+        adopts_shapes: bool,
+    ) -> None:
+        self._metadata = metadata
+        self._structure = structure
+        self._dispatcher = dispatcher
+        self._ignore = ignore
+        self._adopts_shapes = adopts_shapes
+        self._stored_names_of_scalars: dict[Hashable, str] = {}
+
+    def grown(self, own: Any, position: Position) -> Any:
+        """`own` with a place for everything that is stored at its position; `own` itself if it needs none."""
+        name = position.name
+        if name and self._ignore(name):
+            return own
+        if name in self._metadata.values and is_plain(own):
+            return STORED_VALUE if position.in_object else own
+        # Outside an object, the program says where it wants tensors, and on which device.
+        stored = self._structure.under(name, with_tensors=position.in_object)
+        if not stored.children:
+            return own
+        return self._merge(own, stored, is_outermost=True)
+
+    def _merge(self, own: Any, stored: StoredNode, *, is_outermost: bool = False) -> Any:
+        if stored.leaf_name is not None:
+            return self._leaf(own, stored.leaf_name)
+
+        stored = _keyed_like(own, stored)
+        own_children: dict[Any, Any] = {}
+        if type(own) in (list, tuple) and stored.kind != "dict":
+            own_children = dict(enumerate(own))
+        elif type(own) in _DICTS and stored.kind == "dict":
+            own_children = own
+        elif own is not _ABSENT and not is_plain(own):
+            return own
+
+        merged = {}
+        for key, stored_child in stored.children.items():
+            child = self._merge(own_children.get(key, _ABSENT), stored_child)
+            if child is not _ABSENT:
+                merged[key] = child
+        # What only the state has stays, to be reported as missing, unless it is just part of a nested plain value.
+        for key, child in own_children.items():
+            if key not in stored.children and (is_outermost or not is_plain(child)):
+                merged[key] = child
+
+        if stored.kind == "dict":
+            rebuilt = copy.copy(own_children)  # keeps the subclass and its attributes
+            rebuilt.clear()
+            rebuilt.update(merged)
+            return rebuilt
+        sequence = as_sequence(stored.kind, merged)
+        return own if sequence is None else sequence
+
+    def _leaf(self, own: Any, name: str) -> Any:
+        if self._ignore(name):
+            return own
+        is_tensor_or_object = own is not _ABSENT and not is_plain(own)
+        if is_tensor_or_object and not self._needs_new_tensor(own, name):
+            return own
+        if name in self._metadata.values:
+            return STORED_VALUE
+
+        origin = self._metadata.origins.get(name)
+        # Only the state can say how a sharded tensor is to be cut.
+        if origin is None or name in self._metadata.sharded:
+            return own
+        imported = {platform.name: platform for platform in self._dispatcher.platforms}
+        platform = imported.get(origin.platform or "") or get_platform("numpy")
+        return platform.new_tensor(*self._metadata.tensors[name])
+
+    def _needs_new_tensor(self, own: Any, name: str) -> bool:
+        view = self._dispatcher.view_tensor(own)
+        stored = self._metadata.tensors.get(name)
+        if view is None or stored is None:
+            return False
+        if view.shape != stored.shape:
+            # A fresh object may hold an empty tensor where a running one has collected something.
+            return self._adopts_shapes or 0 in view.shape
+
+        # A fresh object may also hold one zero in two places, where a running one has two numbers.
+        may_be_shared_scalar = not view.shape and view.identity is not None and not view.immutable
+        if not may_be_shared_scalar or view.dtype != stored.dtype:
+            return False
+        stored_name = self._metadata.ties.get(name, name)
+        return self._stored_names_of_scalars.setdefault(view.identity, stored_name) != stored_name
+
+
+def _keyed_like(own: Any, stored: StoredNode) -> StoredNode:
+    """Other tools store every key as text, and do not tell a tuple from a list, or a list from a numbered dict."""
+    if type(own) not in (list, tuple, *_DICTS) or not own:
+        return stored
+    stored_keys = {key_text(key): key for key in stored.children}
+    if len(stored_keys) < len(stored.children):  # such as 1 and "1", which only their types tell apart
+        return stored
+
+    keys = list(own) if isinstance(own, dict) else list(range(len(own)))
+    own_keys = {key_text(key): key for key in keys}
+    is_numbered = all(type(key) is int for key in keys)
+    if is_numbered and all(text.removeprefix("-").isdecimal() for text in stored_keys):
+        own_keys |= {text: int(text) for text in stored_keys}
+    elif not isinstance(own, dict) or own_keys.keys().isdisjoint(stored_keys):
+        return stored
+
+    kind = "dict" if isinstance(own, dict) else type(own).__name__
+    children = {own_keys.get(text, key): stored.children[key] for text, key in stored_keys.items()}
+    return StoredNode(None, kind, children)

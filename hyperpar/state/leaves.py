@@ -1,0 +1,142 @@
+"""The named leaves of a captured state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hyperpar.errors import InvalidValueError, bullet_list
+from hyperpar.metadata import Container, Origin
+from hyperpar.platform import TensorView
+from hyperpar.state.containers import container_kind
+from hyperpar.state.links import ParameterLink
+from hyperpar.state.nodes import (
+    ContainerNode,
+    Node,
+    OpenNode,
+    OptimizerNode,
+    ParentNode,
+    PerRankNode,
+    PlainOptimizerNode,
+    SlottedOptimizerNode,
+    TensorNode,
+    ValueNode,
+)
+from hyperpar.state.paths import encode_key
+from hyperpar.state.per_rank import PerRank
+
+
+@dataclass(frozen=True)
+class Leaves:
+    """A state's tensors, plain values and `PerRank`s by name, with what is known about where they came from."""
+
+    tensors: Mapping[str, TensorView] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    per_rank: Mapping[str, PerRank] = field(default_factory=dict)
+    originals: Mapping[str, Any] = field(default_factory=dict)
+    """The framework's own object for each tensor."""
+    links: Mapping[str, ParameterLink] = field(default_factory=dict)
+    """The leaves that are an optimizer's state for one parameter."""
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
+    optimizers: Sequence[OptimizerNode] = ()
+    """The optimizers whose slots have not been chosen, and which therefore have no leaves yet."""
+
+
+def leaves_of(root: Node) -> Leaves:
+    """Lists a tree's leaves. Optimizers' slots come last, so that a model's tensors are stored side by side.
+
+    Raises:
+        InvalidValueError: If two leaves have the same name.
+    """
+    return _Collector().collect(root)
+
+
+def unusable_state(problems: Sequence[str]) -> InvalidValueError:
+    return InvalidValueError(f"hyperpar cannot handle this state:{bullet_list(problems)}")
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self._tensors: list[TensorNode] = []
+        self._values: list[ValueNode] = []
+        self._per_rank: list[PerRankNode] = []
+        self._unslotted: list[OptimizerNode] = []
+        self._slotted: list[SlottedOptimizerNode] = []
+        self._links: dict[str, ParameterLink] = {}
+        self._containers: dict[str, list[Container]] = {}
+
+    def collect(self, root: Node) -> Leaves:
+        self._add(root)
+        for optimizer in self._slotted:  # the list grows if a slot holds another optimizer
+            self._add_slots(optimizer)
+
+        with_origins: list[TensorNode | ValueNode] = [*self._tensors, *self._values]
+        leaves = Leaves(
+            tensors={node.name: node.view for node in self._tensors},
+            values={node.name: node.original for node in self._values},
+            per_rank={node.name: node.original for node in self._per_rank},
+            originals={node.name: node.original for node in self._tensors},
+            links=self._links,
+            origins={node.name: node.origin for node in with_origins if node.origin is not None},
+            containers=self._containers,
+            optimizers=self._unslotted,
+        )
+        self._check_names_differ(leaves)
+        return leaves
+
+    def _add(self, node: Node) -> None:
+        if isinstance(node, TensorNode):
+            self._tensors.append(node)
+        elif isinstance(node, ValueNode):
+            self._values.append(node)
+        elif isinstance(node, ParentNode):
+            self._add_parent(node)
+        elif isinstance(node, OpenNode):
+            self._add(node.inner)
+        elif isinstance(node, PerRankNode):
+            self._per_rank.append(node)
+        elif isinstance(node, PlainOptimizerNode):
+            self._links.update(node.links)
+            self._add(node.inner)
+        elif isinstance(node, SlottedOptimizerNode):
+            self._slotted.append(node)
+        else:
+            self._unslotted.append(node)
+
+    def _add_parent(self, parent: ParentNode) -> None:
+        self._containers.setdefault(parent.name, []).append(_describe(parent))
+        for child in parent.children.values():
+            if type(child) is TensorNode:  # by far the commonest, and worth sparing a call
+                self._tensors.append(child)
+            else:
+                self._add(child)
+
+    def _add_slots(self, optimizer: SlottedOptimizerNode) -> None:
+        self._links.update(optimizer.links)
+        for _, node in optimizer.slots:
+            self._add(node)
+        if optimizer.shared is not None:
+            self._add(optimizer.shared)
+
+    def _check_names_differ(self, leaves: Leaves) -> None:
+        others = [node.name for node in self._values] + [node.name for node in self._per_rank]
+        tensors_differ = len(leaves.tensors) == len(self._tensors)
+        if tensors_differ and len(set(others)) == len(others) and leaves.tensors.keys().isdisjoint(others):
+            return
+        seen: set[str] = set()
+        problems = []
+        for name in [node.name for node in self._tensors] + others:
+            if name in seen:
+                problems.append(f"{name}: two leaves have this name, since names join keys with dots; rename one")
+            seen.add(name)
+        raise unusable_state(problems)
+
+
+def _describe(parent: ParentNode) -> Container:
+    kind = container_kind(parent.original) if isinstance(parent, ContainerNode) else "dict"
+    own_type = type(parent.original)
+    type_name = None if own_type in (dict, list, tuple) else f"{own_type.__module__}.{own_type.__qualname__}"
+    keys = list(parent.children)
+    if set(map(type, keys)) != {str}:
+        keys = [encode_key(key) for key in keys]
+    return Container(kind, type_name, keys)

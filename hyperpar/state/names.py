@@ -1,0 +1,64 @@
+"""Comparing leaves' names: patterns, wrappers' prefixes and near misses."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import translate
+
+from hyperpar.errors import InvalidValueError
+from hyperpar.platform.registry import unwrap_name
+
+NamePredicate = Callable[[str], bool]
+
+_SHORTLIST_LENGTH = 50
+
+
+class NameFilter:
+    """Matches the names that fit a shell pattern (`*.running_mean`), and everything under them (`optimizer`).
+
+    A filter without patterns is false, so that a caller can skip asking it about thousands of names.
+    """
+
+    def __init__(self, patterns: str | Iterable[str] = ()) -> None:
+        self.patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+        if not all(isinstance(pattern, str) for pattern in self.patterns):
+            raise InvalidValueError(f"expected patterns such as 'model.head.*', found {self.patterns!r}")
+        expressions = [translate(pattern + below) for pattern in self.patterns for below in ("", ".*")]
+        self._expression = re.compile("|".join(expressions)) if expressions else None
+
+    def __call__(self, name: str) -> bool:
+        return self._expression is not None and self._expression.match(name) is not None
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+
+NO_NAMES = NameFilter()
+
+
+def match_unwrapped(wanted: Iterable[str], available: Iterable[str]) -> dict[str, str]:
+    """Pairs wanted and available names that differ only by what wrappers add, where there is just one way to."""
+    available_by_bare_name = _by_bare_name(available)
+    pairs = {}
+    for bare_name, names in _by_bare_name(wanted).items():
+        candidates = available_by_bare_name.get(bare_name, [])
+        if len(names) == len(candidates) == 1:
+            pairs[names[0]] = candidates[0]
+    return pairs
+
+
+def suggestion(name: str, candidates: Collection[str]) -> str:
+    """Text such as ` (nearest: model.weight)` to follow a name that was not found, or nothing."""
+    from difflib import get_close_matches
+
+    # Comparing characters is slow, so the number of shared parts draws up a shortlist.
+    parts = set(name.split("."))
+    by_shared_parts = sorted(candidates, key=lambda other: -len(parts.intersection(other.split("."))))
+    nearest = get_close_matches(name, by_shared_parts[:_SHORTLIST_LENGTH], n=2, cutoff=0.3)
+    return f" (nearest: {', '.join(nearest)})" if nearest else ""
+
+
+def _by_bare_name(names: Iterable[str]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for name in names:
+        grouped.setdefault(unwrap_name(name), []).append(name)
+    return grouped

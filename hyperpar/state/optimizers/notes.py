@@ -1,0 +1,65 @@
+"""What a load has to say about an optimizer that it could not restore exactly as it was."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hyperpar.state.optimizers.comparing import remarks
+from hyperpar.state.optimizers.planning import OptimizerPlan
+from hyperpar.state.optimizers.record import STEP, decode_each
+
+_SHOWN_NAMES = 3
+
+
+def optimizer_notes(plan: OptimizerPlan, values: Mapping[str, Any]) -> list[str]:
+    """The notes for the load's report. Call it before the optimizer is changed.
+
+    Args:
+        plan: What the optimizer takes from the checkpoint.
+        values: The plain values that the load has found, by the state's names.
+    """
+    if plan.is_same_kind or not plan.finds_slots:
+        notes = _notes_on_group_order(plan)
+    else:
+        notes = [*_notes_on_hyperparameters(plan), *_notes_on_progress(plan, values)]
+    return [f"{plan.site.name or 'the optimizer'}: {note}" for note in dict.fromkeys(notes)]
+
+
+def _notes_on_group_order(plan: OptimizerPlan) -> list[str]:
+    for parameter in plan.parameters:
+        record = parameter.record
+        if record is not None and parameter.loads_record and record.group not in (None, parameter.group):
+            return [
+                f"{parameter.place.name} was in parameter group {record.group}, and is now in {parameter.group}; a "
+                "scheduler keeps its rates by position, so it would give them to the wrong groups"
+            ]
+    return []
+
+
+def _notes_on_hyperparameters(plan: OptimizerPlan) -> Iterator[str]:
+    view = plan.site.view
+    stored_kinds = ", ".join(sorted(plan.stored_kinds)) or "an unknown optimizer"
+    yield f"the state of {stored_kinds} goes into {view.kind}, which keeps its own update rule and hyperparameters"
+    compared = set()
+    for parameter in plan.parameters:
+        record = parameter.record
+        pair = (parameter.group, id(record))  # equal records are one object
+        if record is not None and parameter.loads_record and pair not in compared:
+            compared.add(pair)
+            yield from remarks(decode_each(record.hyperparameters), view.hyperparameters(parameter.group))
+
+
+def _notes_on_progress(plan: OptimizerPlan, values: Mapping[str, Any]) -> Iterator[str]:
+    """An optimizer that is not lazy has slots for every parameter, and one step count for all."""
+    if plan.site.view.lazy:
+        return
+    blank = [parameter.place.name for parameter in plan.parameters if parameter.is_blank]
+    if blank:
+        more = f" and {len(blank) - _SHOWN_NAMES} more" if len(blank) > _SHOWN_NAMES else ""
+        yield f"no state is stored for {', '.join(blank[:_SHOWN_NAMES])}{more}, so their slots are zero"
+
+    names = [plan.site.leaf_name(STEP, parameter.place) for parameter in plan.parameters]
+    steps = {values[name] for name in names if name in values}
+    if len(steps) > 1:
+        yield f"the parameters' steps range from {min(steps)} to {max(steps)}; the one count here is the greatest"
+    if not steps and len(blank) < len(plan.parameters):
+        yield "the checkpoint has no step count, so a schedule inside this optimizer stays where it is"

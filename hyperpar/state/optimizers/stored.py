@@ -1,0 +1,49 @@
+"""Looks up what a checkpoint holds for an optimizer's parameters."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from hyperpar.metadata import Metadata
+from hyperpar.state.names import match_unwrapped
+from hyperpar.state.optimizers.places import Place
+from hyperpar.state.optimizers.record import RECORD, OptimizerRecord, parse_record
+from hyperpar.state.optimizers.sites import OptimizerSite
+
+
+class StoredOptimizer:
+    def __init__(self, site: OptimizerSite, metadata: Metadata) -> None:
+        self._site = site
+        self._metadata = metadata
+        self._records_by_text: dict[str, OptimizerRecord] = {}
+
+    def find(self, places: Sequence[Place]) -> tuple[Place, OptimizerRecord | None]:
+        """A parameter's record, and the place whose name it is stored under. A tied parameter has several."""
+        for place in places:
+            name = self.stored_name(RECORD, place)
+            if name is not None:
+                return place, self._record(name)
+        return places[0], None
+
+    def stored_name(self, key: str, place: Place) -> str | None:
+        """The name under which a slot is stored, if it is. It may have a wrapper's prefix."""
+        name = self._site.leaf_name(key, place)
+        if name in self._metadata:
+            return name
+        record_name = self._site.leaf_name(RECORD, place)
+        if record_name in self._metadata or record_name not in self._wrapped_records:
+            return None
+        wrapped = self._wrapped_records[record_name].replace(f"{RECORD}.", f"{key}.", 1)
+        return wrapped if wrapped in self._metadata else None
+
+    def _record(self, name: str) -> OptimizerRecord:
+        text = self._metadata.values.get(name)
+        if not isinstance(text, str):
+            return parse_record(text, name)  # which raises
+        if text not in self._records_by_text:
+            self._records_by_text[text] = parse_record(text, name)
+        return self._records_by_text[text]
+
+    @cached_property
+    def _wrapped_records(self) -> dict[str, str]:
+        wanted = [self._site.leaf_name(RECORD, place) for places in self._site.places for place in places]
+        return match_unwrapped(wanted, [name for name in self._metadata.values if RECORD in name])

@@ -1,0 +1,231 @@
+"""Walks a program's objects, and makes a node for each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hyperpar.errors import HyperparError, InvalidValueError, PlatformError
+from hyperpar.metadata import ContainerKind
+from hyperpar.platform import Branch, TensorView, codec
+from hyperpar.platform.dispatch import Dispatcher
+from hyperpar.state.containers import container_kind, expand_container, is_one_value, is_vacant
+from hyperpar.state.kinds import StateKind, installed_kinds
+from hyperpar.state.leaves import unusable_state
+from hyperpar.state.nodes import (
+    ContainerNode,
+    Node,
+    ObjectNode,
+    OpenNode,
+    OptimizerNode,
+    PerRankNode,
+    SlottedOptimizerNode,
+    TensorNode,
+    ValueNode,
+)
+from hyperpar.state.optimizers.record import SHARED
+from hyperpar.state.optimizers.sites import OptimizerSite, Slot
+from hyperpar.state.paths import Position
+from hyperpar.state.per_rank import PerRank
+
+STORED_VALUE = object()
+"""Stands for a plain value that only the checkpoint has."""
+
+
+class TooDeep(Exception):
+    """Ends the whole walk, which a state that contains itself twice would otherwise never finish."""
+
+
+class Walker:
+    """Makes nodes, and notes every problem on the way so that one error can list them all.
+
+    Use it in a `with` block, whose end raises those problems.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, *, finds_optimizers: bool = True) -> None:
+        self._dispatcher = dispatcher
+        self._finds_optimizers = finds_optimizers
+        self._problems: list[str] = []
+        self._unsettled_count = 0
+        self._tensor_viewers: dict[type, Callable[[Any], TensorView | None]] = {}
+        self._earlier_nodes: dict[tuple[str, int], Node] = {}
+
+    def __enter__(self) -> "Walker":
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TooDeep):
+            raise InvalidValueError(str(error)) from None
+        if error is None and self._problems:
+            raise unusable_state(self._problems)
+
+    def note_problem(self, name: str, error: HyperparError) -> None:
+        self._problems.append(f"{name or 'the state'}: {error}")
+
+    def walk(self, value: Any, position: Position) -> Node:
+        try:
+            return self._node(value, position)
+        except HyperparError as error:
+            self.note_problem(position.name, error)
+            return ValueNode(position.name, None)
+
+    def walk_open(self, value: Any, position: Position) -> OpenNode:
+        """For the contents of an object that grows."""
+        position = Position(position.name, position.path, in_object=True)
+        self._unsettled_count += 1
+        return OpenNode(position, value, self.walk(value, position))
+
+    def walk_completed(self, completed: Any, node: OpenNode) -> OpenNode:
+        """For an open place that a load has given more structure. Its objects are not captured again."""
+        self._earlier_nodes = {}
+        self._remember_objects(node.inner)
+        try:
+            if node.position.in_object:
+                inner = self.walk(completed, node.position)
+            else:
+                inner = self._value_or_container(completed, node.position)
+        finally:
+            self._earlier_nodes = {}
+        return OpenNode(node.position, node.original, inner)
+
+    def walk_slots(self, node: OptimizerNode, site: OptimizerSite, slots: Sequence[Slot]) -> SlottedOptimizerNode:
+        """Gives an optimizer a node for each of these slots, and one for the state that its parameters share."""
+        own_position = Position(node.position.name, node.position.path)
+        slot_nodes: list[tuple[Slot, Node]] = []
+        links = {}
+        for slot in slots:
+            name = site.leaf_name(slot.key, slot.place)
+            keys = f"{slot.key}.{slot.place.name}".split(".")
+            position = Position(name, (*own_position.path, *(("dict", key) for key in keys)))
+            slot_nodes.append((slot, self._slot_node(slot, position)))
+            if slot.form != "nest":
+                links[name] = slot.place.link(site.prefix(slot.key))
+        shared = dict(site.view.shared)
+        shared_node = self.walk(shared, own_position.child("dict", SHARED)) if shared else None
+        return SlottedOptimizerNode(node.original, slot_nodes, shared_node, links)
+
+    def _slot_node(self, slot: Slot, position: Position) -> Node:
+        if slot.form == "nest":
+            return self.walk_open(slot.value, position)
+        if slot.form == "value":
+            return ValueNode(position.name, slot.value, position.value_origin())
+        return self.walk(slot.value, position)
+
+    def _node(self, value: Any, position: Position) -> Node:
+        if value is STORED_VALUE:
+            return ValueNode(position.name, None, position.value_origin())
+
+        is_container = type(value) in codec.CONTAINERS
+        node: Node | None = None
+        if type(value) is tuple:  # some optimizers' states are bare tuples
+            node = self._optimizer(value, position)
+        elif not is_container and type(value) not in codec.SCALARS:
+            node = self._earlier_node(value, position) or self._tensor(value, position) or self._object(value, position)
+        if node is not None:
+            return node
+
+        inner = self._value_or_container(value, position)
+        is_open = is_vacant(value) or (is_container and isinstance(inner, ValueNode))
+        if is_open and not position.in_object:  # within an object, the whole `state_dict` is open already
+            self._unsettled_count += 1
+            return OpenNode(position, value, inner)
+        return inner
+
+    def _tensor(self, value: Any, position: Position) -> TensorNode | None:
+        view = self._dispatcher.view_tensor(value)
+        if view is None:
+            return None
+        owner = self._dispatcher.owner(value)
+        if owner is not None:
+            self._tensor_viewers[type(value)] = owner.view_tensor
+        if not position.in_object:
+            return TensorNode(position.name, value, view)
+        # A fresh object may have no place for this tensor, so a load must be able to make one.
+        return TensorNode(position.name, value, view, position.origin(owner.name if owner else None))
+
+    def _object(self, value: Any, position: Position) -> Node | None:
+        if isinstance(value, PerRank):
+            return PerRankNode(position.name, value)
+        optimizer = self._optimizer(value, position)
+        if optimizer is not None:
+            return optimizer
+        for kind in installed_kinds():
+            branch = kind.expand(value)
+            if branch is not None:
+                return self._expanded_object(value, kind, branch, position)
+        return None
+
+    def _optimizer(self, value: Any, position: Position) -> OptimizerNode | None:
+        view = self._dispatcher.view_optimizer(value) if self._finds_optimizers else None
+        if view is None:
+            return None
+        self._unsettled_count += 1
+        return OptimizerNode(position, value, view)
+
+    def _expanded_object(self, value: Any, kind: StateKind, branch: Branch, position: Position) -> ObjectNode:
+        if not isinstance(branch, Branch):
+            raise PlatformError(f"the kind of state {kind.name!r} gave {branch!r:.60}; expected a Branch or None")
+        unsettled_before = self._unsettled_count
+        if kind.grows or "" in branch.children:
+            walk = self.walk_open if kind.grows else self.walk
+            children: dict[Any, Node] = {}
+            for key, child in branch.children.items():
+                _check_depth(position)
+                children[key] = walk(child, position if key == "" else position.child("dict", key))
+        else:
+            children = self._children(branch.children, "dict", position)
+        is_settled = self._unsettled_count == unsettled_before
+        return ObjectNode(position.name, value, children, branch.rebuild, is_settled)
+
+    def _value_or_container(self, value: Any, position: Position) -> Node:
+        if is_one_value(value):
+            return ValueNode(position.name, value, position.value_origin())
+        branch = expand_container(value)
+        if branch is None:
+            raise InvalidValueError(
+                f"found a {type(value).__module__}.{type(value).__qualname__}; expected a tensor, a model, a plain "
+                "value, a container of those, or an object with state_dict and load_state_dict. Convert it, since "
+                "nothing is pickled"
+            )
+        unsettled_before = self._unsettled_count
+        children = self._children(branch.children, container_kind(value), position)
+        is_settled = self._unsettled_count == unsettled_before
+        return ContainerNode(position.name, value, children, branch.rebuild, is_settled, not position.in_object)
+
+    def _children(self, children: Mapping[Any, Any], kind: ContainerKind, parent: Position) -> dict[Any, Node]:
+        """Most children are tensors of a type that was seen before, under plain keys. Those take a shortcut."""
+        if children:
+            _check_depth(parent)
+        viewers = {} if parent.in_object else self._tensor_viewers
+        prefix = parent.prefix
+        nodes: dict[Any, Node] = {}
+        for key, child in children.items():
+            view_tensor = viewers.get(type(child))
+            if view_tensor is not None and type(key) is str and key.isascii():
+                try:
+                    view = view_tensor(child)
+                except HyperparError:
+                    view = None  # the long way meets the same error, and reports it
+                if view is not None:
+                    nodes[key] = TensorNode(prefix + key, child, view)
+                    continue
+            nodes[key] = self.walk(child, parent.child(kind, key))
+        return nodes
+
+    def _remember_objects(self, node: Node) -> None:
+        if isinstance(node, ContainerNode):
+            for child in node.children.values():
+                self._remember_objects(child)
+        elif isinstance(node, TensorNode | ObjectNode):
+            self._earlier_nodes[node.name, id(node.original)] = node
+        elif isinstance(node, OptimizerNode):
+            self._earlier_nodes[node.position.name, id(node.original)] = node
+
+    def _earlier_node(self, value: Any, position: Position) -> Node | None:
+        node = self._earlier_nodes.get((position.name, id(value)))
+        if node is not None and not isinstance(node, TensorNode):
+            self._unsettled_count += 1
+        return node
+
+
+def _check_depth(parent: Position) -> None:
+    if len(parent.path) >= codec.MAX_DEPTH:
+        raise TooDeep(f"the state nests more than {codec.MAX_DEPTH} levels deep, or contains itself: {parent.name:.60}")
