@@ -13,5 +13,5 @@ nav:
   - Checkpoints: [checkpoints.md, runs.md, optimizers.md, rules.md, storage.md, migration.md]
   - Planning and recovery: [planner.md, cost-model.md, restarts.md, replanning.md]
   - Frameworks: [torch.md, jax.md, mindspore.md, launchers.md, support.md]
-  - Reference: [groups.md, layouts.md, format.md, performance.md, api.md]
+  - Reference: [glossary.md, groups.md, layouts.md, format.md, performance.md, api.md]
   - Contributing: [architecture.md, plugins.md, development.md]

@@ -23,6 +23,8 @@ MODULES = (
     ".planner",
     ".platform",
     ".restart",
+    ".runs",
+    ".state",
     ".storage",
     ".testing",
 )
