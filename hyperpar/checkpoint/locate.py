@@ -20,6 +20,12 @@ _SHOWN_NAMES = 5
 def open_checkpoint(location: Location) -> Reader:
     """Opens a checkpoint in any format. A run's directory stands for its latest step.
 
+    Args:
+        location: A path, a URL or a storage.
+
+    Returns:
+        Its reader.
+
     Raises:
         NotFoundError: If nothing there is a checkpoint.
         DamagedError: If it is one, but not whole.

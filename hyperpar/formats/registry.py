@@ -35,6 +35,18 @@ class Export:
         return as_reader(self.source)
 
 
+def _nothing(source: object) -> list[str]:
+    """The default, which has nothing to report.
+
+    Args:
+        source: The checkpoint to be exported.
+
+    Returns:
+        An empty list.
+    """
+    return []
+
+
 @dataclass(frozen=True)
 class Format:
     """A way to lay a checkpoint out in files. A plugin declares it through the hook `hyperpar_formats`.
@@ -53,10 +65,10 @@ class Format:
     name: str
     open: Callable[[Storage, str | None], Reader | Source | None]
     write: Callable[[Export], None] | None = None
-    cannot_store: Callable[[Source], list[str]] = lambda source: []
+    cannot_store: Callable[[Source], list[str]] = _nothing
     is_one_file: bool = False
     _keep_run: None = field(default=None, repr=False)  # has no effect, but is part of a released signature
-    export_notes: Callable[[Metadata], list[str]] = field(default=lambda metadata: [], kw_only=True)
+    export_notes: Callable[[Metadata], list[str]] = field(default=_nothing, kw_only=True)
 
 
 @cache_until_reset

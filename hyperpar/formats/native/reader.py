@@ -1,6 +1,6 @@
 """Reads a native checkpoint, of any version."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ from hyperpar.storage import Storage
 _CACHED_BOXES = 1024
 _MIN_TILES_READ_TOGETHER = 8  # for fewer, setting up the arrays costs more than it saves
 _REMEDY = "Restore the file from a copy, or use another checkpoint"
+
+_Request = tuple[str, Parts]
 
 
 def open_native(storage: Storage, file: str | None) -> Reader | None:
@@ -70,18 +72,9 @@ class NativeReader(Reader):
         if self._ahead is not None:  # a remote file is read in the order that was announced
             super().read_many(requests)
             return
-        entries = self._manifest.tensors
-        alike: dict[tuple[TensorEntry, Box], list[tuple[str, Array]]] = {}
-        for name, parts in requests:
-            if name not in entries:  # an alias
-                self.read(name, parts)
-                continue
-            for box, out in parts:
-                alike.setdefault((entries[name], box), []).append((name, out))
-        for (entry, box), reads in alike.items():
-            if not self._read_alike(entry, box, reads):
-                for name, out in reads:
-                    self.read(name, [(box, out)])
+        for alike in self._group_alike(requests):
+            if not self._read_alike(alike):
+                super().read_many(alike)
 
     def tiles(self, name: str) -> Iterable[Part]:
         parts = []
@@ -139,23 +132,37 @@ class NativeReader(Reader):
             for overlap, stored in zip(overlaps, self._fetched(ahead, name, overlaps), strict=True):
                 stored.read_into(overlap.region, overlap.select(out))
 
-    def _read_alike(self, entry: TensorEntry, box: Box, reads: Sequence[tuple[str, Array]]) -> bool:
-        """Reads one box of many tensors that are stored alike. Returns False if they must be read one by one."""
-        overlaps = self._overlaps_by_tiling(entry.tiling, box)
-        largest_tile = max(overlap.tile.box.volume for overlap in overlaps) * dtypes.itemsize(entry.dtype)
-        if len(reads) < _MIN_TILES_READ_TOGETHER or largest_tile > self._manifest.block_bytes:
+    def _group_alike(self, requests: Sequence[_Request]) -> Iterable[list[_Request]]:
+        """Groups the requests for the same boxes of tensors that have one dtype and one tiling."""
+        entries = self._manifest.tensors
+        ties = self._manifest.ties
+        groups: dict[tuple[TensorEntry | None, Hashable], list[_Request]] = {}
+        for request in requests:
+            name, parts = request
+            boxes = parts[0][0] if len(parts) == 1 else tuple([box for box, _ in parts])
+            groups.setdefault((None if name in ties else entries[name], boxes), []).append(request)
+        return groups.values()
+
+    def _read_alike(self, requests: Sequence[_Request]) -> bool:
+        """Reads a group of small tensors together. Returns False if they must be read one by one."""
+        first_name, first_parts = requests[0]
+        if len(requests) < _MIN_TILES_READ_TOGETHER or first_name in self._manifest.ties:
             return False
-        names, outs = zip(*reads, strict=True)
+        itemsize = dtypes.itemsize(self._manifest.tensors[first_name].dtype)
+        outs_by_tile: dict[Tile, dict[Box, Sequence[Array]]] = {}
+        for position, (box, _) in enumerate(first_parts):
+            outs = [parts[position][1] for _, parts in requests]
+            for tile, region, place in self._overlaps(first_name, box):
+                if tile.box.volume * itemsize > self._manifest.block_bytes:
+                    return False
+                outs_by_tile.setdefault(tile, {})[region] = outs if place is None else [out[place] for out in outs]
+
+        names = [name for name, _ in requests]
         try:
-            for tile, region, place in overlaps:
-                read_small_tiles(
-                    self._files.open(tile.file),
-                    self._files.index(tile.file),
-                    keys=self._keys(names, tile),
-                    shape=tile.box.size,
-                    region=region,
-                    outs=outs if place is None else [out[place] for out in outs],
-                )
+            for tile, outs_by_region in outs_by_tile.items():
+                file = self._files.open(tile.file)
+                index = self._files.index(tile.file)
+                read_small_tiles(file, index, self._keys(names, tile), tile.box.size, outs_by_region)
         except DamagedError:
             return False  # reading them one by one finds the tensor that is damaged
         return True

@@ -1,6 +1,6 @@
-"""Reads the same region of many small tiles of one shape. Neighbours in the file share a read, and the Python work."""
+"""Reads the same regions of many small tiles of one shape. Neighbours in the file share a read, and the Python work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -16,25 +16,24 @@ _RUN_BYTES = 256 << 10  # a run is read, hashed and copied without leaving a cor
 
 
 def read_small_tiles(
-    file: RangeReader, index: FileIndex, keys: Sequence[int], shape: Shape, region: Box, outs: Sequence[Array]
+    file: RangeReader, index: FileIndex, keys: Sequence[int], shape: Shape, outs: Mapping[Box, Sequence[Array]]
 ) -> None:
-    """Fills each of `outs` from the tile with the same position in `keys`.
+    """Reads each tile once, and copies its regions out.
 
     Args:
         file: The data file that holds all the tiles.
         index: Its index.
         keys: The tiles' keys. Each tile is one block.
         shape: The shape of each tile.
-        region: What to read of each.
-        outs: Arrays of the region's size, all of one raw dtype.
+        outs: For each region of a tile, an array for each of the tiles, in the order of `keys`. All have one raw dtype.
 
     Raises:
         DamagedError: If any tile is missing or fails its checksum. The error does not say which.
     """
-    dtype = outs[0].dtype
+    dtype = next(iter(outs.values()))[0].dtype
     tile_bytes = Box.whole(shape).volume * dtype.itemsize
     offsets, checksums = index.locate_blocks(keys, tile_bytes)
-    in_each_tile = (slice(None), *region.slices())
+    copies = [((slice(None), *region.slices()), arrays) for region, arrays in outs.items()]
     digest = index.digest
     for start, stop in _runs(offsets, tile_bytes):
         data = scratch_bytes((stop - start) * tile_bytes)
@@ -42,9 +41,10 @@ def read_small_tiles(
         found = [digest(data[at : at + tile_bytes]) for at in range(0, len(data), tile_bytes)]
         if b"".join(found) != checksums[start:stop].tobytes():
             raise DamagedError(f"a tile in {file.path} fails its checksum")
-        regions = np.ndarray((stop - start, *shape), dtype, data)[in_each_tile]
-        for out, stored in zip(outs[start:stop], regions, strict=True):
-            out[...] = stored
+        tiles = np.ndarray((stop - start, *shape), dtype, data)
+        for in_each_tile, arrays in copies:
+            for out, stored in zip(arrays[start:stop], tiles[in_each_tile], strict=True):
+                out[...] = stored
 
 
 def _runs(offsets: Array, tile_bytes: int) -> Iterator[tuple[int, int]]:
