@@ -21,7 +21,7 @@ from hyperpar.state.nodes import (
     TensorNode,
     ValueNode,
 )
-from hyperpar.state.paths import encode_key
+from hyperpar.state.paths import encode_key, key_text
 from hyperpar.state.per_rank import PerRank
 
 
@@ -138,5 +138,13 @@ def _describe(parent: ParentNode) -> Container:
     type_name = None if own_type in (dict, list, tuple) else f"{own_type.__module__}.{own_type.__qualname__}"
     keys = list(parent.children)
     if set(map(type, keys)) != {str}:
-        keys = [encode_key(key) for key in keys]
+        keys = [_recorded_key(key) for key in keys]
     return Container(kind, type_name, keys)
+
+
+def _recorded_key(key: Any) -> Any:
+    """A key that can name a leaf may still have no encoding, as a NumPy string has none. Its text stands for it."""
+    try:
+        return encode_key(key)
+    except InvalidValueError:
+        return key_text(key)

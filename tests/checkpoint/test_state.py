@@ -179,3 +179,12 @@ def test_a_rank_that_saves_alone_is_told(tmp_path, monkeypatch):
 
     run_world(2, save)
     assert hp.read(tmp_path / "saved")["step"] == 1
+
+
+@pytest.mark.parametrize("key", [np.str_("cat"), np.datetime64("2020-01-01"), ("pets", np.str_("cat"))], ids=repr)
+def test_a_key_needs_no_encoding_to_name_a_tensor(tmp_path, key):
+    hp.save(tmp_path, {"means": {key: np.arange(3)}})
+
+    loaded = hp.load(tmp_path, {"means": {key: np.zeros(3, int)}})
+
+    assert loaded["means"][key].tolist() == [0, 1, 2]
