@@ -1,6 +1,6 @@
 """The collectives that hyperpar's core uses. All are built on a platform's gather of bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import xxhash
@@ -49,6 +49,11 @@ class Collectives:
         self.size = platform.get_world_size(group)
         if self.size > 1 and platform.membership() is None:
             raise agreement.not_joined_error(self.rank, self.size)
+
+    @property
+    def job_ranks(self) -> Sequence[int]:
+        """For each rank that takes part, its number in the whole job. Messages name ranks by these."""
+        return range(self.size) if self.group is None else self.group.ranks
 
     def gather(self, data: bytes) -> list[bytes]:
         """Gives every rank's bytes to every rank.
@@ -106,8 +111,7 @@ class Collectives:
             HyperparError: `work` raised on some rank. The message names the ranks by their numbers in the whole job.
                 On a rank where `work` raised anything but a `HyperparError`, that is raised unchanged.
         """
-        ranks = range(self.size) if self.group is None else self.group.ranks
-        return agreement.exchange(work, self.gather, ranks)
+        return agreement.exchange(work, self.gather, self.job_ranks)
 
     def share(self, data: bytes, digests: list[bytes]) -> list[bytes]:
         """Gathers data that is equal on many ranks.

@@ -54,17 +54,18 @@ class Census:
     families: Sequence[Family]
 
 
-def take_census(holdings: Sequence[Holdings], first_replica: NameFilter) -> Census:
+def take_census(holdings: Sequence[Holdings], first_replica: NameFilter, job_ranks: Sequence[int] = ()) -> Census:
     """Joins the holdings.
 
     Args:
         holdings: Each rank's.
         first_replica: The names for which only the first holder of each region counts.
+        job_ranks: What errors call the ranks, if they are not the whole job.
 
     Raises:
         MismatchError: If the ranks disagree about a tensor's shape or dtype, or if nobody holds some part of it.
     """
-    counter = _Counter(holdings)
+    counter = _Counter(holdings, job_ranks or range(len(holdings)))
     ties = counter.agreed_ties()
     names = [name for name in counter.claims if name not in ties]
     families = [part for family in counter.families(names) for part in _split_by(first_replica, family)]
@@ -78,7 +79,8 @@ _Claim = tuple[int, int, str]
 class _Counter:
     """Does its work once for each distinct inventory and sharding, since a job may have thousands of ranks."""
 
-    def __init__(self, holdings: Sequence[Holdings]) -> None:
+    def __init__(self, holdings: Sequence[Holdings], job_ranks: Sequence[int]) -> None:
+        self._job_ranks = job_ranks
         ranks_by_inventory: dict[bytes, list[int]] = {}
         for rank, own in enumerate(holdings):
             ranks_by_inventory.setdefault(own.inventory, []).append(rank)
@@ -126,7 +128,7 @@ class _Counter:
             tensor = StoredTensor(self._inventories[number].shapes[sharding], dtype)
             ranks_by_type.setdefault(tensor, []).extend(self._ranks[number])
         if len(ranks_by_type) > 1:
-            found = " but ".join(f"{tensor} on {name_ranks(ranks)}" for tensor, ranks in ranks_by_type.items())
+            found = " but ".join(f"{tensor} on {self._name_ranks(ranks)}" for tensor, ranks in ranks_by_type.items())
             raise MismatchError(f"is {found}; wrap a part of a larger tensor in hyperpar.Sharded")
         shape, dtype = next(iter(ranks_by_type))
         if len(shape) > MAX_DIMS:
@@ -142,6 +144,9 @@ class _Counter:
                     f"has a hole: no rank holds {region.box} of its shape {list(shape)}; check the shards' offsets"
                 )
         return Family(shape, dtype, regions, names)
+
+    def _name_ranks(self, ranks: Sequence[int]) -> str:
+        return name_ranks([self._job_ranks[rank] for rank in ranks])
 
     def _regions(self, shape: Shape, shardings: Sequence[tuple[int, int]]) -> list[Region]:
         holders_by_shard: dict[Box, list[int]] = {}

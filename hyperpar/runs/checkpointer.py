@@ -110,7 +110,7 @@ class Checkpointer:
             raise InvalidValueError("Cosmos names describe the whole job's ranks; pass either naming= or group=")
         self._storage = open_storage(directory)
         self._run = open_run(self._storage, naming)
-        self._saver = Saver(group)
+        self._saver = Saver(group, self._storage.location)
         self._retention = Retention(_optional_count("keep", keep), _optional_count("keep_every", keep_every))
         self._every_steps = _optional_count("every_steps", every_steps)
         self._every_seconds = every_seconds
@@ -193,10 +193,11 @@ class Checkpointer:
         return saves
 
     def wait(self) -> None:
-        """Waits until this Checkpointer's last save is durable.
+        """Waits until this Checkpointer's last save is durable, and any that another began in the same directory.
 
         Raises:
-            HyperparError: On every rank, if that save failed on any.
+            HyperparError: On every rank, if its save failed on any, or that of a Checkpointer of the same directory
+                which the program no longer has.
         """
         self._saver.finish()
 
@@ -264,12 +265,14 @@ class Checkpointer:
             self._listener.stop()
 
     def _save_options(self, step: int) -> SaveOptions:
+        # The save must not keep this Checkpointer alive, or its successor would never inherit the save's failure.
         store = self._run.own
+        retention = self._retention
         damaged = frozenset(self._damaged)
 
         def after_commit() -> None:
             store.point_at(step)
-            self._retention.prune(store, step, damaged)
+            retention.prune(store, step, damaged)
 
         overwrite = step in damaged or (step == self._own_step and store.replaces_atomically)
         return SaveOptions(overwrite, self._first_replica, self._rules, step, after_commit)

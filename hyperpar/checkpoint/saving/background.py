@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -142,6 +143,7 @@ class BackgroundSave:
         try:
             self._outcome = self._write()
         except Exception as error:
+            _forget_local_variables(error)
             self._outcome = error
         finally:
             if not self._is_rank_0:
@@ -166,7 +168,7 @@ class BackgroundSave:
             self._refusal = error  # the files stay, since `finish` may yet get the reports through a collective
             return
         try:
-            reports = receipts.reports_in(all_receipts)
+            reports = receipts.reports_in(self.agreed, all_receipts)
         except Exception as error:
             self._refusal = error
             self._abort_unless_committing()
@@ -197,6 +199,13 @@ class BackgroundSave:
         """A commit that failed may still have taken effect, so its files stay."""
         if self._is_rank_0 and not self._has_tried_commit:
             self.agreed.writer.abort(self.agreed.save)
+
+
+def _forget_local_variables(error: BaseException | None) -> None:
+    """A traceback would otherwise keep the staged data in memory for as long as the failure is kept."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _pause_until(deadline: float) -> receipts.Pause:

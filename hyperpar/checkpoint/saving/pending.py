@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,14 +21,27 @@ class Pending:
 
     Attributes:
         background: The save; None once its end is known.
+        ranks: The ranks that make it.
         home: The directory that it may change. For a step of a run, that is the whole run.
         failure: Why it failed, once that is known.
     """
 
-    def __init__(self, background: BackgroundSave, home: str) -> None:
+    def __init__(self, background: BackgroundSave, home: str, owner: object) -> None:
         self.background: BackgroundSave | None = background
+        self.ranks = background.agreed.ranks
         self.home = home
         self.failure: Exception | None = None
+        self._owner = weakref.ref(owner)
+
+    def is_abandoned(self) -> bool:
+        """Whether the program has dropped the saver that would raise its failure. It is collective while the job is up.
+
+        The ranks may collect their garbage at different times, and must still give the same answer.
+        """
+        is_dropped = self._owner() is None
+        if self.ranks.platform.membership() is None:
+            return is_dropped
+        return all(self.ranks.gather(b"dropped" if is_dropped else b""))
 
     def settle(self) -> None:
         """Finds out how the save ended, together with its other ranks. A failure is kept, not raised."""
@@ -94,9 +108,9 @@ def pending_saves() -> list[Pending]:
     return list(_process.pending)
 
 
-def start(background: BackgroundSave, home: str) -> Pending:
+def start(background: BackgroundSave, home: str, owner: object) -> Pending:
     """Starts a save's thread, and sees that the process does not end before the save has."""
-    pending = Pending(background, home)
+    pending = Pending(background, home, owner)
     background.start()
     _process.pending.append(pending)
     if not threading.main_thread().is_alive():  # this is an exit handler, so nothing would wait for the save

@@ -34,14 +34,22 @@ def encode_plain_state(leaves: Leaves) -> bytes:
     return msgspec.json.encode(PlainState(values, dict(leaves.origins), containers, native_names))
 
 
-def merge_plain_states(by_rank: Sequence[bytes], plan: WritePlan, first_replica: NameFilter) -> PlainState:
+def merge_plain_states(
+    by_rank: Sequence[bytes], plan: WritePlan, first_replica: NameFilter, job_ranks: Sequence[int] = ()
+) -> PlainState:
     """Where the ranks differ and may, the lowest rank's word counts.
+
+    Args:
+        by_rank: Each rank's encoded plain state.
+        plan: The plan for the tensors.
+        first_replica: The names about which the ranks may differ.
+        job_ranks: What errors call the ranks, if they are not the whole job.
 
     Raises:
         MismatchError: If they differ about a value, and `first_replica` does not allow that.
     """
     ranks_by_message: dict[bytes, list[int]] = {}
-    for rank, message in enumerate(by_rank):
+    for rank, message in zip(job_ranks or range(len(by_rank)), by_rank, strict=True):
         ranks_by_message.setdefault(message, []).append(rank)
     if len(ranks_by_message) == 1:
         return _decode(by_rank[0])

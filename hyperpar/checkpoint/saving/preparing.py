@@ -94,7 +94,7 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
 
     def agree() -> Save:
         options = request.options
-        plan = _plan(offers, inventories, options.first_replica, ranks.rank)
+        plan = _plan(offers, inventories, options.first_replica, ranks)
         save = Save(
             save_id=offers[0].save_id,
             rank=ranks.rank,
@@ -103,7 +103,7 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
             step=options.step,
             platform_name=request.platform_name or ranks.platform.name,
             plan=plan,
-            plain_state=merge_plain_states(plain_states, plan, options.first_replica),
+            plain_state=merge_plain_states(plain_states, plan, options.first_replica, ranks.job_ranks),
             record_lengths=record_lengths,
             optimizer_conventions=request.optimizer_conventions,
         )
@@ -166,14 +166,16 @@ def _describe(local: _Local, record_lengths: Mapping[str, Sequence[int]], rank: 
     return _Described(views, holdings.inventory, plain_state), msgspec.msgpack.encode(offer)
 
 
-def _plan(offers: Sequence[Offer], inventories: Sequence[bytes], first_replica: NameFilter, rank: int) -> WritePlan:
+def _plan(
+    offers: Sequence[Offer], inventories: Sequence[bytes], first_replica: NameFilter, ranks: Collectives
+) -> WritePlan:
     """Training saves the same tensors again and again, so the most recently used plans are kept."""
     all_holdings = digest(msgspec.msgpack.encode([(offer.inventory_digest, offer.shards) for offer in offers]))
-    key = (all_holdings, first_replica.patterns, rank)
+    key = (all_holdings, first_replica.patterns, ranks.rank)
     plan = _recent_plans.pop(key, None)
     if plan is None:
         holdings = [Holdings(inventory, offer.shards) for inventory, offer in zip(inventories, offers, strict=True)]
-        plan = plan_writes(take_census(holdings, first_replica), rank, len(offers))
+        plan = plan_writes(take_census(holdings, first_replica, ranks.job_ranks), ranks.rank, ranks.size)
     _recent_plans[key] = plan
     if len(_recent_plans) > _CACHED_PLANS:
         del _recent_plans[next(iter(_recent_plans))]

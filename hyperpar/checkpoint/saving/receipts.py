@@ -42,17 +42,18 @@ def collect(agreed: AgreedSave, own: Outcome | Exception, pause: Pause) -> list[
         return not awaited
 
     if not _poll(have_all_arrived, pause):
-        raise StorageError(f"{name_ranks(awaited)} did not finish writing")
+        late_ranks = [agreed.ranks.job_ranks[rank] for rank in sorted(awaited)]
+        raise StorageError(f"{name_ranks(late_ranks)} did not finish writing")
     return [receipts[rank] for rank in range(agreed.ranks.size)]
 
 
-def reports_in(receipts: Sequence[bytes]) -> list[Report]:
+def reports_in(agreed: AgreedSave, receipts: Sequence[bytes]) -> list[Report]:
     """Every rank's report.
 
     Raises:
         HyperparError: If a rank failed, or if replicas differ.
     """
-    for rank, receipt in enumerate(receipts):
+    for rank, receipt in zip(agreed.ranks.job_ranks, receipts, strict=True):
         if not receipt.startswith(_WRITTEN):
             raise StorageError(f"on rank {rank}: {receipt[1:].decode(errors='replace')}")
     reports = decode_reports(receipt[1:] for receipt in receipts)

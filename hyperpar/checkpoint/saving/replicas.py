@@ -50,7 +50,8 @@ def name_disputed(
     ]
     first_copies: dict[tuple[str, int], tuple[int, int]] = {}
     problems: dict[str, str] = {}
-    for rank, message in enumerate(ranks.gather(msgspec.msgpack.encode(own))):
+    messages = ranks.gather(msgspec.msgpack.encode(own))
+    for rank, message in zip(ranks.job_ranks, messages, strict=True):
         for name, number, digest in msgspec.msgpack.decode(message):
             first_rank, first_digest = first_copies.setdefault((name, number), (rank, digest))
             if digest != first_digest:

@@ -2,6 +2,8 @@
 
 Each `Checkpointer` has a saver, and so do the plain `save`, `save_async` and `load` of each group. A saver raises only
 its own failures. It waits for another's save only if that is about the same directory.
+
+A program may make a new `Checkpointer` for each save. When it drops one, the run's next inherits the pending save.
 """
 
 import logging
@@ -29,8 +31,9 @@ _log = logging.getLogger("hyperpar")
 
 
 class Saver:
-    def __init__(self, group: Group | None = None) -> None:
+    def __init__(self, group: Group | None = None, run: str | None = None) -> None:
         self.group = group
+        self._run = run
         self._staging = Staging()
         self._latest: Pending | None = None
 
@@ -60,13 +63,17 @@ class Saver:
             home: The directory that it may change.
         """
         background = BackgroundSave(prepared.agreed, stage(prepared, self._staging))
-        self._latest = pending.start(background, home)
+        self._latest = pending.start(background, home, self)
         return PendingSave(self._latest)
 
     def finish(self) -> None:
         """Waits for the pending save, if there is one, and raises its failure. It is collective."""
         for own in self._pending():
             PendingSave(own).result()
+        for earlier in self._others_into_own_run():
+            _settle_and_log(earlier)
+            if earlier.failure is not None and earlier.is_abandoned():
+                PendingSave(earlier).result()
 
     def leave(self, *, crashed: bool) -> None:
         """As `finish`, but with no collective, for when the other ranks may not be leaving too."""
@@ -78,6 +85,10 @@ class Saver:
 
     def _pending(self) -> list[Pending]:
         return [found for found in pending.pending_saves() if found is self._latest]
+
+    def _others_into_own_run(self) -> list[Pending]:
+        others = [found for found in pending.pending_saves() if found is not self._latest and found.home == self._run]
+        return [other for other in others if _members(other.ranks.group) == _members(self.group)]
 
 
 _plain_savers: dict[tuple[int, ...] | None, Saver] = {}
@@ -122,9 +133,17 @@ def _wait_for_other_saves(ranks: Collectives, locations: Sequence[Location]) -> 
         is_known_to_all = len(votes) == len(ballots)
         # A save that has ended is settled too, since its owner may never be called again.
         if is_known_to_all and (any(vote.is_in_the_way for vote in votes) or all(vote.is_idle for vote in votes)):
-            other.settle()
-            if other.failure is not None and ranks.rank == 0:
-                _log.error("%s", other.failure)
+            _settle_and_log(other)
+
+
+@slow_work()
+def _settle_and_log(other: Pending) -> None:
+    """Another saver's failure is left for that one to raise."""
+    if other.background is None:
+        return
+    other.settle()
+    if other.failure is not None and other.ranks.rank == 0:
+        _log.error("%s", other.failure)
 
 
 def _members(group: Group | None) -> tuple[int, ...] | None:
