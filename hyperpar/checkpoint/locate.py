@@ -55,9 +55,11 @@ def open_joined(location: Location, rules: RulesLike) -> Reader:
 
 def _open_latest_step(storage: Storage) -> Reader | None:
     stores = open_stores(storage)
-    for step, store_name in newest_first(stores):
-        return as_reader(stores[store_name].open(step))
-    return None
+    saved = newest_first(stores)
+    if not saved:
+        return None
+    step, store_name = saved[0]
+    return as_reader(stores[store_name].open(step))
 
 
 def _open_directory(formats: list[Format], storage: Storage) -> Reader:

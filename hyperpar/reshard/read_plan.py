@@ -28,7 +28,7 @@ class ReadPlan:
 
 
 def plan_reads(leaves: Leaves, match: Match) -> ReadPlan:
-    """The reads that fill the matched tensors. They are in the state's order, which is usually the stored order too."""
+    """The reads that fill the matched tensors. Most are in the state's order, which is usually the stored one."""
     bindings = match.bindings
     shards = {name: view.boxes for name, view in leaves.tensors.items() if name in bindings}
     if match.aliases:

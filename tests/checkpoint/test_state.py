@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
+from hyperpar.platform import codec
+from hyperpar.runs import open_checkpoint
 from tests.support.shards import rows, same_bits
 from tests.support.world import errors_on, run_world
 
@@ -188,3 +190,13 @@ def test_a_key_needs_no_encoding_to_name_a_tensor(tmp_path, key):
     loaded = hp.load(tmp_path, {"means": {key: np.zeros(3, int)}})
 
     assert loaded["means"][key].tolist() == [0, 1, 2]
+
+
+def test_a_container_lists_the_keys_of_all_ranks_once_each(tmp_path):
+    def job(rank):
+        hp.save(tmp_path, {"experts": {"router": np.zeros(1), rank: np.ones(1), (rank % 2, "bias"): np.ones(1)}})
+
+    run_world(3, job)
+
+    (experts,) = open_checkpoint(tmp_path).metadata.containers["experts"]
+    assert [codec.decode(key) for key in experts.keys] == ["router", 0, (0, "bias"), 1, (1, "bias"), 2]

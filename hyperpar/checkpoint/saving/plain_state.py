@@ -56,6 +56,7 @@ def merge_plain_states(
 
     merged = PlainState({}, {}, {}, {})
     variants_by_name: dict[str, _Variants] = {}
+    containers_by_name: dict[str, list[list[Container]]] = {}
     for message, ranks in ranks_by_message.items():
         own = _decode(message)
         for name, value in own.values.items():
@@ -66,7 +67,9 @@ def merge_plain_states(
         for name, native_name in own.native_names.items():
             merged.native_names.setdefault(name, native_name)
         for name, containers in own.containers.items():
-            merged.containers[name] = _with_keys_of(merged.containers.get(name, containers), containers)
+            containers_by_name.setdefault(name, []).append(containers)
+    for name, described in containers_by_name.items():
+        merged.containers[name] = _merge_containers(described)
 
     for name in _check_values(variants_by_name, {*plan.tensors, *plan.ties}, first_replica):
         del merged.values[name]
@@ -94,11 +97,11 @@ def _check_values(variants_by_name: Mapping[str, _Variants], tensors: set[str], 
     return placeholders
 
 
-def _with_keys_of(containers: list[Container], others: Sequence[Container]) -> list[Container]:
+def _merge_containers(by_rank: Sequence[Sequence[Container]]) -> list[Container]:
     """Pipeline stages hold different children of one container. The innermost at a name is the one with the keys."""
-    *outer, innermost = containers
-    if innermost.keys == others[-1].keys:
-        return containers
-    known = {msgspec.json.encode(key) for key in innermost.keys}
-    added = [key for key in others[-1].keys if msgspec.json.encode(key) not in known]
-    return [*outer, msgspec.structs.replace(innermost, keys=innermost.keys + added)]
+    *outer, innermost = by_rank[0]
+    if all(containers[-1].keys == innermost.keys for containers in by_rank):
+        return [*outer, innermost]
+    # A key that is no string may be a list or a dict by now, so keys are told apart by their JSON.
+    keys = {msgspec.json.encode(key): key for containers in by_rank for key in containers[-1].keys}
+    return [*outer, msgspec.structs.replace(innermost, keys=list(keys.values()))]
