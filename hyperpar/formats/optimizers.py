@@ -18,7 +18,10 @@ TORCH = "torch"
 OPTAX = "optax"
 MINDSPORE = "mindspore"
 ALL_CONVENTIONS = (TORCH, OPTAX, MINDSPORE)
-"""For formats that any tool may write. Each convention is narrow enough to be tried on any checkpoint."""
+"""For formats that may hold any tool's names, as all those do that `convert` writes, since it keeps the names.
+
+Each convention is narrow enough to be tried on any checkpoint.
+"""
 
 
 @dataclass(frozen=True)

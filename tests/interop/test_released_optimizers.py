@@ -85,6 +85,22 @@ def test_converting_again_keeps_the_optimizer(tmp_path, checkpoint):
     assert_goes_on(loaded(Torch("adam", seed=1), tmp_path / checkpoint), trained(Torch("adam")))
 
 
+@pytest.mark.parametrize(
+    ("checkpoint", "to"),
+    [
+        ("converted_from_dcp", "orbax"),
+        ("saved_as_state_dict", "orbax"),
+        ("converted_from_orbax", "dcp"),
+        ("converted_from_orbax", "mindspore"),
+        ("converted_from_ckpt", "dcp"),
+        ("converted_from_ckpt", "orbax"),
+    ],
+)
+def test_an_export_to_a_third_format_keeps_the_optimizer(tmp_path, checkpoint, to):
+    hp.convert(FOLDER / f"adam_{checkpoint}", tmp_path / checkpoint, to=to)
+    assert_goes_on(loaded(Torch("adam", seed=1), tmp_path / checkpoint), trained(Torch("adam")))
+
+
 @each_rule
 @pytest.mark.parametrize("framework", [Torch, MindSpore])
 def test_a_saved_state_dict_loads_into_the_optimizer(tmp_path, rule, framework):

@@ -18,7 +18,7 @@ from hyperpar.formats.mindspore.protobuf import (
     ValueParser,
     starts_with_value,
 )
-from hyperpar.formats.optimizers import MINDSPORE
+from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.storage import RangeReader, Storage
@@ -54,7 +54,7 @@ def open_ckpt_file(files: Files, name: str) -> TiledReader | None:
         else:
             table.add_array(tag, _array(open_file, values, check), name)
     unchecked = _UNCHECKED if check is None else None
-    return TiledReader(table, format="mindspore", optimizer_conventions=[MINDSPORE], unchecked=unchecked)
+    return TiledReader(table, format="mindspore", optimizer_conventions=ALL_CONVENTIONS, unchecked=unchecked)
 
 
 def _find_crc(open_file: OpenFile) -> tuple[int, Check | None]:

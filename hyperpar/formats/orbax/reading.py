@@ -9,7 +9,7 @@ import numpy as np
 from hyperpar import dtypes
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.files import Files
-from hyperpar.formats.optimizers import OPTAX
+from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.orbax.arrays import ChunkCache, array_spec, reading, tensorstore
 from hyperpar.formats.orbax.tree_metadata import (
     ARRAYS_FILE,
@@ -85,7 +85,7 @@ def _open_checkpoint(storage: Storage, names: Sequence[str], step: int | None) -
         for name in json_items:
             _add_json(table, name, Files(storage).json(f"{name}/metadata", object))
     return TiledReader(
-        table, format="orbax", optimizer_conventions=[OPTAX], unchecked=_UNCHECKED, step=step, unread=unread
+        table, format="orbax", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED, step=step, unread=unread
     )
 
 

@@ -9,7 +9,7 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, truncated
-from hyperpar.formats.optimizers import TORCH
+from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO, DTYPES
 from hyperpar.formats.pytorch.reading import add_tree
 from hyperpar.formats.pytorch.saved_file import SavedFile, as_damage
@@ -90,7 +90,7 @@ class _DcpReader(TiledReader):
             keys = paths.get(name) or (name,)
             platform = "torch" if name in table.tensors else None
             table.origins[name] = Origin([("list" if type(key) is int else "dict", key) for key in keys], platform)
-        super().__init__(table, format="dcp", optimizer_conventions=[TORCH], unchecked=_UNCHECKED)
+        super().__init__(table, format="dcp", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED)
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         for name in sorted(self._file_sizes)[rank::world_size]:
