@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from hyperpar.checkpoint.contents import Contents
+from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.loading.load import prepare_load, run_load
 from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises
 from hyperpar.checkpoint.loading.request import LoadOptions, LoadRequest, request_load
@@ -24,6 +25,7 @@ from hyperpar.storage import open_storage
 State = TypeVar("State")
 
 
+@garbage_collection_paused()
 def save(
     path: str | os.PathLike[str],
     state: Any,
@@ -59,6 +61,7 @@ def save(
     write_and_commit(_prepare(plain_saver(group), path, state, overwrite, rules, first_replica))
 
 
+@garbage_collection_paused()
 def save_async(
     path: str | os.PathLike[str],
     state: Any,
@@ -102,6 +105,7 @@ def save_async(
     return saver.start(prepared, prepared.agreed.writer.location)
 
 
+@garbage_collection_paused()
 def load(
     path: str | os.PathLike[str],
     state: State,

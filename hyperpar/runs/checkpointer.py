@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.saving.committing import write_and_commit
@@ -126,6 +127,7 @@ class Checkpointer:
         self.stop_requested = False
 
     @lifecycle.slow_work()
+    @garbage_collection_paused()
     def save(self, step: int, state: Any, *, wait: bool = False) -> None:
         """Saves a step. It returns as soon as the state may change, and writes in the background.
 
@@ -201,6 +203,7 @@ class Checkpointer:
         """
         self._saver.finish()
 
+    @garbage_collection_paused()
     def resume(
         self,
         state: State,

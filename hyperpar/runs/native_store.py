@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
 from hyperpar.errors import DamagedError
 from hyperpar.formats.native import directory
@@ -49,7 +48,6 @@ class NativeStore(OwnStepStore):
         if not os.path.islink(folder.location) and folder.kind() == "directory":
             directory.remove(folder)
 
-    @garbage_collection_paused()
     def request_save(self, ranks: Collectives, step: int, state: Any, options: SaveOptions) -> SaveRequest:
         return ranks.together(lambda: request_save(capture(state), NativeWriter(self._folder(step)), options))
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.loading.executor import execute
 from hyperpar.checkpoint.loading.planning import RankLoad, plan_load
 from hyperpar.checkpoint.loading.report import LoadReport
@@ -29,7 +28,6 @@ class _Summary(msgspec.Struct, frozen=True, array_like=True):
 
 
 @slow_work()
-@garbage_collection_paused()
 def prepare_load(ranks: Collectives, make_request: Callable[[], LoadRequest]) -> PreparedLoad:
     """Checks everything that can be checked without changing the state. It is collective.
 
@@ -58,7 +56,6 @@ def prepare_load(ranks: Collectives, make_request: Callable[[], LoadRequest]) ->
 
 
 @slow_work()
-@garbage_collection_paused()
 def run_load(ranks: Collectives, prepared: PreparedLoad) -> tuple[Any, LoadReport]:
     """Reads the data, and returns the loaded state with an account of it. It is collective."""
     own = prepared.own

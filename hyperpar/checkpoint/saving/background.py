@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.saving import committing, receipts
 from hyperpar.checkpoint.saving.committing import Outcome, Report
 from hyperpar.checkpoint.saving.preparing import AgreedSave, PreparedSave
@@ -32,7 +31,6 @@ class Staged(NamedTuple):
     """Those of the other replicas, since hashing them at once is cheaper than copying them."""
 
 
-@garbage_collection_paused()
 def stage(prepared: PreparedSave, staging: Staging) -> Staged:
     """Holds the state still. It is collective. Once it returns, the tensors may change, or be freed."""
     agreed, views = prepared

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.saving.plain_state import encode_plain_state, merge_plain_states
 from hyperpar.checkpoint.saving.request import SaveRequest
 from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
@@ -73,7 +72,6 @@ class _Described(NamedTuple):
 
 
 @slow_work()
-@garbage_collection_paused()
 def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) -> PreparedSave:
     """Agrees on a save, and makes room for it. It is collective, and reads no tensor's data.
 

@@ -52,10 +52,10 @@ class Staging:
         copier = _Copier()
         try:
             for position, (tile, view, slabs) in enumerate(zip(tiles, tile_views, self._slabs, strict=True)):
-                if not slabs:
-                    staged[position] = [host_array(view, tile)]
-                elif view.on_host and tile.nbytes <= _SMALL_TILE_BYTES and len(slabs) == 1:
+                if len(slabs) == 1 and view.on_host and tile.nbytes <= _SMALL_TILE_BYTES:
                     slabs[0][...] = host_array(view, tile)
+                elif not slabs:
+                    staged[position] = [host_array(view, tile)]
                 else:
                     copier.add(view, tile, slabs)
             copier.copy_host_slabs()
