@@ -15,7 +15,11 @@ from hyperpar.layout import Box, Shape
 from hyperpar.layout.cover import flat_range_boxes, flat_span
 from hyperpar.platform import Parts
 from hyperpar.storage import RangeReader
+from hyperpar.storage.local import LocalFile
 from hyperpar.workers import spread
+
+_MIN_MAPPED_BYTES = 1 << 20
+_MAX_MAPPED_BYTES = 8 << 20  # for each thread; mapped pages count as the process's memory
 
 _scratch = threading.local()
 _slices = lru_cache(1024)(Box.slices)
@@ -103,13 +107,16 @@ class StoredArray(NamedTuple):
 
     def read_block(self, block: int, buffer: memoryview | None = None) -> memoryview:
         """Reads and checks a block, into `buffer` or else into scratch space."""
-        start = self.offset + block * self.block_bytes
         if buffer is None:
             buffer = scratch_bytes(self._length_of(block))
-        self.file.read_into(start, buffer)
-        if self.checksums is not None and not self.checksums.match(block, buffer):
-            raise DamagedError(f"bytes {start} to {start + len(buffer)} of {self.file.path} fail their checksum")
+        self.file.read_into(self.offset + block * self.block_bytes, buffer)
+        self._check(block, buffer)
         return buffer
+
+    def _check(self, block: int, data: memoryview) -> None:
+        if self.checksums is not None and not self.checksums.match(block, data):
+            start = self.offset + block * self.block_bytes
+            raise DamagedError(f"bytes {start} to {start + len(data)} of {self.file.path} fail their checksum")
 
     def _length_of(self, block: int) -> int:
         return min(self.block_bytes, self.nbytes - block * self.block_bytes)
@@ -163,10 +170,42 @@ class StoredArray(NamedTuple):
         def read_bands(share: range) -> None:
             start = row_count * share.start // band_count
             stop = row_count * share.stop // band_count
-            top = parts[0][0].offset[0] + start
-            self._read_short_rows([(region.along(0, top, stop - start), out[start:stop]) for region, out in parts])
+            # Copying columns straight out of the page cache saves copying whole rows first.
+            window_rows = max(1, _MAX_MAPPED_BYTES // row_bytes)
+            while start < stop and self._copy_mapped_rows(_rows_of(parts, start, min(start + window_rows, stop))):
+                start += window_rows
+            if start < stop:
+                self._read_short_rows(_rows_of(parts, start, stop))
 
         self._run(range(band_count), read_bands)
+
+    def _copy_mapped_rows(self, parts: Parts) -> bool:
+        """As `_read_short_rows`. Returns False, having done nothing, if the rows cannot be mapped."""
+        first_region, first_out = parts[0]
+        top = first_region.offset[0]
+        row_count = first_region.size[0]
+        row_bytes = self.nbytes // self.shape[0]
+        if not isinstance(self.file, LocalFile) or row_count * row_bytes < _MIN_MAPPED_BYTES:
+            return False
+        blocks = self._blocks_under(parts)
+        start = min(blocks.start * self.block_bytes, top * row_bytes)
+        stop = max(min(blocks.stop * self.block_bytes, self.nbytes), (top + row_count) * row_bytes)
+        mapped = self.file.map_if_cached(self.offset + start, stop - start)
+        if mapped is None:
+            return False
+
+        rows = np.ndarray((row_count, *self.shape[1:]), first_out.dtype, mapped, top * row_bytes - start)
+        copies = [(rows[(slice(None), *_slices(region)[1:])], out) for region, out in parts]
+        copied_rows = 0
+        for block in blocks:
+            block_start = block * self.block_bytes
+            block_stop = block_start + self._length_of(block)
+            self._check(block, mapped[block_start - start : block_stop - start])
+            checked_rows = row_count if block == blocks[-1] else block_stop // row_bytes - top
+            for columns, out in copies:
+                out[copied_rows:checked_rows] = columns[copied_rows:checked_rows]
+            copied_rows = checked_rows
+        return True
 
     def _read_short_rows(self, parts: Parts) -> None:
         """For rows no longer than a block. The row that a block ends in waits in scratch space for the next block."""
@@ -213,3 +252,8 @@ class StoredArray(NamedTuple):
                     elements = np.ndarray(held.size, out.dtype, data, position)
                     out[wanted.slices(region)] = elements[wanted.slices(held)]
                 position += held.volume * itemsize
+
+
+def _rows_of(parts: Parts, start: int, stop: int) -> Parts:
+    """Some of the rows of each part, counted from its first."""
+    return [(region.along(0, region.offset[0] + start, stop - start), out[start:stop]) for region, out in parts]

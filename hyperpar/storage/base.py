@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 
@@ -11,9 +11,6 @@ from hyperpar.storage.traffic import Traffic
 
 Write = Callable[[memoryview | bytes], object]
 """Appends bytes to a file that is being created."""
-
-# The default `read_scattered` reads neighbouring buffers together, through a temporary one of at most this size.
-_GROUP_BYTES = 4 << 20
 
 
 class RangeReader(ABC):
@@ -62,27 +59,6 @@ class RangeReader(ABC):
         data = bytearray(length)
         self.read_into(offset, memoryview(data))
         return data
-
-    def read_scattered(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        """Fills several buffers, one after another, from consecutive bytes of the file.
-
-        Overriding this is optional. The default reads small neighbours together, through `read_into`.
-
-        Args:
-            offset: Where in the file the first buffer's bytes start.
-            buffers: Writable, contiguous, one-dimensional buffers of bytes. Some may be empty.
-
-        Raises:
-            DamagedError: The file ends before the last buffer is full, or changed after it was opened.
-            StorageError: The store failed.
-        """
-        for neighbours in _group_small_buffers(buffers):
-            length = sum(map(len, neighbours))
-            if len(neighbours) == 1:
-                self.read_into(offset, neighbours[0])
-            else:
-                scatter(memoryview(self.read(offset, length)), neighbours)
-            offset += length
 
 
 class Storage(ABC):
@@ -261,41 +237,6 @@ class Storage(ABC):
 
 Location = str | os.PathLike[str] | Storage
 """A path, a URL as a string, or a storage that is already open."""
-
-
-def read_scattered(file: RangeReader, offset: int, buffers: Sequence[memoryview]) -> None:
-    """Calls `RangeReader.read_scattered` on a file from any storage. hyperpar's own code reads through this.
-
-    A plugin's open file need not inherit from `RangeReader`, and may then lack this optional method.
-    """
-    if hasattr(file, "read_scattered"):
-        file.read_scattered(offset, buffers)
-    else:
-        RangeReader.read_scattered(file, offset, buffers)
-
-
-def scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
-    """Copies consecutive bytes of `data` into each of the buffers in turn."""
-    start = 0
-    for buffer in buffers:
-        end = start + len(buffer)
-        buffer[:] = data[start:end]
-        start = end
-
-
-def _group_small_buffers(buffers: Sequence[memoryview]) -> Iterator[list[memoryview]]:
-    """Cuts the buffers into groups of at most `_GROUP_BYTES`, in order. A larger buffer is a group of its own."""
-    group: list[memoryview] = []
-    group_bytes = 0
-    for buffer in buffers:
-        if group and group_bytes + len(buffer) > _GROUP_BYTES:
-            yield group
-            group = []
-            group_bytes = 0
-        group.append(buffer)
-        group_bytes += len(buffer)
-    if group:
-        yield group
 
 
 @contextmanager

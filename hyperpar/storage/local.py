@@ -2,27 +2,27 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import stat
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from io import RawIOBase
 from pathlib import Path
-from typing import BinaryIO
 
 from hyperpar.errors import DamagedError
 from hyperpar.files import sync_directory
 from hyperpar.storage.base import RangeReader, Storage, Write, storage_error, storage_errors, truncated_error
 from hyperpar.storage.traffic import Traffic
 
-# This is IOV_MAX on Linux, macOS and the BSDs.
-_BUFFERS_PER_CALL = 1024
-# The buffer gathers small tensors. It is smaller than a block, so that whole blocks are written without a copy.
-_WRITE_BUFFER_BYTES = 128 << 10
+# This is the size of a huge page. Whole, aligned ones are cheaper for Linux to cache, and later to read.
+_WRITE_BYTES = 2 << 20
 _WRITEBACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
+_MADV_POPULATE_READ = 22
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -70,9 +70,10 @@ class LocalStorage(Storage):
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[Write]:
         path = self.path(name)
-        with storage_errors("write", path), open(path, "xb", buffering=_WRITE_BUFFER_BYTES) as file:
-            yield _EagerWriter(file).write
-            file.flush()
+        with storage_errors("write", path), open(path, "xb", buffering=0) as file:
+            writer = _AlignedWriter(file, size)
+            yield writer.write
+            writer.flush()
             os.fsync(file.fileno())
         self.traffic.add(requests=1, bytes_written=size)
 
@@ -122,72 +123,76 @@ class LocalFile(RangeReader):
         self.size = status.st_size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        # A load may call this for every tensor, so the usual case is one system call and little else.
-        length = len(buffer)
-        self._count_read(length)
+        self._count_read(len(buffer))
+        unfilled = memoryview(buffer)
         try:
-            received = os.preadv(self._descriptor, (buffer,), offset)
-            if received != length:
-                self._finish_short_read(offset, (buffer,), received)
+            # Linux stops a read at 2 GiB, and a network file system may stop one anywhere.
+            while unfilled:
+                received = os.preadv(self._descriptor, (unfilled,), offset)
+                if received == 0:
+                    raise truncated_error(self.path, offset)
+                unfilled = unfilled[received:]
+                offset += received
         except OSError as error:
             raise storage_error("read", self.path, error) from error
 
-    def read_scattered(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        try:
-            for first in range(0, len(buffers), _BUFFERS_PER_CALL):
-                batch = buffers[first : first + _BUFFERS_PER_CALL]
-                length = sum(map(len, batch))
-                self._count_read(length)
-                received = os.preadv(self._descriptor, batch, offset)
-                if received != length:
-                    self._finish_short_read(offset, batch, received)
-                offset += length
-        except OSError as error:
-            raise storage_error("read", self.path, error) from error
+    def map_if_cached(self, offset: int, length: int) -> memoryview | None:
+        """Shows a range of the file without copying it, if it seems to be in the page cache.
 
-    def _finish_short_read(self, offset: int, buffers: Sequence[memoryview], received: int) -> None:
-        """Goes on with a read at `offset` that has filled only the first `received` bytes of the buffers.
+        A failure to read a mapped page kills the process. So only cached ranges are mapped, and all their pages are
+        brought in first, in a way that reports a failure.
 
-        Linux stops a read at 2 GiB, and a network file system may stop one anywhere.
+        Returns:
+            The bytes, which stay mapped until the last view of them is dropped; or None, and then `read_into` should
+            be used.
         """
-        unfilled = _skip_bytes(buffers, received)
-        offset += received
-        while unfilled:
-            received = os.preadv(self._descriptor, unfilled, offset)
-            if received == 0:
-                raise truncated_error(self.path, offset)
-            unfilled = _skip_bytes(unfilled, received)
-            offset += received
+        if sys.platform != "linux":
+            return None
+        skipped = offset % mmap.PAGESIZE
+        try:
+            for position in (offset, offset + length - 1):
+                os.preadv(self._descriptor, (bytearray(1),), position, os.RWF_NOWAIT)
+            mapping = mmap.mmap(self._descriptor, skipped + length, prot=mmap.PROT_READ, offset=offset - skipped)
+            mapping.madvise(_MADV_POPULATE_READ)
+        except (OSError, ValueError, AttributeError, NotImplementedError):  # not cached, too short, or not supported
+            return None
+        self._count_read(length)
+        return memoryview(mapping)[skipped:]
 
 
-def _skip_bytes(buffers: Sequence[memoryview], count: int) -> list[memoryview]:
-    """What is left of the buffers after their first `count` bytes."""
-    for index, buffer in enumerate(buffers):
-        if count < len(buffer):
-            # Slicing a bytearray would copy it, and the copy would be filled in its place.
-            return [memoryview(buffer)[count:], *buffers[index + 1 :]]
-        count -= len(buffer)
-    return []
+class _AlignedWriter:
+    """Writes in whole, aligned pieces, and has the disk start on them so that the final fsync has little left to do."""
 
-
-class _EagerWriter:
-    """Has the disk start on each few megabytes as they are written, so that the final fsync has little left to do."""
-
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: RawIOBase, size: int) -> None:
         self._file = file
+        self._buffer = memoryview(bytearray(max(1, min(size, _WRITE_BYTES))))
+        self._bytes_buffered = 0
         self._bytes_written = 0
         self._bytes_started = 0
 
     def write(self, data: memoryview | bytes) -> None:
-        self._bytes_written += self._file.write(data)
+        rest = memoryview(data)
+        while rest:
+            count = min(len(rest), len(self._buffer) - self._bytes_buffered)
+            self._buffer[self._bytes_buffered : self._bytes_buffered + count] = rest[:count]
+            self._bytes_buffered += count
+            rest = rest[count:]
+            if self._bytes_buffered == len(self._buffer):
+                self.flush()
+
+    def flush(self) -> None:
+        unwritten = self._buffer[: self._bytes_buffered]
+        while unwritten:  # a write that fills the disk stops short, and only the next one fails
+            unwritten = unwritten[os.write(self._file.fileno(), unwritten) :]
+        self._bytes_written += self._bytes_buffered
+        self._bytes_buffered = 0
+
         bytes_waiting = self._bytes_written - self._bytes_started
-        if bytes_waiting < _WRITEBACK_BYTES:
-            return
-        sync_file_range = _load_sync_file_range()
+        sync_file_range = _load_sync_file_range() if bytes_waiting >= _WRITEBACK_BYTES else None
         if sync_file_range is not None:
             # This is only a hint, so its result is ignored. The fsync reports any failure.
             sync_file_range(self._file.fileno(), self._bytes_started, bytes_waiting, _SYNC_FILE_RANGE_WRITE)
-        self._bytes_started = self._bytes_written
+            self._bytes_started = self._bytes_written
 
 
 @cache

@@ -9,11 +9,11 @@ import mmap
 import os
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from hyperpar.storage.base import RangeReader, read_scattered, scatter
+from hyperpar.storage.base import RangeReader
 from hyperpar.storage.threads import Transfers
 
 BATCH_BYTES = 16 << 20
@@ -119,19 +119,6 @@ class PrefetchedFile(RangeReader):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._prefetch.read_into(Span(self._file, offset, len(buffer)), buffer)
-
-    def read_scattered(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        """The read may have been announced as one span, or as a span for each buffer."""
-        buffers = [buffer for buffer in buffers if len(buffer) > 0]
-        length = sum(map(len, buffers))
-        if len(buffers) > 1 and self._prefetch.expects(Span(self._file, offset, length)):
-            scatter(memoryview(self.read(offset, length)), buffers)
-        elif buffers and self._prefetch.expects(Span(self._file, offset, len(buffers[0]))):
-            for buffer in buffers:
-                self.read_into(offset, buffer)
-                offset += len(buffer)
-        else:
-            read_scattered(self._file, offset, buffers)
 
 
 class _Request(NamedTuple):

@@ -1,5 +1,6 @@
 """Any region of a stored array reads as NumPy slices it, wherever the blocks' edges fall."""
 
+import os
 from itertools import pairwise, product
 
 import numpy as np
@@ -7,9 +8,18 @@ import pytest
 from xxhash import xxh3_128_digest
 
 from hyperpar import workers
+from hyperpar.errors import DamagedError
+from hyperpar.formats import blocks
 from hyperpar.formats.blocks import BlockChecksums, StoredArray
 from hyperpar.layout import Box
 from hyperpar.storage import open_storage
+
+
+@pytest.fixture(autouse=True, params=["read", "mapped"])
+def way_of_reading(request, monkeypatch):
+    if request.param == "mapped":
+        monkeypatch.setattr(blocks, "_MIN_MAPPED_BYTES", 0)
+        monkeypatch.setattr(blocks, "_MAX_MAPPED_BYTES", 500)
 
 
 def random_stored(generator, path):
@@ -48,3 +58,26 @@ def test_regions_read_together_match_slicing(tmp_path, monkeypatch, threads):
         stored.read_together(parts)
         for box, out in parts:
             np.testing.assert_array_equal(out, array[box.slices()])
+
+
+def test_a_changed_byte_in_any_wanted_element_is_noticed(tmp_path):
+    generator = np.random.default_rng(0)
+    for number in range(300):
+        path = tmp_path / str(number)
+        array, stored = random_stored(generator, path)
+        columns = Box.whole(array.shape).along(array.ndim - 1, array.shape[-1] // 2, 1)
+        positions = np.arange(array.size).reshape(array.shape)[columns.slices()]
+        data = bytearray(path.read_bytes())
+        data[3 + 4 * int(generator.choice(positions.ravel()))] ^= 1
+        path.write_bytes(data)
+        with pytest.raises(DamagedError, match="fail their checksum"):
+            stored.read_into(columns, np.zeros(columns.size, "uint32"))
+
+
+def test_columns_of_a_file_that_was_cut_short_are_an_error(tmp_path):
+    path = tmp_path / "array"
+    path.write_bytes(bytes(1 << 16))
+    stored = StoredArray(open_storage(tmp_path).open("array"), 0, (256, 64), 1 << 16, 1024, None)
+    os.truncate(path, 5000)
+    with pytest.raises(DamagedError, match="truncated"):
+        stored.read_into(Box((0, 0), (256, 8)), np.zeros((256, 8), "uint32"))
