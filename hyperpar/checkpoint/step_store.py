@@ -19,6 +19,9 @@ class StepStore(ABC):
     One rank calls `saved`, and then every rank calls `open` on a store of its own. No method may communicate.
     """
 
+    # Whether a Checkpointer saves into this store. Only hyperpar's own stores set it.
+    _is_own = False
+
     @abstractmethod
     def saved(self) -> Sequence[int]:
         """Lists the steps. Those whose save did not finish are left out.
@@ -74,7 +77,7 @@ class SavedStep(NamedTuple):
 
 
 def open_stores(storage: Storage, naming: object = None) -> dict[str, StepStore]:
-    """Every store that applies to a directory, by name. hyperpar's own comes last."""
+    """Every store that applies to a directory, by name, in pluggy's order."""
     stores = {}
     for name, layout in declared_by_name("hyperpar_run_directories", RunDirectory).items():
         store = layout.open(storage, naming)
@@ -84,6 +87,10 @@ def open_stores(storage: Storage, naming: object = None) -> dict[str, StepStore]
 
 
 def newest_first(stores: Mapping[str, StepStore]) -> list[SavedStep]:
-    """The steps of all the stores. Of two with one number, hyperpar's own comes first, as it was saved later."""
-    saved = [SavedStep(step, name) for name in reversed(list(stores)) for step in stores[name].saved()]
+    """The steps of all the stores.
+
+    Of steps with one number, hyperpar's own comes first, as it was saved later. The others keep the stores' order.
+    """
+    own_first = sorted(stores, key=lambda name: not stores[name]._is_own)
+    saved = [SavedStep(step, name) for name in own_first for step in stores[name].saved()]
     return sorted(saved, key=lambda found: -found.step)

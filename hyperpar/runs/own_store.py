@@ -20,6 +20,7 @@ class OwnStepStore(StepStore):
     """
 
     replaces_atomically: bool
+    _is_own = True
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
