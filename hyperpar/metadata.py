@@ -137,6 +137,29 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
     )
 
 
+def moved_containers(
+    containers: Mapping[str, Sequence[Container]], new_names: Mapping[str, Sequence[str]]
+) -> dict[str, Sequence[Container]]:
+    """The containers whose leaves have all moved together, under their new names.
+
+    Args:
+        containers: The containers at each old name.
+        new_names: For every leaf's old name, its new ones. It has none if it is gone.
+    """
+    destinations: dict[str, set[str | None]] = {}
+    for old_name, names in new_names.items():
+        for container in enclosing_names(old_name):
+            if container in containers:
+                found = {_destination(container, old_name, new_name) for new_name in names}
+                destinations[container] = destinations.get(container, found) & found
+
+    kept = {}
+    for container, agreed in destinations.items():
+        for destination in sorted(name for name in agreed if name is not None):
+            kept[destination] = containers[container]
+    return kept
+
+
 def enclosing_names(name: str) -> Iterator[str]:
     """For `a.b`, gives `a.b`, then `a`, then the empty name of the whole state."""
     while name:
@@ -175,27 +198,18 @@ def _moved_origin(origin: Origin, old_name: str, new_name: str) -> Origin | None
 
 
 def _renamed_containers(metadata: Metadata, stored_names: Mapping[str, str]) -> dict[str, Sequence[Container]]:
-    """A container is kept if all of its leaves have moved together."""
     if not metadata.containers:
         return {}
-    new_names = {stored: name for name, stored in stored_names.items()}
-    destinations: dict[str, set[str | None]] = {}
-    for stored in metadata.names:
-        for container in enclosing_names(stored):
-            if container in metadata.containers:
-                destination = _destination(container, stored, new_names.get(stored))
-                destinations.setdefault(container, set()).add(destination)
-
-    kept = {}
-    for container, (destination, *others) in destinations.items():
-        if destination is not None and not others:
-            kept[destination] = metadata.containers[container]
-    return kept
+    new_names: dict[str, list[str]] = {stored: [] for stored in metadata.names}
+    for name, stored in stored_names.items():
+        if stored in new_names:
+            new_names[stored].append(name)
+    return moved_containers(metadata.containers, new_names)
 
 
-def _destination(container: str, old_name: str, new_name: str | None) -> str | None:
+def _destination(container: str, old_name: str, new_name: str) -> str | None:
     """Where a container has gone, judging by one of its leaves; None if the leaf has left it."""
-    if new_name is None or container == old_name:
+    if container == old_name:
         return new_name
     below = old_name.removeprefix(f"{container}.") if container else old_name
     if not f".{new_name}".endswith(f".{below}"):

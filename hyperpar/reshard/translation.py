@@ -38,7 +38,8 @@ def translate(metadata: Metadata, outline: Leaves, rules: Rules) -> Translation:
 
     origins = {}
     for name, stored_name in stored_names.items():
-        is_own_leaf = name in outline.tensors or name in outline.values
+        # A plain value only holds the place of a stored tensor, and cannot say how to make one.
+        is_own_leaf = name in outline.tensors or (name in outline.values and stored_name not in metadata.tensors)
         origin = outline.origins.get(name) if is_own_leaf and name != stored_name else metadata.origins.get(stored_name)
         if origin is not None:
             origins[name] = origin

@@ -1,8 +1,10 @@
 """A state's leaves under the names, shapes and dtypes that they are stored with."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hyperpar.errors import MismatchError
+from hyperpar.metadata import Container, enclosing_names, moved_containers
 from hyperpar.platform import TensorView, codec
 from hyperpar.rules.mapping import Usage, map_leaves
 from hyperpar.rules.parsing import Rules
@@ -12,10 +14,7 @@ from hyperpar.state.leaves import Leaves
 
 
 def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
-    """Applies the rules for a save. No data is read until a resulting view is.
-
-    The result has no record of containers, since those described the state before the rules.
-    """
+    """Applies the rules for a save. No data is read until a resulting view is."""
     if not rules:
         return leaves, {}
     mapped = map_leaves(leaves, rules)
@@ -36,12 +35,34 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
             tensors[leaf.name] = view if is_only_renamed else RoutedView(leaf, leaves.tensors, prepared)
         if state_name in leaves.origins:
             origins[leaf.name] = leaves.origins[state_name]
-    return Leaves(tensors=tensors, values=values, per_rank=per_rank, origins=origins), mapped.usage
+    containers = _stored_containers(leaves, mapped.leaves)
+    stored = Leaves(tensors=tensors, values=values, per_rank=per_rank, origins=origins, containers=containers)
+    return stored, mapped.usage
 
 
 def same_value(first: Any, second: Any) -> bool:
     """Whether two plain values are equal and of the same types. NaN is the same as itself."""
     return codec.dumps(first) == codec.dumps(second)
+
+
+def _stored_containers(leaves: Leaves, mapped: Sequence[MappedLeaf]) -> Mapping[str, Sequence[Container]]:
+    """The containers that the rules leave whole.
+
+    Any other name with leaves under it gets an empty list. That tells the other ranks of a save that their own record
+    of it, if they have one, would lack this rank's keys.
+    """
+    new_names: dict[str, list[str]] = {}
+    for leaf in mapped:
+        for state_name in dict.fromkeys(route.state_name for route in leaf.routes):
+            new_names.setdefault(state_name, []).append(leaf.name)
+    if all(names == [old_name] for old_name, names in new_names.items()):
+        return leaves.containers
+
+    parents = {leaf.name.rpartition(".")[0] for leaf in mapped}
+    unknown: dict[str, Sequence[Container]] = {
+        name: () for parent in sorted(parents) for name in enclosing_names(parent)
+    }
+    return unknown | moved_containers(leaves.containers, new_names)
 
 
 def _agreed_value(leaves: Leaves, leaf: MappedLeaf) -> Any:

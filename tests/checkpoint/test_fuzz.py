@@ -7,11 +7,14 @@ import random
 import shutil
 from contextlib import suppress
 
+import pytest
+
 import hyperpar as hp
 from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.formats.native.manifest import MANIFEST_NAME
 from tests.fixtures import version_1
 from tests.support.shards import edit_manifest
+from tests.support.world import run_world
 
 ROUNDS = int(os.environ.get("HYPERPAR_FUZZ_ROUNDS", "600"))
 ODDITIES = [
@@ -69,8 +72,26 @@ def mutate(rng, body):
             node[key] = copy.deepcopy(rng.choice(ODDITIES))
 
 
-def test_a_changed_manifest_is_read_or_gives_one_of_our_errors(tmp_path):
-    path = shutil.copytree(version_1.RUN / "step_000000012", tmp_path / "c")
+def write_version_1(path):
+    shutil.copytree(version_1.RUN / "step_000000012", path)
+
+
+def write_version_2(path):
+    """The same state, with the optional fields that a save of it leaves out."""
+    size = version_1.WORLD_SIZE
+    run_world(size, lambda rank: hp.save(path, version_1.state(rank, size)))
+
+    def add_optional_fields(body):
+        body.update(native_names={"rows": "net.rows"}, optimizer_conventions=["torch"], requires=[], step=12)
+        body["files"][0]["unused_bytes"] = 0
+
+    edit_manifest(path, add_optional_fields)
+
+
+@pytest.mark.parametrize("write", [write_version_1, write_version_2])
+def test_a_changed_manifest_is_read_or_gives_one_of_our_errors(tmp_path, write):
+    path = tmp_path / "c"
+    write(path)
     original, rng, opened = (path / MANIFEST_NAME).read_text(), random.Random(0), 0
     for _ in range(ROUNDS):
         (path / MANIFEST_NAME).write_text(original)

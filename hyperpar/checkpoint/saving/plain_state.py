@@ -52,7 +52,7 @@ def merge_plain_states(
     for rank, message in zip(job_ranks or range(len(by_rank)), by_rank, strict=True):
         ranks_by_message.setdefault(message, []).append(rank)
     if len(ranks_by_message) == 1:
-        return _decode(by_rank[0])
+        return _without_unknown_containers(_decode(by_rank[0]))
 
     merged = PlainState({}, {}, {}, {})
     variants_by_name: dict[str, _Variants] = {}
@@ -73,7 +73,13 @@ def merge_plain_states(
 
     for name in _check_values(variants_by_name, {*plan.tensors, *plan.ties}, first_replica):
         del merged.values[name]
-    return merged
+    return _without_unknown_containers(merged)
+
+
+def _without_unknown_containers(state: PlainState) -> PlainState:
+    """An empty list stands for a container that some rank's rules took apart."""
+    known = {name: containers for name, containers in state.containers.items() if containers}
+    return msgspec.structs.replace(state, containers=known)
 
 
 def _check_values(variants_by_name: Mapping[str, _Variants], tensors: set[str], first_replica: NameFilter) -> list[str]:
@@ -99,6 +105,8 @@ def _check_values(variants_by_name: Mapping[str, _Variants], tensors: set[str], 
 
 def _merge_containers(by_rank: Sequence[Sequence[Container]]) -> list[Container]:
     """Pipeline stages hold different children of one container. The innermost at a name is the one with the keys."""
+    if not all(by_rank):
+        return []
     *outer, innermost = by_rank[0]
     if all(containers[-1].keys == innermost.keys for containers in by_rank):
         return [*outer, innermost]
