@@ -105,8 +105,9 @@ def site_of(captured: Captured, node: OptimizerNode) -> OptimizerSite:
 
 def is_left_out(captured: Captured, node: OptimizerNode) -> bool:
     """Whether the capture was told to ignore this optimizer."""
-    was_found = any(node is found for found in captured.leaves.optimizers)
-    return was_found and node.position.name not in captured.sites
+    if node.position.name in captured.sites:
+        return False
+    return any(node is found for found in captured.leaves.optimizers)
 
 
 def _with_slots(captured: Captured, choose_slots: Callable[[OptimizerSite], Sequence[Slot]]) -> Leaves:

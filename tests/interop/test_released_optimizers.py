@@ -149,3 +149,22 @@ def test_a_saved_state_dict_resumes_through_a_checkpointer_and_into_a_dict(tmp_p
     for key, value in by_hand.state.items():
         value.load_state_dict(dicts[key])
     assert_goes_on(by_hand, trained(Torch("adam")), tolerance=0)
+
+
+def test_an_optimizer_for_each_parameter_takes_only_its_own_saved_state_dict(tmp_path):
+    def build():
+        weights = {str(number): torch.nn.Parameter(torch.zeros(2)) for number in (1, 10, 11)}
+        return weights, {name: torch.optim.SGD([weight], lr=0.1, momentum=0.9) for name, weight in weights.items()}
+
+    weights, optimizers = build()
+    for name, weight in weights.items():
+        weight.grad = torch.full((2,), float(name))
+        optimizers[name].step()
+    state_dicts = {name: optimizer.state_dict() for name, optimizer in optimizers.items()}
+    hp.save(tmp_path, {"model": weights, "optimizers": state_dicts})
+
+    weights, optimizers = build()
+    hp.load(tmp_path, {"model": weights, "optimizers": optimizers})
+
+    for name, weight in weights.items():
+        assert optimizers[name].state[weight]["momentum_buffer"].tolist() == [float(name)] * 2

@@ -21,6 +21,7 @@ from hyperpar.state.nodes import PlainOptimizerNode
 from hyperpar.state.optimizers.record import RECORD
 from hyperpar.state.optimizers.sites import OptimizerSite
 from hyperpar.state.paths import Position
+from hyperpar.state.stored_structure import StoredStructure
 from hyperpar.state.trees import tree_leaves
 
 
@@ -46,12 +47,13 @@ def adapt(request: LoadRequest) -> Adapted:
     """Adapts the state to the checkpoint where that is exact, and otherwise the checkpoint to the state."""
     state = request.state
     metadata = request.reader.metadata
+    structure = StoredStructure(metadata)
     values, consumed = _open_lists_of_dicts(metadata, state.leaves)
     slots: dict[str, str] = {}
     plain_optimizers = {}
     notes = []
     for site in state.sites.values():
-        query = _query(request, site)
+        query = _query(request, structure, site)
         if _is_stored_by_parameter(query):
             continue
         plain = _as_stored(state, query)
@@ -96,11 +98,13 @@ def _is_list_of_dicts(value: Any) -> bool:
     return type(value) in (list, tuple) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
-def _query(request: LoadRequest, site: OptimizerSite) -> OptimizerQuery:
+def _query(request: LoadRequest, structure: StoredStructure, site: OptimizerSite) -> OptimizerQuery:
     rules = request.options.rules
     stored_name = apply_rules([name_leaf(site.name)], rules).leaves[0].name if site.name else ""
     prefix = f"{stored_name}." if stored_name else ""
-    names = [name for name in request.reader.metadata.names if name.startswith(prefix)]
+    # A state may have an optimizer for each parameter, so this must not go through all the stored names.
+    names = structure.names_under(stored_name)
+    names.sort(key=lambda name: name in request.reader.metadata.values)  # tensors first, as in the metadata
     return OptimizerQuery(request.reader, site, rules, prefix, names, is_only_optimizer=len(request.state.sites) == 1)
 
 
