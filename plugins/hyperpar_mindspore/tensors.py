@@ -67,6 +67,8 @@ class MindSporeView(TensorView):
         self.dtype = memory.dtype_name(tensor.dtype)
         # A tie is one object under two names. Tensors that only share their memory are separated by a load.
         self.identity = ("mindspore", id(self._native))
+        if isinstance(self._native, ms.Parameter):
+            self.native_name = self._native.name
         self.on_host = _lacks_memory(tensor) or tensor.device == "CPU"
 
     def mesh_layout(self) -> MeshLayout | None:

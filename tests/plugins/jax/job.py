@@ -27,7 +27,7 @@ from tests.plugins.jax.shardings import (
     random_case,
     start_and_finish_load,
 )
-from tests.support.apart import check_groups_gather_apart, in_turns
+from tests.support.apart import check_groups_checkpoint_apart, check_groups_gather_apart, in_turns
 
 SEEDS = range(60)
 
@@ -98,6 +98,18 @@ def apart(directory):
         assert_holds(jax.random.key_data(loaded), values + 2, bits.sharding)
 
     in_turns(Path(directory, "views"), rank, halves, save_and_load)
+    halves_checkpoint_apart(Path(directory, "checkpoints"), rank, halves, built["tp"])
+
+
+def halves_checkpoint_apart(directory, rank, halves, half):
+    devices = [device for device in jax.devices() if device.process_index in half.ranks]
+    sharding = NamedSharding(Mesh(np.array(devices), ("x",)), PartitionSpec("x"))
+
+    def local_part(array):
+        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start)
+        return np.concatenate([np.asarray(shard.data) for shard in shards])
+
+    check_groups_checkpoint_apart(directory, rank, halves, half, lambda array: place(array, sharding), local_part)
 
 
 def launchers(directory, slurm_port, openmpi_port, msrun_port):

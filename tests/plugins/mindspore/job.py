@@ -48,6 +48,20 @@ def check_groups_need_only_their_members(platform, groups, directory):
             platform.all_gather_bytes(b"", group)
 
 
+def check_halves_checkpoint_apart(platform, groups, directory):
+    from tests.support.apart import check_groups_checkpoint_apart
+
+    rank = platform.get_rank()
+
+    def shard(array):
+        parameter = ms.Parameter(ms.Tensor(np.split(array, 2)[rank % 2].copy()))
+        parameter.layout = groups.mesh("tp", "None")
+        return parameter
+
+    halves = [(0, 1), (2, 3)]
+    check_groups_checkpoint_apart(directory / "halves", rank, halves, groups["tp"], shard, lambda part: part.asnumpy())
+
+
 def check_sharded_checkpoint(platform, groups, directory):
     """Saved by `layout` attribute, and loaded into an optimizer-sharded `parameter_layout_dict`."""
     rank = platform.get_rank()
@@ -84,6 +98,7 @@ def main(scenario, directory):
         sockets = [item for process in [psutil.Process(), *children] for item in process.net_connections()]
         assert {item.laddr.ip for item in sockets if item.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         check_groups_need_only_their_members(platform, groups, directory)
+        check_halves_checkpoint_apart(platform, groups, directory)
         check_platform(platform, directory / "conformance")
         check_sharded_checkpoint(platform, groups, directory)
         platform.barrier()

@@ -4,6 +4,7 @@ import pytest
 from mindspore import nn
 
 import hyperpar as hp
+from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.layout import Box
 from hyperpar_mindspore import cells
 
@@ -91,3 +92,13 @@ def test_a_pipeline_stage_holds_only_its_own_parameters():
     net.second.weight.name = net.first.weight.name
     with pytest.raises(hp.HyperparError, match=r"second\.weight.*its own name"):
         cells.expand(net, rank=1, world_size=2)
+
+
+def test_the_manifest_records_a_parameters_own_name_where_it_differs(tmp_path):
+    net = Net()
+    net.second.weight.name = "backbone.kernel"
+    hp.save(tmp_path, net)
+    native_names = open_checkpoint(tmp_path).metadata.native_names
+    assert (native_names["second.weight"], native_names["listed.0"]) == ("backbone.kernel", "listed")
+    assert native_names.keys().isdisjoint([net.first.weight.name, "scale"])
+    assert net.first.weight.name in hp.read(tmp_path)

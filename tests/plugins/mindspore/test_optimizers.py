@@ -128,3 +128,11 @@ def test_loss_scalers_come_back(tmp_path):
     hp.save(tmp_path, saved)
     loaded = hp.load(tmp_path, scalers())
     assert (float(loaded["scaler"].scale_value), loaded["manager"].get_loss_scale()) == (512, 32)
+
+
+def test_a_key_called_moments_is_not_taken_for_an_optimizers(tmp_path):
+    model = nn.Dense(2, 1, has_bias=False)
+    hp.save(tmp_path, {"model": model, "moments": {"low": ms.Tensor([7.0, 7.0])}})
+    optimizer = nn.Momentum(model.trainable_params(), 0.1, 0.9)
+    target = {"model": model, "moments": {"low": ms.Tensor([0.0, 0.0])}, "optimizer": optimizer}
+    assert hp.load(tmp_path, target, strict=False)["moments"]["low"].asnumpy().tolist() == [7, 7]

@@ -15,7 +15,7 @@ import hyperpar as hp
 from hyperpar.errors import PlatformError
 from hyperpar.platform import Group
 from tests.plugins.torch.views import assert_reads, load_from, start_load_from, view_of
-from tests.support.apart import check_groups_gather_apart, in_turns
+from tests.support.apart import check_groups_checkpoint_apart, check_groups_gather_apart, in_turns
 
 DIRECTORY = Path(sys.argv[1])
 HALVES = [(0, 1), (2, 3)]
@@ -48,6 +48,18 @@ def check_views(rank):
     in_turns(DIRECTORY / "views", rank, HALVES, save_and_load)
 
 
+def check_checkpoints(platform, rank):
+    groups = platform.build_groups(hp.ProcessGroupConfig.flat(dp=2, tp=2))
+
+    def shard(array):
+        return DTensor.from_local(torch.tensor(array).chunk(2)[rank % 2], groups.mesh["tp"], [Shard(0)])
+
+    def local_part(tensor):
+        return tensor.to_local().numpy()
+
+    check_groups_checkpoint_apart(DIRECTORY / "checkpoints", rank, HALVES, groups["tp"], shard, local_part)
+
+
 def check_shard_follows_rank(rank):
     """Every job's mesh is equal to the last one's, but may place this process elsewhere."""
     tensor = DTensor.from_local(torch.zeros(2), DeviceMesh("cpu", [0, 1, 2, 3]), [Shard(0)])
@@ -60,6 +72,7 @@ def main():
     platform = hp.init("torch", timeout=120)
     check_gathers(platform, DIRECTORY / "started")
     check_views(rank)
+    check_checkpoints(platform, rank)
     survivor = check_shard_follows_rank(rank)
     platform.barrier()
     platform.stop()

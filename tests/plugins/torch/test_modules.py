@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 
 import hyperpar as hp
+from hyperpar.checkpoint.rules import Rename
 from hyperpar.errors import InvalidValueError
 
 PLATFORM = hp.get_platform("torch")
@@ -98,3 +99,26 @@ def test_names_that_collide_without_wrappers_are_refused():
 def test_parameters_need_a_module():
     with pytest.raises(InvalidValueError, match="found a dict"):
         PLATFORM.named_parameters({})
+
+
+class Counters:
+    """A fresh one holds one zero under both names."""
+
+    def __init__(self):
+        self.counts = dict.fromkeys(["seen", "used"], torch.tensor(0))
+
+    def state_dict(self):
+        return self.counts
+
+    def load_state_dict(self, counts):
+        self.counts = counts
+
+
+def test_tied_scalars_stay_tied_under_an_unrelated_rule(tmp_path):
+    rules = [Rename("w", "weight")]
+    saved = Counters()
+    saved.counts["seen"].add_(3)
+    hp.save(tmp_path, {"counters": saved, "w": torch.ones(2)}, rules=rules)
+    counts = hp.load(tmp_path, {"counters": Counters(), "w": torch.zeros(2)}, rules=rules)["counters"].counts
+    assert counts["seen"] is counts["used"]
+    assert counts["seen"].item() == 3

@@ -206,3 +206,16 @@ def test_a_scheduler_of_a_tensor_rate_loads_past_its_milestone(tmp_path):
     for state in (saved, loaded):
         state["scheduler"].step()
     assert loaded["optimizer"].param_groups[0]["lr"] == saved["optimizer"].param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("key", ["low", "weight"])
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_key_called_moments_is_not_taken_for_an_optimizers(tmp_path, key, converted):
+    model = torch.nn.Linear(2, 1, bias=False)
+    hp.save(tmp_path / "saved", {"model": model, "moments": {key: torch.full((1, 2), 7.0)}})
+    hp.convert(tmp_path / "saved", tmp_path / "converted")
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    target = {"model": model, "moments": {key: torch.zeros(1, 2)}, "optimizer": optimizer}
+    loaded = hp.load(tmp_path / ("converted" if converted else "saved"), target, strict=False)
+    assert loaded["moments"][key].tolist() == [[7, 7]]
+    assert not any(optimizer.state.values())
