@@ -66,4 +66,9 @@ def open_run(storage: Storage, naming: object) -> Run:
     for store in stores.values():
         if isinstance(store, OwnStepStore):
             return Run(stores, store)
+    if naming is None:
+        raise InvalidValueError(
+            "a plugin has hidden or replaced the run directory called 'hyperpar', into which a Checkpointer saves; "
+            "give the plugin's another name, or uninstall it"
+        )
     raise InvalidValueError(f"naming must be a hyperpar.checkpoint.naming.CosmosNaming, found {naming!r:.60}")
