@@ -97,7 +97,7 @@ class _Matcher:
 
     def match(self, ignore: NamePredicate, ignore_stored: NamePredicate) -> Match:
         ignored = self._ignored_names(ignore)
-        unmatched = [*self._bind_identical_tensors(ignored), *self._leaves.values]
+        unmatched = [*self._bind_identical_tensors(ignored), *self._match_stored_values(ignored)]
         absent = [name for name in unmatched if name not in ignored and not self._match_leaf(name, {})]
         if absent:
             unused = (name for name in self._metadata.names if name not in self._used)
@@ -146,6 +146,16 @@ class _Matcher:
                 self._bindings[name] = DirectBinding(name)
         self._used.update(self._bindings)
         return others
+
+    def _match_stored_values(self, ignored: Mapping[str, None]) -> list[str]:
+        """The same shortcut for plain values."""
+        if self._names_by_rules is not None:
+            return list(self._leaves.values)
+        stored_values = self._metadata.values
+        found = {name: (name,) for name in self._leaves.values if name in stored_values and name not in ignored}
+        self._value_names.update(found)
+        self._used.update(found)
+        return [name for name in self._leaves.values if name not in found]
 
     def _match_absent(self, absent: Sequence[str], spare_names: Sequence[str]) -> None:
         """Tries again past wrappers' prefixes, and then says what is wrong with each leaf that is left."""

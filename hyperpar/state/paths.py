@@ -44,6 +44,8 @@ class Position(msgspec.Struct, frozen=True):
 
 def key_text(key: Any) -> str:
     """How a key appears in a leaf's name."""
+    if type(key) is int or (type(key) is str and key.isascii()):  # nearly all keys are
+        return str(key)
     if isinstance(key, Enum):
         return str(key.value if isinstance(key, str | int) else key.name)
     if (isinstance(key, str) or is_plain(key)) and codec.is_unicode(str(key)):

@@ -58,15 +58,14 @@ class StoredStructure:
 
     def _restore_order(self, node: StoredNode, name: str) -> None:
         """Tensors and plain values are stored apart, so only the record of a container says how they alternated."""
-        if not node.children:
-            return
         containers = self._metadata.containers.get(name)
-        if containers:
+        if containers and node.kind == "dict" and list(node.children) != containers[-1].keys:
             order = {key_text(codec.decode(key)): index for index, key in enumerate(containers[-1].keys)}
             keys = sorted(node.children, key=lambda key: order.get(key_text(key), len(order)))
             node.children = {key: node.children[key] for key in keys}
         for key, child in node.children.items():
-            self._restore_order(child, f"{name}.{key_text(key)}" if name else key_text(key))
+            if child.children:
+                self._restore_order(child, f"{name}.{key_text(key)}" if name else key_text(key))
 
     @cached_property
     def _positions(self) -> dict[str, int]:
