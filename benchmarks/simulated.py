@@ -10,16 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from hyperpar.checkpoint.format.reader import NativeSource
-from hyperpar.checkpoint.saving.holdings import describe_holdings
-from hyperpar.checkpoint.saving.save import Report, Save, SaveOptions, _Offer
 from measuring import reset_peak, status
 
-from hyperpar.checkpoint.loading.load import Load, LoadOptions
-from hyperpar.formats.native.manifest import MANIFEST_NAME
+from hyperpar.checkpoint.loading.load import prepare_load
+from hyperpar.checkpoint.loading.request import LoadOptions, request_load
+from hyperpar.checkpoint.saving.committing import Report, commit
+from hyperpar.checkpoint.saving.preparing import AgreedSave, Offer, prepare_save
+from hyperpar.checkpoint.saving.request import SaveOptions, request_save
+from hyperpar.formats.hashing import BLOCK_BYTES
+from hyperpar.formats.native.directory import data_file_name
+from hyperpar.formats.native.file_layout import lay_out
+from hyperpar.formats.native.manifest import MANIFEST_NAME, read_manifest
+from hyperpar.formats.native.reader import NativeReader
+from hyperpar.formats.native.writer import NativeWriter
 from hyperpar.layout import Box, Shape
 from hyperpar.platform import TensorView, get_platform
 from hyperpar.platform.collectives import Collectives
+from hyperpar.reshard.holdings import describe_holdings
+from hyperpar.state.capture import capture
 from hyperpar.storage import open_storage
 
 WIDTH, HIDDEN, KEYS, VOCABULARY, LAYERS, TP = 16384, 53248, 1024, 128256, 126, 8
@@ -63,22 +71,24 @@ class Crowd(Collectives):
     """Rank 0 of a job whose other ranks say what it does, but with their own boxes."""
 
     def __init__(self, size: int, fsdp: bool) -> None:
-        self.platform, self.rank, self.size, self.received = get_platform("numpy"), 0, size, 0
+        super().__init__(get_platform("numpy"))
+        self.size = size
+        self.received = 0
         cuts = llama()
         self.state = {name: Dataless(cut, 0, size, fsdp) for name, cut in cuts.items()}
         distinct = dict.fromkeys(cuts.values())
-        self._boxes = [
-            describe_holdings({str(cut): Dataless(cut, rank, size, fsdp) for cut in distinct})[1]
+        self._shards = [
+            describe_holdings({str(cut): Dataless(cut, rank, size, fsdp) for cut in distinct}).shards
             for rank in range(size)
         ]
 
     def gather(self, data: bytes) -> list[bytes]:
         try:
-            offer = msgspec.msgpack.decode(data[1:], type=_Offer)
+            offer = msgspec.msgpack.decode(data[1:], type=Offer)
         except msgspec.DecodeError:
             messages = [data] * self.size
         else:
-            offers = (msgspec.structs.replace(offer, boxes=boxes) for boxes in self._boxes)
+            offers = (msgspec.structs.replace(offer, shards=shards) for shards in self._shards)
             messages = [data[:1] + msgspec.msgpack.encode(other) for other in offers]
         self.received += sum(map(len, messages))
         return messages
@@ -93,27 +103,44 @@ def row(title: str, ranks: Crowd) -> Iterator[None]:
 
 
 def simulate(path: Path, fsdp: bool) -> None:
-    savers, loaders, layout = Crowd(4096, fsdp), Crowd(3072, fsdp), "FSDP" if fsdp else "DP"
+    savers = Crowd(4096, fsdp)
+    loaders = Crowd(3072, fsdp)
+    layout = "FSDP" if fsdp else "DP"
+    storage = open_storage(path)
+    writer = NativeWriter(storage)
     for title in ("plan a save", "plan it again"):
         with row(f"TP 8 x {layout} 512: {title}", savers):
-            save = Save(savers, path, savers.state, SaveOptions())
-    share, rest = divmod(sum(4 * prod(view.shape) for view in savers.state.values()), savers.size)
-    own, reports = save.plan.file.entry("", b""), []
-    for rank in range(savers.size):  # sparse files stand for the data
-        size = own.header_bytes + share + (rank < rest)
-        entry = msgspec.structs.replace(own, name=f"data-{save.id}-{rank:05}.safetensors", size=size, index_offset=size)
-        with open(path / entry.name, "wb") as file:
-            file.truncate(size)
-        reports.append(Report(entry, {}))
+            agreed, _ = prepare_save(savers, lambda: request_save(capture(savers.state), writer, SaveOptions()))
+
+    reports = write_sparse_files(path, agreed, savers)
     with row(f"TP 8 x {layout} 512: commit, on rank 0", savers):
-        save.commit(reports)
-    with row(f"TP 8 x {layout} 384: plan a load of its {(path / MANIFEST_NAME).stat().st_size / 1e6:.1f} MB", loaders):
-        source = NativeSource(open_storage(path))
-        Load(loaders, lambda: source, loaders.state, LoadOptions())
-        tilings, entries = source.manifest.tilings, source.manifest.tensors
-        wanted = {(entries[name].tiling, box) for name, view in loaders.state.items() for box in view.boxes}
-        if not all(list(tilings[tiling].tiles(box)) for tiling, box in wanted):
+        commit(agreed, reports)
+
+    megabytes = (path / MANIFEST_NAME).stat().st_size / 1e6
+    with row(f"TP 8 x {layout} 384: plan a load of its {megabytes:.1f} MB", loaders):
+        own, _ = prepare_load(
+            loaders, lambda: request_load(loaders, NativeReader(storage), loaders.state, LoadOptions())
+        )
+        manifest = read_manifest(storage).body
+        wanted = {(manifest.tensors[name].tiling, box) for name, box in own.plan.stored_boxes()}
+        if not all(list(manifest.tilings[tiling].tiles(box)) for tiling, box in wanted):
             sys.exit("a box has no tiles")
+
+
+def write_sparse_files(path: Path, agreed: AgreedSave, savers: Crowd) -> list[Report]:
+    """Files with no contents stand for the data."""
+    total_bytes = sum(4 * prod(view.shape) for view in savers.state.values())
+    share, rest = divmod(total_bytes, savers.size)
+    own = lay_out(agreed.save.plan.written, BLOCK_BYTES).entry("", 0, b"")
+    reports = []
+    for rank in range(savers.size):
+        size = own.header_bytes + share + (rank < rest)
+        name = data_file_name(agreed.save.save_id, rank)
+        entry = msgspec.structs.replace(own, name=name, size=size, index_offset=size, rank=rank)
+        with open(path / name, "wb") as file:
+            file.truncate(size)
+        reports.append(Report(msgspec.msgpack.encode(entry), {}))
+    return reports
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from hyperpar.storage import RangeReader
 from hyperpar.storage.local import LocalFile
 from hyperpar.workers import spread
 
+_BLOCKS_PER_READ = 2  # fewer reads cost less, as long as the blocks are still in cache when they are hashed
 _MIN_MAPPED_BYTES = 1 << 20
 _MAX_MAPPED_BYTES = 8 << 20  # for each thread; mapped pages count as the process's memory
 
@@ -144,18 +145,29 @@ class StoredArray(NamedTuple):
         for region, out in parts:
             out[...] = stored[_slices(region)]
 
-    def _read_contiguous(self, blocks: Iterable[int], out_start: int, out: memoryview) -> None:
-        """`out` takes the array's bytes from `out_start` on."""
-        for block in blocks:
-            # These are the block's edges within `out`. The first and last blocks may reach beyond it.
-            low = block * self.block_bytes - out_start
-            high = low + self._length_of(block)
-            if low >= 0 and high <= len(out):
-                self.read_block(block, out[low:high])
-            else:
+    def _read_contiguous(self, blocks: range, out_start: int, out: memoryview) -> None:
+        """`out` takes the array's bytes from `out_start` on. The first and last blocks may reach beyond it."""
+        # A remote file is fetched ahead block by block, and must be read in the same way.
+        run_length = 1 if self.file.remote else _BLOCKS_PER_READ
+        while blocks:
+            # These are the edges of the next blocks, within `out`.
+            low = blocks.start * self.block_bytes - out_start
+            run = blocks[:run_length]
+            high = min(run.stop * self.block_bytes, self.nbytes) - out_start
+            if low < 0 or high > len(out):
+                run = blocks[:1]
+                data = self.read_block(run.start)
                 begin = max(low, 0)
-                end = min(high, len(out))
-                out[begin:end] = self.read_block(block)[begin - low : end - low]
+                end = min(low + len(data), len(out))
+                out[begin:end] = data[begin - low : end - low]
+            else:
+                self._read_blocks(run, out[low:high])
+            blocks = blocks[len(run) :]
+
+    def _read_blocks(self, blocks: range, buffer: memoryview) -> None:
+        self.file.read_into(self.offset + blocks.start * self.block_bytes, buffer)
+        for block, start in zip(blocks, range(0, len(buffer), self.block_bytes), strict=True):
+            self._check(block, buffer[start : start + self.block_bytes])
 
     def _read_columns(self, parts: Parts) -> None:
         """The parts have the same range in the first dim."""

@@ -18,8 +18,9 @@ from hyperpar.files import sync_directory
 from hyperpar.storage.base import RangeReader, Storage, Write, storage_error, storage_errors, truncated_error
 from hyperpar.storage.traffic import Traffic
 
-# This is the size of a huge page. Whole, aligned ones are cheaper for Linux to cache, and later to read.
-_WRITE_BYTES = 2 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+# Whole, aligned huge pages are cheaper for Linux to cache, and later to read.
+_WRITE_BYTES = _HUGE_PAGE_BYTES
 _WRITEBACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _MADV_POPULATE_READ = 22
@@ -146,18 +147,20 @@ class LocalFile(RangeReader):
             The bytes, which stay mapped until the last view of them is dropped; or None, and then `read_into` should
             be used.
         """
-        if sys.platform != "linux":
+        if sys.platform != "linux" or offset + length > self.size:
             return None
-        skipped = offset % mmap.PAGESIZE
+        # Mapping a huge page whole is far cheaper than mapping a part of it.
+        start = offset - offset % _HUGE_PAGE_BYTES
+        stop = min(self.size, -(-(offset + length) // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES)
         try:
             for position in (offset, offset + length - 1):
                 os.preadv(self._descriptor, (bytearray(1),), position, os.RWF_NOWAIT)
-            mapping = mmap.mmap(self._descriptor, skipped + length, prot=mmap.PROT_READ, offset=offset - skipped)
+            mapping = mmap.mmap(self._descriptor, stop - start, prot=mmap.PROT_READ, offset=start)
             mapping.madvise(_MADV_POPULATE_READ)
         except (OSError, ValueError, AttributeError, NotImplementedError):  # not cached, too short, or not supported
             return None
         self._count_read(length)
-        return memoryview(mapping)[skipped:]
+        return memoryview(mapping)[offset - start : offset - start + length]
 
 
 class _AlignedWriter:
