@@ -1,4 +1,4 @@
-"""Every check other than the tests, which tox runs. `./dev NAME` runs the session of that name."""
+"""Every check other than the full tests, which tox runs. `./dev NAME` runs the session of that name."""
 
 import sys
 import tempfile
@@ -9,6 +9,21 @@ import nox
 ROOT = Path(__file__).resolve().parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 CONSTRAINTS = {"PIP_CONSTRAINT": str(ROOT / "constraints" / "frameworks.txt")}
+# These start frameworks, servers or supervisors, or many interpreters.
+SLOW_TESTS = [
+    "plugins",
+    "interop",
+    "restart/test_declarations.py",
+    "restart/test_nodes.py",
+    "restart/test_supervisor.py",
+    "storage/test_checkpoints.py",
+    "storage/test_faults.py",
+    "released/test_plugins.py",
+    "hooks/test_outside_plugin.py",
+    "checkpoint/test_fuzz.py",
+    "testing",
+    "test_docs.py",
+]
 nox.options.sessions = ["lint", "types", "docs", "install"]
 
 
@@ -26,6 +41,15 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".", "dev")
     session.run("ruff", "format", "--check", ".", "dev")
     session.run("lint-imports", env={"PYTHONPATH": "plugins"}, silent=True)
+
+
+@nox.session(reuse_venv=True)
+def quick(session: nox.Session) -> None:
+    """ruff and most of the core's tests, in about a minute. It needs no framework and no server."""
+    session.install("-e", ".", *nox.project.dependency_groups(PYPROJECT, "test", "lint"), "pytest-xdist>=3.6")
+    session.run("ruff", "check", ".", "dev")
+    selection = session.posargs or [f"--ignore=tests/{path}" for path in SLOW_TESTS]
+    session.run("pytest", "-q", "--numprocesses=auto", "--dist=worksteal", *selection)
 
 
 @nox.session(python=False)
