@@ -7,7 +7,13 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: { show_root_heading: true, show_if_no_docstring: true, show_source: false, filters: ["!^_"] }
+          options:
+            show_root_heading: true
+            show_if_no_docstring: true
+            show_source: false
+            filters: ["!^_"]
+            # griffe cannot see the arguments of structs and named tuples. tests/test_docstrings.py checks those.
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
 nav:
   - index.md
   - Checkpoints: [checkpoints.md, runs.md, optimizers.md, rules.md, storage.md, migration.md]

@@ -74,7 +74,7 @@ def canonical(dtype: object) -> str:
     Raises:
         InvalidValueError: The dtype is not supported.
 
-    Example:
+    Examples:
         >>> canonical(np.dtype("f4")), canonical("toy.BFloat16")
         ('float32', 'bfloat16')
     """
@@ -137,7 +137,7 @@ def as_raw(array: Array) -> Array:
     Returns:
         A view of the same memory, with an opaque dtype of the same width.
 
-    Example:
+    Examples:
         >>> as_raw(np.array([0.0, -0.0], np.float16)).tolist()
         [0, 32768]
     """

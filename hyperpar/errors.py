@@ -52,7 +52,7 @@ def bullet_list(lines: Sequence[str], limit: int = 50) -> str:
     Returns:
         The items, each indented on a new line.
 
-    Example:
+    Examples:
         >>> print("missing:" + bullet_list(["a", "b", "c"], limit=2))
         missing:
           - a
@@ -74,7 +74,7 @@ def rank_ranges(ranks: Iterable[int]) -> str:
     Returns:
         The ranks in ascending order, with consecutive ones as a range.
 
-    Example:
+    Examples:
         >>> rank_ranges([6, 0, 1, 2, 3])
         '0-3, 6'
     """
@@ -95,7 +95,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     Returns:
         The word "rank" or "ranks", and then their `rank_ranges`.
 
-    Example:
+    Examples:
         >>> name_ranks([2]), name_ranks([0, 1, 2])
         ('rank 2', 'ranks 0-2')
     """

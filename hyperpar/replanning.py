@@ -91,7 +91,7 @@ def replan(
         MismatchError: If the ranks choose different plans.
         SystemExit: With status 0, on a rank that is left over. It is started again at the next restart.
 
-    Example:
+    Examples:
         >>> import json, pathlib
         >>> config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 100}
         >>> _ = pathlib.Path("config.json").write_text(json.dumps(config))

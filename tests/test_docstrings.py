@@ -65,7 +65,7 @@ def test_the_classes_that_calls_hand_out_are_documented():
 def test_the_main_entry_points_have_examples():
     names = ("save", "save_async", "load", "read", "convert", "Checkpointer")
     without = [name for name in names if ">>> " not in inspect.getdoc(getattr(hp, name))]
-    assert_nothing_is_missing([f"hyperpar.{name}: no `Example:`" for name in without])
+    assert_nothing_is_missing([f"hyperpar.{name}: no `Examples:`" for name in without])
 
 
 @pytest.mark.parametrize("module_name", modules_with_examples())
@@ -121,7 +121,7 @@ class Sample:
             path: Where.
             stale: No longer an argument.
 
-        Example:
+        Examples:
             partial("path", True)
         """
 
@@ -139,6 +139,6 @@ def test_the_checker_finds_each_kind_of_omission():
         "Sample.partial: `Args:` lacks strict",
         "Sample.partial: `Args:` has stale, which it does not take",
         "Sample.partial: no `Returns:`",
-        "Sample.partial: `Example:` is not a doctest, so nothing runs it",
+        "Sample.partial: `Examples:` is not a doctest, so nothing runs it",
         "Sample.size: no docstring",
     ]

@@ -51,7 +51,7 @@ def save(
         MismatchError: If the ranks disagree about state that they share, or no rank holds some part of a tensor.
         StorageError: If writing fails. Like every error, it is raised on all the ranks.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> hp.save("checkpoint", {"weight": np.ones((2, 3)), "epoch": 4})
@@ -90,7 +90,7 @@ def save_async(
     Raises:
         HyperparError: For whatever `save` can find wrong before it writes.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> weight = np.ones(3)
@@ -136,7 +136,7 @@ def load(
         DamagedError: If stored data is missing or fails its checksum. Some tensors may have been overwritten.
         UnsupportedFormatError: If the checkpoint is in a form that this release cannot read.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> hp.save("checkpoint", {"weight": np.ones(3), "epoch": 4})
@@ -173,7 +173,7 @@ def read(path: str | os.PathLike[str], *, rules: RulesLike = None) -> Mapping[st
         NotFoundError: If there is no checkpoint at the path.
         DamagedError: If it is not whole. Damaged data is found only when it is asked for.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> hp.save("checkpoint", {"model": {"bias": np.arange(3)}})

@@ -83,7 +83,7 @@ def convert(
         DamagedError: If the source is not whole.
         UnsupportedFormatError: If the new format cannot hold one of the tensors.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> hp.save("checkpoint", {"model": {"bias": np.zeros(3, "float32")}, "epoch": 4})

@@ -20,7 +20,7 @@ def step_name(step: int) -> str:
     Returns:
         The name.
 
-    Example:
+    Examples:
         >>> step_name(120)
         'step_000000120'
     """

@@ -38,7 +38,7 @@ class ProcessGroupConfig:
     Raises:
         InvalidValueError: `root` is not a `ProcessGroupNode`.
 
-    Example:
+    Examples:
         >>> config = ProcessGroupConfig(ProcessGroupNode("world"))
         >>> config.add_node(ProcessGroupNode("tp", 2), "world")
         >>> config.add_node(ProcessGroupNode("dp", -1), "world")
@@ -68,7 +68,7 @@ class ProcessGroupConfig:
         Raises:
             InvalidValueError: A size is invalid, or an axis is called `world`.
 
-        Example:
+        Examples:
             >>> ProcessGroupConfig.flat(dp=2, tp=2).rank_groups("tp")
             [[0, 1], [2, 3]]
         """
@@ -93,7 +93,7 @@ class ProcessGroupConfig:
             InvalidValueError: The order is malformed, a size is invalid, or an axis whose size is not 1 is missing from
                 the order.
 
-        Example:
+        Examples:
             >>> ProcessGroupConfig.from_order("tp-dp-pp", tp=2, pp=4).mesh_axes()
             {'pp': 4, 'dp': 1, 'tp': 2}
         """
@@ -308,7 +308,7 @@ class ProcessGroupConfig:
             InvalidValueError: The tree has no such node or rank, a leaf's size is open, or the sizes contradict one
                 another.
 
-        Example:
+        Examples:
             >>> ProcessGroupConfig.flat(dp=3, tp=2).group_of("dp", rank=3)
             [1, 3, 5]
         """
@@ -330,7 +330,7 @@ class ProcessGroupConfig:
         Raises:
             InvalidValueError: The tree has no such rank, a leaf's size is open, or the sizes contradict one another.
 
-        Example:
+        Examples:
             >>> ProcessGroupConfig.flat(dp=3, tp=2).coordinates(4)
             {'world': 4, 'tp': 0, 'dp': 2}
         """

@@ -19,7 +19,7 @@ class ProcessGroupNode:
     Raises:
         InvalidValueError: The name is empty or is not a string, or the size is neither open nor a positive integer.
 
-    Example:
+    Examples:
         >>> ProcessGroupNode("dp", -1)
         ProcessGroupNode('dp', size=None)
     """

@@ -30,7 +30,7 @@ def detect_launch(environ: Mapping[str, str] | None = None) -> Launch:
         PlatformError: A launcher's variables are incomplete or invalid, the variables show a job that no launcher
             accounts for, or a plugin's launcher fails.
 
-    Example:
+    Examples:
         >>> launch = detect_launch({"RANK": "3", "WORLD_SIZE": "8", "LOCAL_RANK": "1"})
         >>> launch.launcher, launch.rank, launch.world_size
         ('torchrun', 3, 8)

@@ -20,7 +20,7 @@ class Environment:
     Args:
         variables: The values by name, such as `os.environ`.
 
-    Example:
+    Examples:
         >>> environment = Environment({"TASK": " 3 ", "TASKS": "8", "EMPTY": ""})
         >>> environment.find("EMPTY", "TASK")
         'TASK'

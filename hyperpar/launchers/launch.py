@@ -11,7 +11,7 @@ from hyperpar.launchers.environment import Environment
 class Launch:
     """This process's place in its job. The defaults describe a process that runs alone.
 
-    Example:
+    Examples:
         >>> Launch("torchrun", rank=1, world_size=4, host="head", port=29500).rendezvous()
         ('head', 29500)
     """
@@ -91,7 +91,7 @@ def _never_outer(environment: Environment) -> bool:
 class Launcher:
     """A program that starts a job's processes. A plugin returns a list of these from its `hyperpar_launchers` hook.
 
-    Example:
+    Examples:
         >>> def detect(environment):
         ...     if not environment.find("GRID_TASK"):
         ...         return None

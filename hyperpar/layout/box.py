@@ -20,7 +20,7 @@ class Box(NamedTuple):
         offset: The index of the box's first element.
         size: The box's length in each dim.
 
-    Example:
+    Examples:
         >>> rows = Box(offset=(2, 0), size=(2, 6))
         >>> columns = Box(offset=(0, 3), size=(4, 3))
         >>> print(rows.intersect(columns))
@@ -105,7 +105,7 @@ class Box(NamedTuple):
         Returns:
             A slice for each dim, and then an ellipsis, which makes the selection a view even of a 0-d array.
 
-        Example:
+        Examples:
             >>> Box((5,), (2,)).slices(within=Box((4,), (4,)))
             (slice(1, 3, None), Ellipsis)
         """
@@ -154,7 +154,7 @@ class Box(NamedTuple):
         Yields:
             Boxes that follow one another in row-major order, and together make up this one.
 
-        Example:
+        Examples:
             >>> [str(slab) for slab in Box.whole((3, 4)).slabs(max_volume=8)]
             ['[0:2, 0:4]', '[2:3, 0:4]']
         """

@@ -18,7 +18,7 @@ def partition(shape: Shape, boxes: Sequence[Box]) -> Iterator[tuple[Box, list[in
         Each piece, in row-major order, with the indices of the boxes that contain it. A piece in no box is a hole, and
         a piece in several is an overlap.
 
-    Example:
+    Examples:
         >>> for piece, holders in partition((6,), [Box((0,), (3,)), Box((2,), (2,))]):
         ...     print(piece, holders)
         [0:2] [0]
@@ -69,7 +69,7 @@ def flat_range_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
     Returns:
         The boxes, in order.
 
-    Example:
+    Examples:
         >>> [str(box) for box in flat_range_boxes((3, 4), 2, 9)]
         ['[0:1, 2:4]', '[1:2, 0:4]', '[2:3, 0:1]']
     """

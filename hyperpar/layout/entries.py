@@ -119,7 +119,7 @@ def entry_boxes(entry: Mapping[str, Any], rank: int) -> tuple[Box, ...]:
     Raises:
         InvalidValueError: The entry is invalid, or does not say what the rank holds.
 
-    Example:
+    Examples:
         >>> entry = {"type": "float32", "full_shape": [8], "device_matrix": [2], "tensor_map": [0], "rank_list": [0, 1]}
         >>> entry_boxes(entry, rank=1)
         (Box(offset=(4,), size=(4,)),)

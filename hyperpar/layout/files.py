@@ -35,7 +35,7 @@ def save_layout(layout: Mapping[Any, Mapping[str, Any]], path: str | os.PathLike
         InvalidValueError: The layout is invalid, or is too large for one file.
         StorageError: The file cannot be written.
 
-    Example:
+    Examples:
         >>> save_layout({0: {"bias": {"type": "Float32", "full_shape": [4]}}}, "model.layout")
         >>> load_layout("model.layout")
         {'0': {'bias': {'type': 'float32', 'full_shape': [4]}}}
@@ -95,7 +95,7 @@ def combine_layout(directory: str | os.PathLike[str]) -> Layout:
             from jobs of different sizes.
         StorageError: The directory or a file cannot be read.
 
-    Example:
+    Examples:
         >>> for rank in (0, 1):
         ...     save_layout({rank: {"bias": {"type": "float32", "full_shape": [4]}}}, f"layouts/{rank}.layout")
         >>> list(combine_layout("layouts"))

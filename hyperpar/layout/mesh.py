@@ -22,7 +22,7 @@ class MeshLayout:
     Raises:
         InvalidValueError: `rank_list` does not fill the mesh, or `tensor_map` repeats an axis or names an unknown one.
 
-    Example:
+    Examples:
         >>> by_columns = MeshLayout((2, 2), tensor_map=((), (0,)), alias_name=("dp", "tp"), rank_list=(0, 1, 2, 3))
         >>> print(*by_columns.boxes((4, 6), rank=3))
         [0:4, 3:6]

@@ -39,7 +39,7 @@ class Catalog:
         NotFoundError: If a file does not exist.
         InvalidValueError: If a file is not valid TOML, has an unknown table, or is `like` unknown hardware.
 
-    Example:
+    Examples:
         >>> from hyperpar import planner
         >>> planner.Catalog().hardware("h100").name
         'H100-80GB'

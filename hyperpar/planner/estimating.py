@@ -119,7 +119,7 @@ def estimate(
         InvalidValueError: If a framework would refuse the run, as when tp does not divide the heads, or if the
             hardware, the runtime or a hook's module is unknown.
 
-    Example:
+    Examples:
         >>> from hyperpar import planner
         >>> layer = planner.Layer(hidden_size=4096, heads=32, kv_heads=8, head_size=128, ffn_size=14336)
         >>> model = planner.Model((planner.language_model("model", [layer] * 32, 128256, tied=False),))

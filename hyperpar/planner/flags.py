@@ -26,7 +26,7 @@ def launch_flags(plan: Estimate, dialect: Literal["megatron", "mindspeed"] = "me
     Returns:
         The words of a command line.
 
-    Example:
+    Examples:
         >>> from hyperpar import planner
         >>> layer = planner.Layer(hidden_size=1024, heads=16, kv_heads=16, head_size=64, ffn_size=4096)
         >>> model = planner.Model((planner.language_model("model", [layer] * 8, 32000, tied=True),))

@@ -49,7 +49,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         tp_overlap: Whether tensor-parallel communication overlaps with compute.
         runtime: The training software, whose fitted constants the formulas use.
 
-    Example:
+    Examples:
         >>> from hyperpar import planner
         >>> run = planner.Run(seq_len=4096, global_batch=64, dp=4, tp=2)
         >>> run.devices, run.micro_batches

@@ -72,7 +72,7 @@ def plan(
         InvalidValueError: If a size or a fixed field is invalid, or if a kind, the hardware, the runtime or a hook's
             module is unknown.
 
-    Example:
+    Examples:
         >>> from hyperpar import planner
         >>> layer = planner.Layer(hidden_size=4096, heads=32, kv_heads=8, head_size=128, ffn_size=14336)
         >>> model = planner.Model((planner.language_model("model", [layer] * 32, 128256, tied=False),))

@@ -117,7 +117,7 @@ def language_model(
     Returns:
         A module whose role is "main".
 
-    Example:
+    Examples:
         >>> from hyperpar import planner
         >>> layer = planner.Layer(hidden_size=4096, heads=32, kv_heads=8, head_size=128, ffn_size=14336)
         >>> llama = planner.language_model("model", [layer] * 32, vocab_size=128256, tied=False)

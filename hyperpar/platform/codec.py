@@ -47,7 +47,7 @@ def encode(value: Any, depth: int = 0) -> Any:
     Raises:
         InvalidValueError: The value holds another type, or nests too deeply.
 
-    Example:
+    Examples:
         >>> encode([1, (2.5, "a")])
         [1, {'tuple': [2.5, 'a']}]
     """
@@ -99,7 +99,7 @@ def dumps(value: Any) -> bytes:
     Raises:
         InvalidValueError: The value holds another type, or nests too deeply.
 
-    Example:
+    Examples:
         >>> loads(dumps({1: {b"bytes"}}))
         {1: {b'bytes'}}
     """

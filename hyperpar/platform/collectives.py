@@ -31,7 +31,7 @@ class Collectives:
         PlatformError: `group` is not a group of this job, or this process has peers but has not joined the job.
         InvalidValueError: This rank is not a member of `group`.
 
-    Example:
+    Examples:
         >>> from hyperpar.platform import get_platform
         >>> ranks = Collectives(get_platform("numpy"))
         >>> ranks.gather_from(lambda: b"ready")

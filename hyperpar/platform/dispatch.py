@@ -17,7 +17,7 @@ class Dispatcher:
     Attributes:
         platforms: The platforms that it asks, in order.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> view = Dispatcher().view_tensor(np.zeros((2, 3), np.float32))
         >>> view.shape, view.dtype

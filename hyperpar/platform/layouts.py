@@ -26,7 +26,7 @@ def get_current_layout(model: Any) -> Layout:
         InvalidValueError: `model` is no model, two parameters have one name, or a parameter cannot be described.
         PlatformError: It is unclear which framework owns the model.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> model = {"weight": hp.Sharded(np.zeros((2, 3)), global_shape=(4, 3), offset=(2, 0))}
@@ -51,7 +51,7 @@ def get_global_layout(model: Any) -> Layout:
             described.
         PlatformError: It is unclear which framework owns the model, or this process has not joined its job.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> get_global_layout({"bias": np.zeros(3)})["0"]["bias"]["full_shape"]
         [3]

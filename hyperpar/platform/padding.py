@@ -26,7 +26,7 @@ def gather_padded(data: bytes, gather_equal: Callable[[Array], Array]) -> list[b
     Returns:
         Every rank's bytes, in rank order.
 
-    Example:
+    Examples:
         >>> def gather_alone(vector):
         ...     return vector.reshape(1, -1)
         >>> gather_padded(b"hello", gather_alone)

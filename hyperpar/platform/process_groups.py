@@ -28,7 +28,7 @@ class Group:
 class ProcessGroups:
     """A process-group tree, built on a framework. Index it by a node's name.
 
-    Example:
+    Examples:
         >>> import hyperpar as hp
         >>> groups = hp.get_platform("numpy").build_groups(hp.ProcessGroupConfig.flat(dp=-1, tp=1))
         >>> groups["dp"].ranks

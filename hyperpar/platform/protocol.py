@@ -24,7 +24,7 @@ class Platform(ABC):
     only after that. Those that look at objects (`view_tensor`, `view_optimizer` and `expand`) may be called at any
     time, and with any object of a state, whichever framework owns it.
 
-    Example:
+    Examples:
         >>> import hyperpar as hp
         >>> platform = hp.get_platform("numpy")
         >>> platform.get_rank(), platform.get_world_size()

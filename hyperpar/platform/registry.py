@@ -48,7 +48,7 @@ def get_platform(target: Any = None) -> Platform:
     Raises:
         PlatformError: The choice is ambiguous, the name is unknown, or the framework is missing or fails to import.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> get_platform({"weight": np.zeros(2)}).name
         'numpy'
@@ -84,7 +84,7 @@ def init(platform: str | Platform | None = None, *, timeout: float = 1800.0) -> 
         PlatformError: No platform can be chosen, the launcher's variables are invalid, or the runtime cannot start.
         SystemExit: This process is a launcher's scheduler, which is no rank, and has no work left.
 
-    Example:
+    Examples:
         >>> platform = init("numpy")
         >>> platform.get_rank(), platform.get_world_size()
         (0, 1)

@@ -24,7 +24,7 @@ class Sharded:
         global_shape: The shape of the larger tensor.
         offset: Where the shard begins, in each dim. For several shards, give a list with an offset for each.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> _ = hp.save("whole", {"weight": np.arange(6)})

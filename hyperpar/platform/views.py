@@ -26,7 +26,7 @@ class TensorView(ABC):
     to write, if any. A load calls `check_loadable` on every view of the state before it changes one. It then fills each
     through `start_load` or `load_together`, whose default calls `load`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> class ListView(TensorView):
         ...     dtype = "int64"

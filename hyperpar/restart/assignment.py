@@ -25,7 +25,7 @@ class RankAssignment(ABC):
 class ShiftRanks(RankAssignment):
     """Closes the gaps that lost ranks leave, and keeps the other ranks in order.
 
-    Example:
+    Examples:
         >>> shifted = ShiftRanks()(FrozenState(rank=3, world_size=4, lost_ranks=frozenset({1})))
         >>> shifted.rank, shifted.world_size
         (2, 3)
@@ -57,7 +57,7 @@ class MaxActiveWorldSize(RankAssignment):
     Raises:
         InvalidValueError: If that is not an integer of 1 or more.
 
-    Example:
+    Examples:
         >>> MaxActiveWorldSize(2)(FrozenState(rank=2, world_size=3)).mode
         <Mode.INACTIVE: 'inactive'>
     """
@@ -81,7 +81,7 @@ class ActiveWorldSizeDivisibleBy(RankAssignment):
     Raises:
         InvalidValueError: If that is not an integer of 1 or more.
 
-    Example:
+    Examples:
         >>> ActiveWorldSizeDivisibleBy(4)(FrozenState(rank=0, world_size=7)).active_world_size
         4
     """

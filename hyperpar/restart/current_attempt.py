@@ -19,7 +19,7 @@ def current_state() -> FrozenState:
     Raises:
         PlatformError: If the launcher's variables are incomplete or invalid.
 
-    Example:
+    Examples:
         >>> state = current_state()
         >>> state.rank, state.world_size, state.iteration
         (0, 1, 0)

@@ -47,7 +47,7 @@ def ping(next_within: float = 0.0) -> None:
     Args:
         next_within: Seconds to allow until the next call, before something slow such as an evaluation.
 
-    Example:
+    Examples:
         >>> for step in range(3):
         ...     ping()
         >>> ping(next_within=3600)  # An evaluation follows.

@@ -54,7 +54,7 @@ class RetryController(Initialize):
     Raises:
         InvalidValueError: If an argument is negative, or is not a number.
 
-    Example:
+    Examples:
         >>> controller = RetryController(max_failures=2, backoff_seconds=1.0)
         >>> failure = Restart(time=0.0)
         >>> controller.delay(FrozenState(0, 1, history=(failure, failure)))
@@ -147,7 +147,7 @@ class Compose:
     Raises:
         InvalidValueError: If one cannot be called, or is a class rather than an instance.
 
-    Example:
+    Examples:
         >>> from hyperpar.restart import ActiveWorldSizeDivisibleBy, MaxActiveWorldSize
         >>> assign = Compose(ActiveWorldSizeDivisibleBy(2), MaxActiveWorldSize(5))
         >>> assign(FrozenState(rank=0, world_size=8)).active_world_size

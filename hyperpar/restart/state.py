@@ -56,7 +56,7 @@ class FrozenState:
     Raises:
         InvalidValueError: If `rank` is outside the world.
 
-    Example:
+    Examples:
         >>> state = FrozenState(rank=1, world_size=4)
         >>> state.active_rank, state.active_world_size, state.iteration
         (1, 4, 0)

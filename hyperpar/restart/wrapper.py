@@ -34,7 +34,7 @@ class Wrapper:
     Raises:
         InvalidValueError: If a callback cannot be called, or is a class rather than an instance.
 
-    Example:
+    Examples:
         >>> from hyperpar.restart import current_state
         >>> @Wrapper(initialize=RetryController(max_failures=2), platform="numpy")
         ... def train():

@@ -19,7 +19,7 @@ class Transpose(ShapeRule, frozen=True):
         dims: For each dim of the stored tensor, the dim of the program's tensor that it is. Every tensor that matches
             must have this many dims.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Transpose
@@ -54,7 +54,7 @@ class Pad(ShapeRule, frozen=True):
         stored_size: The dim's length in a checkpoint that has padding of its own. A save fills that with zeros. By
             default the checkpoint has none.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Pad
@@ -99,7 +99,7 @@ class Cast(LeafRule, frozen=True):
         dtype: The stored dtype. A floating one applies only to floating tensors, and an integer one only to integers.
             Without a dtype, a save casts nothing, and a load casts from whatever is stored.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Cast

@@ -80,7 +80,7 @@ class Fuse(_JoiningRule, frozen=True):
             tensor-parallel rank or one key-value head.
         dim: The fused dim. The parts may differ in its length only.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Fuse
@@ -134,7 +134,7 @@ class Stack(_JoiningRule, frozen=True):
         count: The number of layers in all. A rank that does not have the last layer must give it.
         dim: Where the stack has its new dim.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Stack

@@ -17,7 +17,7 @@ class Merge(Rule, frozen=True):
         pattern: Matches the names of the sharded tensors. Unlike any other rule's, it is matched against stored names.
         dim: The dim along which they were cut.
 
-    Example:
+    Examples:
         Here the first projection was cut by rows, and the second by columns.
 
         >>> from hyperpar.checkpoint.rules import Merge

@@ -16,7 +16,7 @@ class Rename(LeafRule, frozen=True):
         pattern: Matches the parts of a name to replace.
         to: What replaces them. It may use the pattern's captures. If it is empty, the matched parts are removed.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Rename
@@ -46,7 +46,7 @@ class Offset(LeafRule, frozen=True):
         pattern: Matches the parts of a name that hold the index. It has exactly one capture, which is the index.
         by: What to add. It may be negative, as long as no stored index is.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Offset

@@ -28,7 +28,7 @@ class Split(LeafRule, frozen=True):
             tensor-parallel rank or one key-value head.
         dim: The fused dim.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Split
@@ -80,7 +80,7 @@ class Interleave(ShapeRule, frozen=True):
         stored_groups: How many groups the stored one consists of.
         dim: The fused dim.
 
-    Example:
+    Examples:
         Here each of two tensor-parallel ranks has an element of the gate (1 and 2) and then one of the other part.
 
         >>> import numpy as np
@@ -117,7 +117,7 @@ class Unstack(ShapeRule, frozen=True):
             becomes the layer's index.
         dim: The dim along which the layers are stacked.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Unstack
@@ -162,7 +162,7 @@ class Flat(LeafRule, frozen=True):
             was forgotten.
         align: Each part starts at a multiple of this many elements.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> from hyperpar.checkpoint.rules import Flat

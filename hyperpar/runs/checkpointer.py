@@ -71,7 +71,7 @@ class Checkpointer:
     Raises:
         InvalidValueError: If an argument is out of range.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> import hyperpar as hp
         >>> def train(last_step):

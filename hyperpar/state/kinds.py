@@ -21,7 +21,7 @@ class StateKind:
         grows: Whether a running object's contents may hold more than a fresh one's, as a list of past losses does.
             A load then takes the structure of each child from the checkpoint.
 
-    Example:
+    Examples:
         >>> from types import SimpleNamespace
         >>> def expand(value):
         ...     if not isinstance(value, SimpleNamespace):

@@ -22,7 +22,7 @@ class PerRank:
     Raises:
         InvalidValueError: If `resize` is none of those.
 
-    Example:
+    Examples:
         >>> import hyperpar as hp
         >>> hp.save("cursors", {"cursor": hp.PerRank(120)})
         >>> hp.load("cursors", {"cursor": hp.PerRank(0)})["cursor"].value

@@ -24,7 +24,7 @@ def open_storage(location: Location) -> Storage:
             `pathlib` has changed.
         StorageError: The package that the scheme needs is not installed, or its plugin is faulty.
 
-    Example:
+    Examples:
         >>> from hyperpar.storage import open_storage
         >>> storage = open_storage("notes")
         >>> storage.make()

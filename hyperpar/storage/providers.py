@@ -29,7 +29,7 @@ class StorageProvider:
     Raises:
         InvalidValueError: `schemes` is not a sequence of schemes, or `open` cannot be called.
 
-    Example:
+    Examples:
         This provider makes `scratch://run` stand for a directory on a local disk.
 
         >>> from hyperpar.storage import StorageProvider, open_storage

@@ -41,7 +41,7 @@ def run_ranks(
     Raises:
         HyperparError: If a process fails, or time runs out. The message holds the end of each rank's output.
 
-    Example:
+    Examples:
         >>> import sys
         >>> script = "import os; print(os.environ['RANK'], end='')"
         >>> run_ranks([sys.executable, "-c", script], world_size=2)

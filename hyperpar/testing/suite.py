@@ -26,7 +26,7 @@ def check_platform(platform: str | Platform, directory: str | os.PathLike[str], 
         PlatformError: If a check fails. It names the check, and is raised on the ranks that see the failure. Let it
             end the job, since the other ranks may be waiting for those.
 
-    Example:
+    Examples:
         >>> supported = check_platform("numpy", "conformance")
         >>> "bfloat16" in supported
         True

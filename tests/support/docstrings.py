@@ -36,9 +36,9 @@ def argument_omissions(names, documented):
 
 
 def example_omissions(docstring):
-    example = section(docstring, "Examples?")
+    example = section(docstring, "Examples")
     if example and ">>>" not in example:
-        yield "`Example:` is not a doctest, so nothing runs it"
+        yield "`Examples:` is not a doctest, so nothing runs it"
 
 
 def function_omissions(function, docstring):

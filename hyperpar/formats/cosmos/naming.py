@@ -37,7 +37,7 @@ class CosmosFile:
     Raises:
         InvalidValueError: If the name would not read back as the same file.
 
-    Example:
+    Examples:
         >>> str(CosmosFile(100, "model", mp=1))
         'iter_000000100_model_mp_1.pt'
     """

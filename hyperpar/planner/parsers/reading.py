@@ -43,7 +43,7 @@ def read_config(
         StorageError: If a file cannot be read.
         InvalidValueError: If the format is unknown, or a value that is needed is missing, invalid or unsettled.
 
-    Example:
+    Examples:
         >>> import json, pathlib
         >>> from hyperpar import planner
         >>> sizes = {"n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50257}

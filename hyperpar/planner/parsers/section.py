@@ -47,7 +47,7 @@ class Section:
         defaulted: The defaults that were used, by dotted key. All sections of a file share this.
         notes: What the figures do not reflect, in sentences for the user. All sections of a file share this too.
 
-    Example:
+    Examples:
         >>> from hyperpar import planner
         >>> top = planner.Section({"model": {"width": "4096"}}, "train.toml")
         >>> model = top.section("model")
