@@ -45,7 +45,7 @@ def round_trip(value):
         *({1: 0}, {"1": 0, 1: 1, (1, None): 2}, {"tuple": [1]}, (), [()], {1, 2}, frozenset("ab"), bytearray(b"a")),
         *(OrderedDict(b=1, a=2), Counter("aab"), np.zeros((0, 3)), np.array(2), np.arange(6).reshape(2, 3).T),
     ],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,  # a set prints differently in each process, and workers must agree on ids
 )
 def test_values_keep_their_types_and_bits(value):
     assert exact(round_trip(value)) == exact(value)
