@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import mmap
 import os
 import re
 import shutil
@@ -16,6 +17,8 @@ from typing import Any
 import numpy as np
 
 import hyperpar as hp
+
+WARMED_BYTES = 4 << 30  # more than any contender allocates
 
 
 class Contender(ABC):
@@ -96,6 +99,7 @@ def compete(contenders: Mapping[str, Contender], check: Callable[[Any], None], n
         for name in order:
             for operation, run in _operations(contenders[name], directory / name, number):
                 gc.collect()
+                _warm_free_memory(WARMED_BYTES // platform.get_world_size())
                 resident = reset_peak()
                 platform.barrier()
                 began = time.perf_counter()
@@ -136,6 +140,17 @@ def _evict(folder: Path) -> None:
         if path.is_file():
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _warm_free_memory(nbytes: int) -> None:
+    """Touches free memory, and frees it again, so that the next operation is given pages that are ready.
+
+    A virtual machine may hand free pages back to its host within seconds. Touching those takes 40 times as long, and
+    which contender had to do it would be a matter of luck.
+    """
+    with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
 
 
 def reset_peak() -> int:
