@@ -1,13 +1,15 @@
 """`hyperpar inspect`."""
 
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import click
 
 from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.cli.folding import Fold, fold
 from hyperpar.cli.output import byte_size, counted, json_option, print_json, print_line, print_table
 from hyperpar.errors import name_ranks
-from hyperpar.formats.reader import Reader
+from hyperpar.formats.reader import Part, Reader
 from hyperpar.metadata import Metadata
 from hyperpar.platform import codec
 
@@ -16,16 +18,17 @@ _VALUE_WIDTH = 80
 
 @click.command()
 @click.argument("path")
-@click.option("--boxes", is_flag=True, help="Show each stored box, with its file.")
+@click.option("--all", "unfolded", is_flag=True, help="Give each name a line, rather than folding numbered ones.")
+@click.option("--boxes", is_flag=True, help="Show each stored box, with its file. This implies --all.")
 @json_option
-def inspect(path: str, boxes: bool, as_json: bool) -> None:
+def inspect(path: str, unfolded: bool, boxes: bool, as_json: bool) -> None:
     """Show the names, shapes, dtypes and sizes in a checkpoint, and who wrote what."""
     reader = open_checkpoint(path)
     reader.check_files()
     if as_json:
         print_json(_as_json(reader, boxes))
     else:
-        _print_tables(reader, boxes)
+        _print_tables(reader, unfolded=unfolded or boxes, with_boxes=boxes)
 
 
 def _stored_bytes(metadata: Metadata) -> int:
@@ -63,39 +66,66 @@ def _tensor_as_json(reader: Reader, name: str, with_boxes: bool) -> dict[str, An
     return described
 
 
-def _print_tables(reader: Reader, with_boxes: bool) -> None:
+def _print_tables(reader: Reader, *, unfolded: bool, with_boxes: bool) -> None:
     metadata = reader.metadata
     details = "".join(f", {key.replace('_', ' ')} {value}" for key, value in metadata.details.items())
     print_line(f"{metadata.location}: {metadata.format}{details}")
     tensors = f"{counted(len(metadata.tensors), 'tensor')}, {byte_size(_stored_bytes(metadata))}"
     print_line(f"{tensors}; {counted(len(metadata.values), 'value')}")
-    if metadata.tensors:
+
+    tiles = {name: list(reader.tiles(name)) for name in metadata.tensors}
+    tensor_folds = _folds({name: _description(metadata, name, tiles[name]) for name in tiles}, unfolded)
+    if tensor_folds:
+        rows = []
+        for folded in tensor_folds:
+            rows.append(_tensor_row(metadata, folded, tiles))
+            name = folded.names[0]
+            if with_boxes and name not in metadata.ties and name not in metadata.per_rank:
+                rows += [["", "", "", "", f"{tile.box} in {tile.file}"] for tile in tiles[name]]
         print_line()
-        rows = (row for name in metadata.tensors for row in _tensor_rows(reader, name, with_boxes))
         print_table(["tensor", "shape", "dtype", "size", "stored as"], rows, right=["size"])
-    if metadata.values:
+
+    texts = {name: repr(value) for name, value in metadata.values.items()}
+    value_folds = _folds(texts, unfolded)
+    if value_folds:
         print_line()
-        print_table(["value", ""], ([name, _shortened(repr(value))] for name, value in metadata.values.items()))
+        print_table(["value", ""], ([label, _shortened(texts[names[0]])] for label, names in value_folds))
+
+    if len(tensor_folds) + len(value_folds) < len(metadata.names):
+        print_line()
+        print_line("Numbered names that are alike share a line; --all lists each.")
 
 
-def _tensor_rows(reader: Reader, name: str, with_boxes: bool) -> list[list[object]]:
-    metadata = reader.metadata
+def _folds(descriptions: Mapping[str, Hashable], unfolded: bool) -> list[Fold]:
+    return [Fold(name, [name]) for name in descriptions] if unfolded else fold(descriptions)
+
+
+def _description(metadata: Metadata, name: str, tiles: list[Part]) -> Hashable:
+    """What tensors must have in common to share a line. Their writers may differ, since ranks take turns."""
+    return metadata.tensors[name], len(tiles), metadata.ties.get(name), len(metadata.per_rank.get(name, ()))
+
+
+def _tensor_row(metadata: Metadata, folded: Fold, tiles: Mapping[str, list[Part]]) -> list[object]:
+    label, names = folded
+    name = names[0]
     tensor = metadata.tensors[name]
     if name in metadata.ties:
-        return [[name, list(tensor.shape), tensor.dtype, "", f"tied to {metadata.ties[name]}"]]
-    if name in metadata.per_rank:
-        owners = counted(len(metadata.per_rank[name]), "rank")
-        return [[name, "", "PerRank", byte_size(tensor.nbytes), f"values of {owners}"]]
+        return [label, list(tensor.shape), tensor.dtype, "", f"tied to {metadata.ties[name]}"]
 
-    tiles = list(reader.tiles(name))
-    stored_as = f"{len(tiles)} {'box' if len(tiles) == 1 else 'boxes'}"
-    ranks = [tile.rank for tile in tiles if tile.rank is not None]
+    size = byte_size(tensor.nbytes)
+    each = ""
+    if len(names) > 1:
+        size = f"{len(names):,} x {size}"
+        each = " each"
+    if name in metadata.per_rank:
+        return [label, "", "PerRank", size, f"values of {counted(len(metadata.per_rank[name]), 'rank')}"]
+
+    box_count = len(tiles[name])
+    stored_as = f"{box_count} {'box' if box_count == 1 else 'boxes'}{each}"
+    ranks = {tile.rank for member in names for tile in tiles[member] if tile.rank is not None}
     if ranks:
         stored_as += f" from {name_ranks(ranks)}"
-    rows: list[list[object]] = [[name, list(tensor.shape), tensor.dtype, byte_size(tensor.nbytes), stored_as]]
-    if with_boxes:
-        rows += [["", "", "", "", f"{tile.box} in {tile.file}"] for tile in tiles]
-    return rows
+    return [label, list(tensor.shape), tensor.dtype, size, stored_as]
 
 
 def _shortened(text: str) -> str:
