@@ -3,7 +3,6 @@
 import logging
 import operator
 import os
-import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,11 +23,11 @@ from hyperpar.errors import InvalidValueError, MismatchError
 from hyperpar.formats.cosmos.naming import CosmosNaming
 from hyperpar.platform import Group, lifecycle
 from hyperpar.rules import RulesLike, as_rules
+from hyperpar.runs.notices import NoticeListener
 from hyperpar.runs.resuming import Resumed, resume_newest
 from hyperpar.runs.retention import Retention
 from hyperpar.runs.run import open_run
 from hyperpar.runs.starting import StartingPoint, start_from
-from hyperpar.runs.termination import TerminationListener
 from hyperpar.state.names import NameFilter
 from hyperpar.storage import open_storage
 
@@ -43,7 +42,7 @@ class _Status(msgspec.Struct, frozen=True, array_like=True):
 
     step: int
     time_is_up: bool
-    must_stop: bool
+    notice: int
     save_has_ended: bool
 
 
@@ -56,8 +55,9 @@ class Checkpointer:
         keep_every: Also keep the steps that are multiples of this.
         every_steps: `maybe_save` saves at multiples of this.
         every_seconds: `maybe_save` saves once this long has passed since the last save.
-        on_sigterm: What `maybe_save` does once any rank has had SIGTERM. With `"exit"`, it saves and ends the process.
-            With `"continue"`, it saves and sets `stop_requested`. None leaves the signal alone.
+        on_sigterm: What `maybe_save` does once any rank has had a notice of pre-emption: SIGTERM, SIGUSR1, SIGUSR2 or
+            SIGHUP. With `"exit"`, it saves and ends the process. With `"continue"`, it saves and sets
+            `stop_requested`. None leaves all signals alone.
         check_every: The ranks compare clocks and signals at multiples of this step, in one small collective.
         rules: How the state's tensors relate to the stored ones, for saving and resuming.
         first_replica: As for `hyperpar.save`.
@@ -65,7 +65,7 @@ class Checkpointer:
         group: The ranks that share this run, if not the whole job. Only they make the Checkpointer.
 
     Attributes:
-        stop_requested: Becomes true at the same step on every rank, once the checkpoint that SIGTERM asked for is
+        stop_requested: Becomes true at the same step on every rank, once the checkpoint that a notice asked for is
             durable.
 
     Raises:
@@ -119,17 +119,22 @@ class Checkpointer:
         self._rules = as_rules(rules)
         self._first_replica = NameFilter(first_replica)
         self._on_sigterm = on_sigterm
-        self._listener = TerminationListener()
         self._damaged: set[int] = set()
         # The step that was last saved or resumed from. Only that one may be saved again.
         self._own_step: int | None = None
         self._saved_at = time.monotonic()
         self.stop_requested = False
+        has_interval = every_steps is not None or every_seconds is not None
+        self._listener = NoticeListener(is_enabled=on_sigterm is not None, expects_polls=has_interval)
+        self._listener.listen()
 
     @lifecycle.slow_work()
     @garbage_collection_paused()
     def save(self, step: int, state: Any, *, wait: bool = False) -> None:
         """Saves a step. It returns as soon as the state may change, and writes in the background.
+
+        Only `maybe_save` saves in answer to a notice. In a loop that never calls it, a notice lets the save that is
+        under way finish, and then ends the process.
 
         Args:
             step: The number of updates that training has made.
@@ -140,6 +145,7 @@ class Checkpointer:
             AlreadyExistsError: If the directory has this step, or a later one, from another job.
             HyperparError: If this Checkpointer's last save failed, or for whatever `hyperpar.save` would raise.
         """
+        self._listener.listen()
         ranks = self._saver.begin("save", self._storage)
 
         def check_step() -> int:
@@ -158,9 +164,10 @@ class Checkpointer:
             write_and_commit(prepared)
         else:
             self._saver.start(prepared, self._storage.location)
+        self._listener.note_save()
 
     def maybe_save(self, step: int, state: Any) -> bool:
-        """Saves if an interval is up, or if SIGTERM has come. Call it after every step.
+        """Saves if an interval is up, or if a notice has come. Call it after every step.
 
         Args:
             step: As for `save`.
@@ -170,14 +177,14 @@ class Checkpointer:
             Whether it saved.
 
         Raises:
-            SystemExit: After the save that SIGTERM asked for, if `on_sigterm` is `"exit"`.
+            SystemExit: After the save that a notice asked for, if `on_sigterm` is `"exit"`.
             MismatchError: If the ranks are at different steps.
             HyperparError: If a background save has failed, or for whatever `save` would raise.
         """
         step = _integer("step", step, least=0)
-        if self._on_sigterm is not None:
-            self._listener.listen()
-        time_is_up, must_stop = self._confer(step) if step % self._check_every == 0 else (False, False)
+        self._listener.poll()
+        time_is_up, notice = self._confer(step) if step % self._check_every == 0 else (False, 0)
+        must_stop = notice != 0
         is_due = time_is_up or (self._every_steps is not None and step % self._every_steps == 0)
         is_saved_already = step == self._own_step
         saves = must_stop or (is_due and not is_saved_already)
@@ -189,9 +196,7 @@ class Checkpointer:
         lifecycle.run.is_cut_short = must_stop
         if must_stop:
             self.stop_requested = True
-            self._listener.received = False
-            if self._on_sigterm == "exit":
-                raise SystemExit(128 + signal.SIGTERM)
+            self._listener.answer(notice, exits=self._on_sigterm == "exit")
         return saves
 
     def wait(self) -> None:
@@ -228,6 +233,7 @@ class Checkpointer:
             DamagedError: If the run has had checkpoints, and none is whole.
             MismatchError: If the state does not fit the newest checkpoint.
         """
+        self._listener.listen()
         if start is not None and not isinstance(start, StartingPoint):
             start = StartingPoint(start)
         start_paths = [] if start is None else [start.path]
@@ -246,7 +252,7 @@ class Checkpointer:
         return resumed
 
     def close(self) -> None:
-        """Waits as `wait` does, and lets SIGTERM have its usual effect again. The end of a `with` block calls it."""
+        """Waits as `wait` does, and lets signals have their usual effect again. The end of a `with` block calls it."""
         try:
             self.wait()
         finally:
@@ -259,8 +265,8 @@ class Checkpointer:
         if error is None:
             self.close()
             return
-        if self._listener.received:  # it is about to end the process, before any traceback is shown
-            _log.error("SIGTERM came, but the loop or its save failed", exc_info=error)
+        if self._listener.notice:  # it is about to end the process, before any traceback is shown
+            _log.error("a notice of pre-emption came, but the loop or its save failed", exc_info=error)
         is_clean_exit = isinstance(error, SystemExit) and error.code in (0, None)
         try:
             self._saver.leave(crashed=not is_clean_exit)
@@ -287,13 +293,13 @@ class Checkpointer:
                 "pass start=StartingPoint(path, rules=...), with the same rules, others, or []"
             )
 
-    def _confer(self, step: int) -> tuple[bool, bool]:
-        """Whether any rank's time is up, and whether any has had SIGTERM. A save that has ended is settled too."""
+    def _confer(self, step: int) -> tuple[bool, int]:
+        """Whether any rank's time is up, and the signal of any rank's notice, or 0. A save that has ended is settled too."""
         seconds_since_save = time.monotonic() - self._saved_at
         own = _Status(
             step=step,
             time_is_up=self._every_seconds is not None and bool(seconds_since_save >= self._every_seconds),
-            must_stop=self._listener.received and not self.stop_requested,
+            notice=0 if self.stop_requested else self._listener.notice,
             save_has_ended=self._saver.is_ready_to_finish(),
         )
         distinct = set(self._saver.ranks().gather(msgspec.msgpack.encode(own)))
@@ -303,7 +309,7 @@ class Checkpointer:
             raise MismatchError(f"the ranks are at different steps: {steps}; pass the same step on all")
         if all(status.save_has_ended for status in statuses):
             self.wait()
-        return any(status.time_is_up for status in statuses), any(status.must_stop for status in statuses)
+        return any(status.time_is_up for status in statuses), max(status.notice for status in statuses)
 
 
 def _optional_count(name: str, value: int | None) -> int | None:

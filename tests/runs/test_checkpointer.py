@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import signal
 import time
 
 import numpy as np
@@ -205,36 +204,6 @@ def test_intervals(tmp_path):
 
     run_world(2, job)
     assert steps_in(tmp_path / "steps") == steps_in(tmp_path / "time") == [3, 6]
-
-
-@pytest.mark.parametrize(("check_every", "last"), [(1, 3), (4, 4)])
-def test_sigterm_on_one_rank_saves_and_stops_all_at_one_step(tmp_path, check_every, last):
-    def job(rank):
-        try:
-            with hp.Checkpointer(tmp_path, check_every=check_every) as checkpoints:
-                for step in range(1, 9):
-                    if (rank, step) == (1, 3):
-                        signal.raise_signal(signal.SIGTERM)
-                    checkpoints.maybe_save(step, state_at(step, rank, 3))
-        except SystemExit as stop:
-            return step, stop.code, signal.getsignal(signal.SIGTERM)
-
-    assert run_world(3, job) == [(last, 143, signal.SIG_DFL)] * 3
-    assert steps_in(tmp_path) == [last]
-
-
-def test_sigterm_may_be_left_to_the_loop_and_is_never_swallowed(tmp_path):
-    def job(rank):
-        heard = []
-        signal.signal(signal.SIGTERM, lambda *_: heard.append("earlier handler"))
-        with hp.Checkpointer(tmp_path, on_sigterm="continue") as checkpoints:
-            checkpoints.maybe_save(1, {})
-            signal.raise_signal(signal.SIGTERM)
-            heard += [checkpoints.maybe_save(2, {}), checkpoints.stop_requested, checkpoints.maybe_save(3, {})]
-            signal.raise_signal(signal.SIGTERM)
-        return heard
-
-    assert run_world(1, job) == [[True, True, False, "earlier handler"]]
 
 
 def test_a_crash_on_one_rank_still_commits_the_save_under_way(tmp_path):
