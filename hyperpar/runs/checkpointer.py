@@ -294,7 +294,7 @@ class Checkpointer:
             )
 
     def _confer(self, step: int) -> tuple[bool, int]:
-        """Whether any rank's time is up, and the signal of any rank's notice, or 0. A save that has ended is settled too."""
+        """Whether any rank's time is up, and any rank's notice or 0. A save that has ended is settled too."""
         seconds_since_save = time.monotonic() - self._saved_at
         own = _Status(
             step=step,
