@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from hyperpar.errors import HyperparError
 from hyperpar.groups import ProcessGroupConfig, ProcessGroupNode
 from hyperpar.layout.files import combine_layout, load_layout, save_layout
+from hyperpar.notices import helpers as _helpers
 from hyperpar.platform import Sharded, get_platform, init
 from hyperpar.platform.layouts import get_current_layout, get_global_layout
 
@@ -34,6 +35,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
+_helpers.prepare()
 if "HYPERPAR_FENCE" in os.environ:  # under `hyperpar run`, but perhaps started by a shell script
     import_module("hyperpar.restart.supervisor.fence").install_fence()
 

@@ -62,7 +62,7 @@ def _with_hyphens(option: str) -> str:
     help="After a second quick failure.",
 )
 @click.option("--hang-timeout", type=_SECONDS, help="Seconds between pings; 600 by default, once a rank has pinged.")
-@click.option("--grace", type=_SECONDS, default=30, show_default=True, help="Seconds for saving after SIGTERM.")
+@click.option("--grace", type=_SECONDS, default=30, show_default=True, help="Seconds for saving after a notice.")
 @click.option("--preload", metavar="MODULE", multiple=True, help="Import this too before forking.")
 @click.option("--fork/--no-fork", default=True, help="Fork the workers from a parent that has done the imports.")
 @click.option("--log-dir", metavar="DIR", help="By default, a new temporary directory.")

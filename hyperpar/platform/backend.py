@@ -78,12 +78,20 @@ class Backend:
     """Counts the usable accelerators, without importing the framework, for `--nproc-per-node gpu` and `auto`."""
     loopback_variables: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The environment variables that keep the framework's sockets on loopback, for `hyperpar.testing.run_ranks`."""
+    sigterm_setters: tuple[str, ...] = ()
+    """The functions, each as `module:name`, with which a data loader's worker installs a native handler of SIGTERM.
+
+    While a Checkpointer listens for notices of pre-emption, hyperpar keeps them from taking the signal away.
+    """
+    has_had_sigterm: Callable[[], bool] | None = None
+    """For a framework whose own handler only takes note of SIGTERM: says whether it has. It must not block."""
 
     def __post_init__(self) -> None:
         # A mistake must show now, as a broken plugin, and not later, while a job's failure is being reported.
         _check_strings("peer_failure_patterns", self.peer_failure_patterns)
         _check_strings("import_time_variables", self.import_time_variables)
         _check_strings("device_list_variables", self.device_list_variables)
+        _check_strings("sigterm_setters", self.sigterm_setters)
         for pattern in self.peer_failure_patterns:
             try:
                 re.compile(pattern)

@@ -26,6 +26,7 @@ def hyperpar_backend() -> Backend:
         peer_failure_patterns=_PEER_FAILURE_PATTERNS,
         import_time_variables=("JAX_*", "XLA_*", "TF_*", "TPU_*", "LIBTPU_*"),
         device_list_variables=("CUDA_VISIBLE_DEVICES",),
+        has_had_sigterm=_has_had_sigterm,
     )
 
 
@@ -33,6 +34,12 @@ def _create() -> Platform:
     from hyperpar_jax.platform import JaxPlatform
 
     return JaxPlatform()
+
+
+def _has_had_sigterm() -> bool:
+    from hyperpar_jax import internals
+
+    return internals.job_has_had_sigterm()
 
 
 def _unwrap_name(name: str) -> str:

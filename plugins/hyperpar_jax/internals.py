@@ -44,6 +44,21 @@ def wait_at_coordinator(name: str, process_ids: Sequence[int], timeout: float) -
     client.wait_at_barrier(name, milliseconds, list(process_ids))
 
 
+def job_has_had_sigterm() -> bool:
+    """Whether the handler that `jax.distributed.initialize` installs has swallowed SIGTERM in any process.
+
+    That process tells the coordinator within a second. JAX's public way to ask has to be called at every step.
+    """
+    client: Any = distributed.global_state.client
+    if client is None:
+        return False
+    try:
+        client.key_value_try_get("RECEIVED_PREEMPTION_NOTICE")
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
 def bind_cpu_collectives(host: str) -> Callable[[], None]:
     """Makes gloo listen on `host` rather than on the machine's own name. Returns a function that undoes it."""
     original = xla_bridge._backend_factories["cpu"]

@@ -15,6 +15,7 @@ def hyperpar_backend() -> Backend:
         variables=job_variables,
         import_time_variables=("MS_*", "GLOG_*", "ASCEND_*"),
         device_list_variables=("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+        sigterm_setters=("mindspore._c_dataengine:register_worker_handlers",),
     )
 
 

@@ -16,6 +16,7 @@ from mindspore import communication
 from mindspore.mint import distributed
 
 from hyperpar.errors import PlatformError
+from hyperpar.notices.signals import NOTICES, blocked
 from hyperpar.platform import Launch
 from hyperpar.platform.addresses import is_loopback
 from hyperpar_mindspore import internals, priorities
@@ -142,12 +143,14 @@ def _start_scheduler(variables: dict[str, str]) -> "subprocess.Popen[bytes]":
     script = Path(__file__).with_name("scheduler.py")
     # Its warnings are hidden, unless the user has chosen a log level.
     environment = {"GLOG_v": "3", **os.environ, **variables, "MS_ROLE": "MS_SCHED", "MS_NODE_ID": "scheduler"}
-    return subprocess.Popen(
-        [sys.executable, str(script), str(os.getpid())],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-    )
+    # The ranks may still need it while they save in answer to a notice that it has had too. It ends with this rank.
+    with blocked(NOTICES):
+        return subprocess.Popen(
+            [sys.executable, str(script), str(os.getpid())],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+        )
 
 
 def _set_timeouts(timeout: float) -> None:

@@ -34,6 +34,7 @@ def hyperpar_backend() -> Backend:
         device_list_variables=("CUDA_VISIBLE_DEVICES",),
         count_accelerators=_count_gpus,
         loopback_variables=hyperpar_gloo.LOOPBACK_VARIABLES,
+        sigterm_setters=("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",),
     )
 
 

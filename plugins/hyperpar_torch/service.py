@@ -6,8 +6,6 @@ import signal
 from hyperpar_torch.rendezvous import serve
 
 if __name__ == "__main__":
-    # The ranks may still need the store while they save in answer to the same signal.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     store = serve(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), os.getpid())
     while True:
         signal.pause()

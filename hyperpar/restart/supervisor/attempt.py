@@ -15,6 +15,7 @@ from hyperpar.restart.supervisor.logs import Logs
 from hyperpar.restart.supervisor.options import Options
 from hyperpar.restart.supervisor.processes import Process, kill_group
 from hyperpar.restart.supervisor.spawner import Spawner
+from hyperpar.restart.supervisor.stop_signals import signals_for_worker
 from hyperpar.restart.supervisor.worker_files import WorkerFiles
 from hyperpar.restart.supervisor.workers import Worker
 
@@ -82,11 +83,16 @@ class Attempt:
         """Gives the workers the grace period, from now, in which to exit."""
         self._grace_ends_at = time.monotonic() + self._options.grace
 
-    def ask_to_stop(self, signal_number: int) -> None:
-        """Signals the workers. From now on, a script that ends has been pre-empted, and has not finished."""
+    def ask_to_stop(self, received: int | None) -> None:
+        """Signals the workers. From now on, a script that ends has been pre-empted, and has not finished.
+
+        Args:
+            received: The signal that stops this node, if one does.
+        """
         self._was_asked_to_stop = True
         for worker in self._workers:
-            worker.process.send_signal(signal_number)
+            for number in signals_for_worker(received, worker.process.pid):
+                worker.process.send_signal(number)
 
     def slot_to_blame(self, cause: Cause) -> int | None:
         """Returns the worker slot on this node that a failure began in, or None if it may have begun elsewhere."""

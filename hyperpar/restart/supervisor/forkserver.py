@@ -12,13 +12,14 @@ from contextlib import suppress
 
 import msgspec
 
+from hyperpar.notices.signals import NOTICES
 from hyperpar.platform import get_platform
 from hyperpar.platform.registry import backends, imported_platforms
 from hyperpar.restart.supervisor import fork_messages
 from hyperpar.restart.supervisor.fork_messages import Report, Request
 from hyperpar.restart.supervisor.forked_child import run_request
 from hyperpar.restart.supervisor.processes import kill_group
-from hyperpar.restart.supervisor.stop_signals import STOP_SIGNALS
+from hyperpar.restart.supervisor.stop_signals import STOP_SIGNALS, heeded_signals
 
 # `hyperpar` imports the code behind these names on first use, and nearly every worker uses them.
 _PRELOADED_NAMES = ("Checkpointer", "save")
@@ -35,6 +36,10 @@ def main(descriptor: str, mode: str, import_root: str, platform: str, *modules: 
         platform: The name of the platform to preload, or an empty string.
         *modules: More modules to preload.
     """
+    # A scheduler may signal every process of the job. The server must survive that, or its workers could not save.
+    # The supervisor has started it with these signals blocked.
+    _outlive_stop_signals()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     sys.path[0] = import_root
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
@@ -52,7 +57,21 @@ def main(descriptor: str, mode: str, import_root: str, platform: str, *modules: 
 
     request = _Server(channel).serve()
     # Only a new child gets this far.
+    _open_to_signals(request)
     run_request(request, preloaded, start_cold)
+
+
+def _outlive_stop_signals() -> None:
+    for number in heeded_signals():
+        signal.signal(number, _do_nothing)
+
+
+def _open_to_signals(request: Request) -> None:
+    """A new child begins with the stop signals blocked, so that one which comes early is not lost."""
+    # The ranks may still need the service while they save. It keeps the notices blocked, whatever handlers its
+    # framework installs, and is killed with the workers.
+    still_blocked = NOTICES if request.is_service else ()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, set(STOP_SIGNALS) - set(still_blocked))
 
 
 def _preload(platform: str, modules: tuple[str, ...]) -> str | None:
@@ -95,18 +114,19 @@ class _Server:
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, _do_nothing)
-        # A scheduler may signal every process of the job. The server must survive that, or its workers could not save.
-        for number in STOP_SIGNALS:
-            signal.signal(number, _do_nothing)
+        # A preloaded module may have installed handlers of its own.
+        _outlive_stop_signals()
 
     def serve(self) -> Request:
         """Returns in each new child, with that child's request. In the server itself it never returns."""
         with suppress(ConnectionError):
             while message := self._wait_for_message():
+                signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
                 child = os.fork()
                 if child == 0:
                     self._detach_child()
                     return msgspec.msgpack.decode(message, type=Request)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
                 self._adopt(child)
 
         # The supervisor has gone.
@@ -162,7 +182,7 @@ class _Server:
             os._exit(1)
 
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, *STOP_SIGNALS):
+        for number in (signal.SIGCHLD, *heeded_signals()):
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         self._channel.close()

@@ -12,11 +12,13 @@ from contextlib import suppress
 import msgspec
 
 from hyperpar.errors import PlatformError
+from hyperpar.notices.signals import blocked
 from hyperpar.restart.supervisor import fork_messages, forkserver
 from hyperpar.restart.supervisor.fork_messages import Report, Request
 from hyperpar.restart.supervisor.options import Options
 from hyperpar.restart.supervisor.processes import Process, kill_group
 from hyperpar.restart.supervisor.script_imports import import_root
+from hyperpar.restart.supervisor.stop_signals import STOP_SIGNALS
 
 _SERVER_EXIT_SECONDS = 2.0
 _KILLED = -int(signal.SIGKILL)
@@ -39,7 +41,8 @@ class Spawner:
         self._just_started: list[Process] = []
         self._decoder: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
         self._channel, server_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with server_channel:
+        # The server unblocks the signals once it has its handlers.
+        with server_channel, blocked(STOP_SIGNALS):
             self._server = _start_server(options, server_channel.fileno())
 
     def spawn(self, request: Request) -> Process:

@@ -128,9 +128,12 @@ class Supervisor:
         if not attempt.grace_has_begun and not self._stop_request.is_repeated:
             attempt.begin_grace()
             self._logs.event("stopping", f"asking the workers to stop within {self._options.grace:g} s")
-            attempt.ask_to_stop(self._stop_request.signal_for_workers)
+            attempt.ask_to_stop(self._stop_request.signal_number)
         if self._is_done_waiting_for(attempt):
-            self._reporter.note_teardown(attempt)
+            if self._stop_request.is_repeated and not attempt.has_exited:
+                self._logs.event("interrupted", "Ctrl-C came twice, so the workers are killed at once")
+            else:
+                self._reporter.note_teardown(attempt)
             cause = Cause(time.time(), f"node {self._node_id} was told to stop", is_preemption=True)
             self._fail_attempt(attempt, cause)
 

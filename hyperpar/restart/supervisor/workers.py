@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from hyperpar.notices.signals import NOTICES, name_of
 from hyperpar.restart.causes import Cause
 from hyperpar.restart.heartbeat import Heartbeat
 from hyperpar.restart.supervisor.processes import Process
@@ -61,17 +62,11 @@ class Worker:
 
     def _explain_status(self, status: int) -> Cause:
         ended_at = self.process.ended_at - _EXIT_LAG_SECONDS
-        if status in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            return Cause(ended_at, "was pre-empted by SIGTERM", self.rank, is_preemption=True)
+        signal_number = -status if status < 0 else status - 128
+        if signal_number in NOTICES:
+            return Cause(ended_at, f"was pre-empted by {name_of(signal_number)}", self.rank, is_preemption=True)
         if status > 0:
             return Cause(ended_at, f"exited with status {status}", self.rank)
         # Frameworks abort when they lose a peer.
         is_symptom = status == -signal.SIGABRT
-        return Cause(ended_at, f"was killed by {_signal_name(-status)}", self.rank, is_symptom=is_symptom)
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+        return Cause(ended_at, f"was killed by {name_of(-status)}", self.rank, is_symptom=is_symptom)

@@ -1,0 +1,90 @@
+"""A helper's side: the shield, which makes it sit through notices while its rank may still need it.
+
+The shield is a set of handlers, and not a signal mask, so a program that the helper runs does not inherit it. The rank
+raises and lowers it with two signals, and sees that it is up from the helper's having a handler for `LOWER`.
+"""
+
+import _thread
+import os
+import signal
+import sys
+import time
+from dataclasses import dataclass
+from types import FrameType
+
+from hyperpar.notices import handlers
+from hyperpar.notices.signals import NOTICES, blocked, is_running
+
+IS_AVAILABLE = sys.platform == "linux"
+"""Only Linux has real-time signals, and shows one process the handlers of another."""
+
+RAISE: int = signal.SIGURG if IS_AVAILABLE else 0
+"""Asks a helper to raise its shield. A process that does not expect this signal ignores it."""
+
+LOWER: int = signal.SIGRTMIN + 8 if IS_AVAILABLE else 0
+"""Asks a helper to lower its shield. It would end a process that does not expect it."""
+
+_WATCH_SECONDS = 0.1
+
+
+@dataclass
+class _Shield:
+    is_up: bool = False
+    held_notice: int = 0
+
+
+_shield = _Shield()
+
+
+def raise_now() -> None:
+    """Raises the shield. A notice other than SIGTERM that the program handles or ignores is left to it."""
+    if _shield.is_up or handlers.has_taken_any():
+        return
+    with blocked([*NOTICES, LOWER]):
+        signal.signal(LOWER, _on_lower)
+        _shield.is_up = True
+        for number in NOTICES:
+            if number == signal.SIGTERM or handlers.is_free(number):
+                handlers.take(number, _on_notice)
+        handlers.guard_against_frameworks()
+        # The parent may have terminated this process while it was starting, and that SIGTERM must not be held.
+        if LOWER in signal.sigpending():
+            lower()
+
+
+def lower() -> None:
+    """Gives the notices their usual effect again, and forgets one that was held."""
+    if _shield.is_up:
+        handlers.give_back()
+        signal.signal(LOWER, signal.SIG_IGN)
+    _shield.is_up = False
+    _shield.held_notice = 0
+
+
+def _on_lower(number: int, frame: FrameType | None) -> None:
+    import multiprocessing
+
+    notice = _shield.held_notice
+    lower()
+    # A parent ends its daemons as it exits, and a loader takes any other end of a worker for a failure. But a parent
+    # waits for its other children, and may count on the notice to end them.
+    if notice and not multiprocessing.current_process().daemon:
+        signal.raise_signal(notice)
+
+
+def _on_notice(number: int, frame: FrameType | None) -> None:
+    if not _shield.held_notice:
+        _shield.held_notice = number
+        # `threading` takes locks, which the code that this handler has interrupted may hold.
+        _thread.start_new_thread(_end_with_parent, ())
+
+
+def _end_with_parent() -> None:
+    """The notice would have ended this process, so it must not be left behind if its parent dies."""
+    import multiprocessing
+
+    while True:
+        parent = multiprocessing.parent_process()
+        if parent is not None and parent.pid is not None and not is_running(parent.pid):
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(_WATCH_SECONDS)
