@@ -67,6 +67,13 @@ def _with_hyphens(option: str) -> str:
 @click.option("--fork/--no-fork", default=True, help="Fork the workers from a parent that has done the imports.")
 @click.option("--log-dir", metavar="DIR", help="By default, a new temporary directory.")
 @click.option(
+    "--max-log-mib",
+    type=float,
+    default=100,
+    show_default=True,
+    help="Each log keeps its newest lines within this size; 0 keeps all.",
+)
+@click.option(
     "--rendezvous",
     "rendezvous_url",
     metavar="URL",
@@ -192,6 +199,9 @@ def _check_target(kind: str, target: str) -> None:
 
 
 def _check_sizes(options: Options) -> None:
+    if options.max_log_mib != 0 and not 0.001 <= options.max_log_mib <= 1e9:
+        message = f"expected 0 for no limit, or from 0.001 to 1e9; found {options.max_log_mib:g}"
+        raise click.BadParameter(message, param_hint=["--max-log-mib"])
     if options.nodes.most > 1 and not options.rendezvous_url:
         raise click.UsageError("several nodes meet through Redis or Valkey; pass --rendezvous redis://HOST:PORT")
     if options.world_divisor > options.workers.most * options.nodes.most:

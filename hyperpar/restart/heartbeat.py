@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import threading
 import time
 from functools import cache
 
@@ -22,6 +23,7 @@ class Heartbeat(ctypes.Structure):
         earlier_pings: How many of those belong to attempts that have ended, under a `Wrapper` in this process.
         slow_work: How many saves, loads and in-process restarts are blocking the worker now.
         finished: 1 once the script has run to its end.
+        pinging_thread: The id of the thread that pinged last.
     """
 
     _fields_ = (
@@ -31,13 +33,19 @@ class Heartbeat(ctypes.Structure):
         ("earlier_pings", ctypes.c_int64),
         ("slow_work", ctypes.c_int64),
         ("finished", ctypes.c_int64),
+        ("pinging_thread", ctypes.c_uint64),
     )
 
 
+FILE_BYTES = ctypes.sizeof(Heartbeat)
+
+
 def open_heartbeat(path: str) -> Heartbeat:
-    """Maps the heartbeat in the file at `path`, which is created if it does not exist."""
-    with open(path, "a+b") as file:
-        file.truncate(ctypes.sizeof(Heartbeat))
+    """Maps the heartbeat in the file at `path`, which the supervisor has made."""
+    with open(path, "r+b") as file:
+        # Once an attempt has ended, a path under `/proc` may lead to another of the supervisor's files.
+        if os.fstat(file.fileno()).st_size != FILE_BYTES:
+            raise FileNotFoundError(f"{path} holds no heartbeat: its attempt has ended, or another hyperpar made it")
         return Heartbeat.from_buffer(mmap.mmap(file.fileno(), 0))
 
 
@@ -57,6 +65,7 @@ def ping(next_within: float = 0.0) -> None:
         return
     heartbeat.time = time.monotonic()
     heartbeat.allowance = next_within
+    heartbeat.pinging_thread = threading.get_ident()
     heartbeat.pings += 1
 
 

@@ -7,4 +7,6 @@ Three kinds of process take part, and only the last two import a framework.
 - The fork server, in `forkserver`, is the workers' parent. The supervisor talks to it through `spawner`.
 - A worker begins in `forked_child`, and runs the user's script in `worker_main`. It tells the supervisor how it is
   doing through `worker_files`.
+
+What they print goes through the `relay`, to a `log_file` and to the `console`. `logs` ties those three together.
 """

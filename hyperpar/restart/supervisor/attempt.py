@@ -1,19 +1,18 @@
 """This node's processes for one attempt of the job."""
 
 import socket
-import tempfile
 import time
 from contextlib import suppress
 
 from hyperpar.restart import heartbeat
 from hyperpar.restart.causes import Cause, first_cause
-from hyperpar.restart.supervisor import worker_files
 from hyperpar.restart.supervisor.attempt_plan import AttemptPlan, ServicePlan, WorkerPlan
 from hyperpar.restart.supervisor.fork_messages import Request
 from hyperpar.restart.supervisor.hangs import find_hang
 from hyperpar.restart.supervisor.logs import Logs
 from hyperpar.restart.supervisor.options import Options
 from hyperpar.restart.supervisor.processes import Process, kill_group
+from hyperpar.restart.supervisor.shared_files import SharedFiles
 from hyperpar.restart.supervisor.spawner import Spawner
 from hyperpar.restart.supervisor.stop_signals import signals_for_worker
 from hyperpar.restart.supervisor.worker_files import WorkerFiles
@@ -38,7 +37,7 @@ class Attempt:
         self._options = options
         self._spawner = spawner
         self._logs = logs
-        self._scratch = tempfile.TemporaryDirectory(prefix="hyperpar-attempt-")
+        self._shared = SharedFiles(prefer_disk=options.kind == "program")
         self._first_failure_at: float | None = None
         self._grace_ends_at: float | None = None
         self._was_asked_to_stop = False
@@ -108,7 +107,7 @@ class Attempt:
         failures = [worker.failure() for worker in self._workers]
         causes = [cause for cause in failures if cause is not None]
         if not causes:
-            return find_hang(self._workers, self._options, self.started_at)
+            return find_hang(self._workers, self._options, self.started_at, self._logs.held_up_at)
 
         if self._first_failure_at is None:
             self._first_failure_at = time.monotonic()
@@ -140,11 +139,11 @@ class Attempt:
         for worker in self._workers:
             error = worker.raised_error()
             traceback = "" if error is None else error.detail
-            self._logs.append_errors(worker.rank, traceback + worker.files.read_stacks())
-        self._scratch.cleanup()
+            self._logs.append_errors(worker.rank, traceback + worker.files.read_stacks().text)
+        self._shared.close()
 
     def _start_service(self, plan: ServicePlan) -> Process:
-        variables = plan.variables | {worker_files.ENVIRONMENT_VARIABLE: f"{self._scratch.name}/service"}
+        variables = plan.variables | WorkerFiles.create(self._shared, "service").to_environment()
         stdout, stderr = self._logs.service_outputs()
         process = self._spawner.spawn(Request("module", (plan.module,), variables, stdout, stderr, is_service=True))
         # A forked worker could connect before the service listens, and would then back off for a long time.
@@ -153,17 +152,26 @@ class Attempt:
         return process
 
     def _start_worker(self, plan: WorkerPlan) -> Worker:
-        files = WorkerFiles(f"{self._scratch.name}/{plan.rank}")
-        own_heartbeat = heartbeat.open_heartbeat(files.heartbeat_path)
+        files = WorkerFiles.create(self._shared, f"rank{plan.rank}")
+        heartbeat_path, own_heartbeat = self._new_heartbeat(plan.rank)
         variables = plan.variables | {
-            worker_files.ENVIRONMENT_VARIABLE: files.prefix,
-            heartbeat.ENVIRONMENT_VARIABLE: files.heartbeat_path,
+            **files.to_environment(),
+            heartbeat.ENVIRONMENT_VARIABLE: heartbeat_path,
             "HYPERPAR_SLOT": str(plan.slot),
         }
         stdout, stderr = self._logs.rank_outputs(plan.rank)
         process = self._spawner.spawn(Request(self._options.kind, self._options.command, variables, stdout, stderr))
         self._logs.event("worker_started", generation=self.id, rank=plan.rank, pid=process.pid)
         return Worker(plan.rank, plan.slot, process, own_heartbeat, files)
+
+    def _new_heartbeat(self, rank: int) -> tuple[str, heartbeat.Heartbeat]:
+        """Under `ulimit -f 0` there can be no shared one. The path is then empty, and the worker's pings do nothing."""
+        try:
+            path = self._shared.new_file(f"rank{rank}.beat", heartbeat.FILE_BYTES)
+        except OSError as error:
+            self._logs.event_once("no_heartbeat", f"cannot make a file for pings, so they are ignored: {error}")
+            return "", heartbeat.Heartbeat()
+        return path, heartbeat.open_heartbeat(path)
 
     def _kill_processes(self) -> None:
         processes = [worker.process for worker in self._workers]

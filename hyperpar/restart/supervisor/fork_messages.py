@@ -12,7 +12,7 @@ class Request(msgspec.Struct, frozen=True):
         kind: Whether the command starts with a `script`, a `module` or a `program`.
         command: What to run, followed by its arguments.
         environment: Variables to add to the fork server's own.
-        stdout: The file to which the process's standard output is appended.
+        stdout: The path of the pipe for the process's standard output.
         stderr: The same for its standard error.
         is_service: Whether it is the backend's service, rather than a worker.
     """

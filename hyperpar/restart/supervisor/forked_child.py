@@ -6,10 +6,8 @@ import sys
 from hyperpar.platform import Platform
 from hyperpar.platform.registry import backends
 from hyperpar.restart.supervisor import late_settings, worker_main
+from hyperpar.restart.supervisor.console import STDERR, STDOUT, redirect
 from hyperpar.restart.supervisor.fork_messages import Request
-
-_STDOUT_DESCRIPTOR = 1
-_STDERR_DESCRIPTOR = 2
 
 
 def run_request(request: Request, preloaded: list[Platform], start_cold: bool) -> None:
@@ -20,8 +18,8 @@ def run_request(request: Request, preloaded: list[Platform], start_cold: bool) -
         preloaded: The platforms that the fork server has imported.
         start_cold: Whether to start a new interpreter, because this one is not safe to use after a fork.
     """
-    _redirect(_STDOUT_DESCRIPTOR, request.stdout)
-    _redirect(_STDERR_DESCRIPTOR, request.stderr)
+    redirect(STDOUT, request.stdout)
+    redirect(STDERR, request.stderr)
     os.environ.update(request.environment)
     if request.kind == "program":
         os.execvp(request.command[0], request.command)
@@ -34,12 +32,6 @@ def run_request(request: Request, preloaded: list[Platform], start_cold: bool) -
     # The fork server put the script's directory first on the path, and the worker's main function does so again.
     del sys.path[0]
     worker_main.main(request.kind, *request.command)
-
-
-def _redirect(descriptor: int, path: str) -> None:
-    opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(opened, descriptor)
-    os.close(opened)
 
 
 def _cold_command(request: Request) -> list[str]:

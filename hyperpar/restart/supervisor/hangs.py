@@ -1,24 +1,25 @@
 """Tells whether a node's workers have hung, and which of them is to blame."""
 
-import os
 import time
 
 from hyperpar.errors import name_ranks
 from hyperpar.restart.causes import Cause
 from hyperpar.restart.supervisor.options import Options
-from hyperpar.restart.supervisor.worker_files import STACKS_SIGNAL
+from hyperpar.restart.supervisor.stacks import ALL_THREADS_SIGNAL, ONE_THREAD_SIGNAL, Stacks
 from hyperpar.restart.supervisor.workers import Worker
 
-_WAIT_FOR_STACKS_SECONDS = 0.2
+_WAIT_FOR_STACKS_SECONDS = 0.5
+_STACKS_POLL_SECONDS = 0.05
 
 
-def find_hang(workers: list[Worker], options: Options, started_at: float) -> Cause | None:
+def find_hang(workers: list[Worker], options: Options, started_at: float, held_up_at: float) -> Cause | None:
     """Checks the workers' heartbeats against the time limits.
 
     Args:
         workers: All of an attempt's workers on this node.
         options: The time limits.
         started_at: When the attempt started, on the monotonic clock.
+        held_up_at: When the supervisor last kept the workers waiting. Their silence until then does not count.
 
     Returns:
         The hang, with the workers' stacks and the rank that it is blamed on. None if there is no hang.
@@ -27,8 +28,8 @@ def find_hang(workers: list[Worker], options: Options, started_at: float) -> Cau
     if not running:
         return None
     summary = _stopped_too_long(running, options)
-    summary = summary or _silent_too_long(running, options)
-    summary = summary or _starting_too_long(workers, options, started_at)
+    summary = summary or _silent_too_long(running, options, held_up_at)
+    summary = summary or _starting_too_long(workers, options, max(started_at, held_up_at))
     if summary is None:
         return None
 
@@ -50,7 +51,7 @@ def _stopped_too_long(running: list[Worker], options: Options) -> str | None:
     return None
 
 
-def _silent_too_long(running: list[Worker], options: Options) -> str | None:
+def _silent_too_long(running: list[Worker], options: Options, held_up_at: float) -> str | None:
     now = time.monotonic()
     training = [worker for worker in running if worker.has_pinged]
     if not training:
@@ -59,7 +60,7 @@ def _silent_too_long(running: list[Worker], options: Options) -> str | None:
     busy = [worker for worker in running if worker.has_pinged or worker.heartbeat.slow_work]
     limit = max(_silence_limit(worker, options) for worker in busy)
     oldest_sign_of_life = min(worker.heartbeat.time for worker in training)
-    if now - oldest_sign_of_life <= limit:
+    if now - max(oldest_sign_of_life, held_up_at) <= limit:
         return None
     return f"hung: no ping for {limit:g} s"
 
@@ -85,24 +86,43 @@ def _starting_too_long(workers: list[Worker], options: Options, started_at: floa
 def _collect_stacks(running: list[Worker]) -> dict[str, list[int]]:
     """Asks the workers for their stacks, and returns the ranks that have each distinct one."""
     # The signal would kill a process that has no handler for it, such as a program that is not Python.
-    listening = [worker for worker in running if os.path.exists(worker.files.stacks_path)]
-    for worker in listening:
-        worker.process.send_signal(STACKS_SIGNAL)
-    time.sleep(_WAIT_FOR_STACKS_SECONDS)
+    listening = [worker for worker in running if worker.files.read_stacks().main_thread is not None]
+    _ask_for_stacks(listening, ALL_THREADS_SIGNAL)
+    crowded = [worker for worker in listening if worker.files.read_stacks().is_cut_short]
+    _ask_for_stacks(crowded, ONE_THREAD_SIGNAL)
 
     ranks_by_stack: dict[str, list[int]] = {}
     for worker in listening:
-        lines = worker.files.read_stacks().splitlines(keepends=True)
-        stack = "".join(line for line in lines if _is_frame_of_the_script(line))
-        ranks_by_stack.setdefault(stack or "  no stack\n", []).append(worker.rank)
+        stack = _describe_stack(worker.files.read_stacks(), worker.heartbeat.pinging_thread)
+        ranks_by_stack.setdefault(stack, []).append(worker.rank)
     return ranks_by_stack
 
 
-def _is_frame_of_the_script(line: str) -> bool:
-    """Frames are indented. The other lines name threads, and would make equal stacks differ."""
-    is_frame = line.startswith("  ")
-    is_start_up_code = "runpy" in line or "/supervisor/" in line
-    return is_frame and not is_start_up_code
+def _ask_for_stacks(workers: list[Worker], signal_number: int) -> None:
+    """Returns once each worker has written something and has paused, or the time is up. A stopped one cannot answer."""
+    able = [worker for worker in workers if worker.process.stopped_at is None]
+    before = [worker.files.read_stacks().text for worker in able]
+    for worker in able:
+        worker.process.send_signal(signal_number)
+
+    deadline = time.monotonic() + _WAIT_FOR_STACKS_SECONDS
+    previous = before
+    while able and time.monotonic() < deadline:
+        time.sleep(_STACKS_POLL_SECONDS)
+        latest = [worker.files.read_stacks().text for worker in able]
+        all_have_answered = all(new != old for new, old in zip(latest, before, strict=True))
+        if all_have_answered and latest == previous:
+            return
+        previous = latest
+
+
+def _describe_stack(stacks: Stacks, pinging_thread: int) -> str:
+    """Leaves out helper threads, such as a data loader's. Where they happen to be says nothing of a hang."""
+    description = stacks.main_frames or "  no stack\n"
+    trains_in_another_thread = pinging_thread != stacks.main_thread and pinging_thread in stacks.frames
+    if trains_in_another_thread:
+        description += f"and in the thread that pings:\n{stacks.frames[pinging_thread]}"
+    return description
 
 
 def _find_suspects(running: list[Worker], ranks_by_stack: dict[str, list[int]]) -> list[Worker]:

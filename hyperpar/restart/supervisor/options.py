@@ -34,6 +34,7 @@ class Options:
         hang_timeout: The longest time between two pings, if the user has given one.
         grace: How long workers have to exit, once they have finished or have been asked to stop.
         log_dir: Where the logs go, or None for a new temporary directory.
+        max_log_mib: The size limit of each log, or 0 for none.
         rendezvous_url: The Redis server at which the nodes meet, or None for a job on one node.
         job_id: The job's name on that server.
         node_timeout: How long a node may be silent before it counts as lost.
@@ -55,6 +56,7 @@ class Options:
     hang_timeout: float | None
     grace: float
     log_dir: str | None
+    max_log_mib: float
     rendezvous_url: str | None
     job_id: str
     node_timeout: float

@@ -87,10 +87,12 @@ class Reporter:
             # No attempt followed the last failure.
             restarts = restarts[:-1]
         preemptions = sum(restart.is_preemption for restart in restarts)
+        directory = self._logs.directory
+        where_logs_are = "no logs were kept" if directory is None else f"logs in {directory}"
         message = (
             f"the job {_describe_outcome(status, verdict)}; "
             f"restarts: {len(restarts)}, of which {preemptions} for pre-emptions; "
-            f"{self._lost_seconds:.1f} s lost to them; logs in {self._logs.directory}"
+            f"{self._lost_seconds:.1f} s lost to them; {where_logs_are}"
         )
         self._logs.event(
             "job_ended",

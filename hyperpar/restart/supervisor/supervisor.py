@@ -1,6 +1,6 @@
 """The loop of one node's supervisor.
 
-It has one thread, and no step of the loop waits for long. In each turn the supervisor watches its own workers,
+No step of the loop waits for long; other threads carry the output. In each turn the supervisor watches its own workers,
 exchanges news with the other nodes, and then does what the job's shared record asks of this node.
 """
 
@@ -46,7 +46,7 @@ class Supervisor:
         self._backend = backend_named(options.platform) if options.platform else None
         self._rendezvous = Rendezvous(options)
         self._node_id = self._rendezvous.node_id
-        self._logs = Logs(options.log_dir, self._node_id if options.rendezvous_url else None)
+        self._logs = Logs(options.log_dir, self._node_id if options.rendezvous_url else None, options.max_log_mib)
         self._reporter = Reporter(self._logs)
         self._slots = WorkerSlots(options)
         self._stop_request = StopRequest()
@@ -64,6 +64,13 @@ class Supervisor:
             PlatformError: If the workers' imports fail, or Redis refuses the credentials.
         """
         self._stop_request.listen()
+        with self._logs:
+            ending = self._take_turns()
+            self._logs.flush(is_hurried=lambda: self._stop_request.has_come)
+            self._reporter.note_end(self._rendezvous.job, ending.status, ending.verdict)
+        return ending.status
+
+    def _take_turns(self) -> _Exit:
         self._spawner = Spawner(self._options)
         try:
             ending = self._take_turn()
@@ -74,8 +81,7 @@ class Supervisor:
             self._end_attempt()
             self._spawner.close()
             self._rendezvous.leave()
-        self._reporter.note_end(self._rendezvous.job, ending.status, ending.verdict)
-        return ending.status
+        return ending
 
     def _take_turn(self) -> _Exit | None:
         if self._attempt is not None:

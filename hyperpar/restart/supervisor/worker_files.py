@@ -1,57 +1,62 @@
 """The files through which one worker tells its supervisor how it is doing."""
 
-import signal
+import os
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from hyperpar.restart.causes import Cause
+from hyperpar.restart.supervisor.console import STDERR
+from hyperpar.restart.supervisor.shared_files import SharedFiles
+from hyperpar.restart.supervisor.stacks import Stacks, parse_stacks
 
-ENVIRONMENT_VARIABLE = "HYPERPAR_RECORDS"
-"""Holds the `prefix` of a worker's files."""
-
-STACKS_SIGNAL = signal.SIGRTMIN + 7
-"""Makes a worker write its stacks. It is a real-time signal because Slurm scripts use SIGUSR1 and SIGUSR2."""
+_ENVIRONMENT_VARIABLE = "HYPERPAR_RECORDS"
 
 
-@dataclass(frozen=True)
-class WorkerFiles:
+class WorkerFiles(msgspec.Struct, frozen=True):
     """One worker's files, which last as long as its attempt.
 
     Attributes:
-        prefix: The start of their paths.
+        stacks_path: The file for the worker's stacks.
+        cause_path: The file that describes the error which ended the worker.
     """
 
-    prefix: str
+    stacks_path: str
+    cause_path: str
 
-    @property
-    def heartbeat_path(self) -> str:
-        """The file behind the worker's `Heartbeat`."""
-        return f"{self.prefix}.beat"
+    @classmethod
+    def create(cls, shared: SharedFiles, name: str) -> "WorkerFiles":
+        """Makes empty files for the process of that name."""
+        return cls(shared.new_file(f"{name}.stacks"), shared.new_file(f"{name}.cause"))
 
-    @property
-    def stacks_path(self) -> str:
-        """The file for the worker's stacks. It exists only if the worker answers `STACKS_SIGNAL`."""
-        return f"{self.prefix}.stacks"
+    @classmethod
+    def from_environment(cls) -> "WorkerFiles":
+        """Returns the files of the worker that calls it."""
+        return msgspec.json.decode(os.environ[_ENVIRONMENT_VARIABLE], type=cls)
 
-    @property
-    def cause_path(self) -> str:
-        """The file that describes the error which ended the worker."""
-        return f"{self.prefix}.cause"
+    def to_environment(self) -> dict[str, str]:
+        """Returns the variable that tells a worker where its files are."""
+        return {_ENVIRONMENT_VARIABLE: msgspec.json.encode(self).decode()}
 
-    def read_stacks(self) -> str:
+    def read_stacks(self) -> Stacks:
         """Returns the stacks that the worker has written, which may be none."""
         try:
-            return Path(self.stacks_path).read_bytes().decode(errors="replace")
+            text = Path(self.stacks_path).read_bytes().decode(errors="replace")
         except OSError:
-            return ""
+            text = ""
+        return parse_stacks(text)
 
     def write_cause(self, cause: Cause) -> None:
-        """Records why the worker is ending. If that fails, the supervisor still has its exit status."""
-        with suppress(OSError):
+        """Records why the worker is ending. If all else fails, the supervisor still has its exit status."""
+        try:
             Path(self.cause_path).write_bytes(msgspec.json.encode(cause))
+        except OSError:
+            # A limit on the size of files holds in memory too, and the script may have used up its descriptors.
+            with suppress(OSError):
+                os.write(STDERR, cause.detail.encode())
+            with suppress(OSError):
+                Path(self.cause_path).write_bytes(msgspec.json.encode(msgspec.structs.replace(cause, detail="")))
 
     def read_cause(self) -> Cause | None:
         """Returns what `write_cause` recorded, or None if there is no whole record."""

@@ -13,10 +13,10 @@ from hyperpar.platform import lifecycle
 from hyperpar.platform.registry import backends
 from hyperpar.restart import heartbeat
 from hyperpar.restart.causes import cause_of
-from hyperpar.restart.supervisor import worker_files
+from hyperpar.restart.supervisor import stacks
 from hyperpar.restart.supervisor.fence import install_fence
 from hyperpar.restart.supervisor.script_imports import import_root
-from hyperpar.restart.supervisor.worker_files import STACKS_SIGNAL, WorkerFiles
+from hyperpar.restart.supervisor.worker_files import WorkerFiles
 
 
 def main(kind: str, target: str, *arguments: str) -> None:
@@ -27,7 +27,7 @@ def main(kind: str, target: str, *arguments: str) -> None:
         target: The script's path, or the module's name.
         *arguments: The script's own arguments.
     """
-    files = WorkerFiles(os.environ[worker_files.ENVIRONMENT_VARIABLE])
+    files = WorkerFiles.from_environment()
     worker_pid = os.getpid()
     _connect_to_supervisor(files)
     # Describing a failure needs the backends' declarations, and a process that has failed may be unable to import.
@@ -55,8 +55,7 @@ def _connect_to_supervisor(files: WorkerFiles) -> None:
     # Opening the heartbeat now makes it show a load that comes before the first ping.
     heartbeat.own_heartbeat()
     faulthandler.enable()
-    stacks_descriptor = os.open(files.stacks_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    faulthandler.register(STACKS_SIGNAL, stacks_descriptor)
+    stacks.answer_requests(files.stacks_path)
     install_fence()
 
 
