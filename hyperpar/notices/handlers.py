@@ -6,15 +6,17 @@ main thread may take a signal or give it back.
 
 import ctypes
 import functools
+import importlib
+import logging
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
 from hyperpar.notices.signals import NOTICES, blocked
-from hyperpar.platform.registry import backends
+from hyperpar.platform import Backend
+from hyperpar.platform.registry import backends, is_imported
 
 Handler = Callable[[int, FrameType | None], Any]
 
@@ -32,7 +34,8 @@ class _Taken(NamedTuple):
 
 
 _taken: dict[int, _Taken] = {}
-_guards: set[Callable[..., Any]] = set()
+_prepared_backends: set[str] = set()
+_log = logging.getLogger("hyperpar")
 
 
 def is_main_thread() -> bool:
@@ -104,18 +107,30 @@ def give_back() -> None:
         _taken.pop(number, None)
 
 
-def guard_against_frameworks() -> None:
-    """Keeps the `sigterm_setters` of the imported frameworks from taking SIGTERM away while hyperpar has it."""
-    for backend in backends().values():
-        for setter in backend.sigterm_setters:
-            module_name, _, name = setter.partition(":")
-            module = sys.modules.get(module_name)
-            function = getattr(module, name, None)
-            if function is not None and function not in _guards:
-                setattr(module, name, _guarded(function))
+def prepare_frameworks() -> None:
+    """Does once what each imported framework's backend declares about notices."""
+    for backend in filter(is_imported, backends().values()):
+        if backend.name in _prepared_backends:
+            continue
+        _prepared_backends.add(backend.name)
+        try:
+            _prepare(backend)
+        except Exception as error:
+            _log.warning("%s's data loader may not survive a notice of pre-emption: %r", backend.name, error)
+
+
+def _prepare(backend: Backend) -> None:
+    for setter in backend.sigterm_setters:
+        module_name, _, name = setter.partition(":")
+        module = importlib.import_module(module_name)
+        setattr(module, name, _guarded(getattr(module, name)))
+    if backend.prepare_for_notices is not None:
+        backend.prepare_for_notices()
 
 
 def _guarded(setter: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a framework's function from taking SIGTERM away while hyperpar has it."""
+
     @functools.wraps(setter)
     def guard(*arguments: Any, **keywords: Any) -> Any:
         if not is_ours(signal.SIGTERM):
@@ -128,7 +143,6 @@ def _guarded(setter: Callable[..., Any]) -> Callable[..., Any]:
             take_back_from_native_code(signal.SIGTERM)
         return result
 
-    _guards.add(guard)
     return guard
 
 

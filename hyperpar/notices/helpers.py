@@ -25,6 +25,7 @@ from hyperpar.notices import handlers, shield
 from hyperpar.notices.shield import LOWER, RAISE
 from hyperpar.notices.signals import NOTICES, blocked, catches, catches_or_blocks, is_running
 from hyperpar.platform import lifecycle
+from hyperpar.platform.registry import backends
 
 _ANSWER_SECONDS = 1.0
 _START_UP_SECONDS = 60.0
@@ -181,6 +182,7 @@ def _standing_by(bootstrap: Callable[..., int]) -> Callable[..., int]:
 
 def _stand_by() -> None:
     """Lets the parent raise this process's shield later. Until it does, every notice has its usual effect."""
+    handlers.prepare_frameworks()
     if signal.getsignal(RAISE) == signal.SIG_DFL:
         signal.signal(RAISE, lambda number, frame: _raise_own_shield())
 
@@ -192,7 +194,14 @@ def _raise_own_shield() -> None:
     shield.raise_now()
 
 
+def _may_be_forking_helper() -> bool:
+    return "multiprocessing.popen_fork" in sys.modules
+
+
 def _before_fork() -> None:
+    if _may_be_forking_helper():
+        # Each child needs these, and would otherwise look for them by itself.
+        backends()
     # Python drops a signal that reaches a new child before its hooks have run, so the signals wait until then.
     waiting = [RAISE, LOWER, *NOTICES] if handlers.has_taken_any() else [RAISE]
     _thread.mask_before_fork = signal.pthread_sigmask(signal.SIG_BLOCK, waiting)
@@ -209,7 +218,8 @@ def _after_fork_in_child() -> None:
     try:
         shield.lower()
         handlers.give_back()
-        _stand_by()
+        if _may_be_forking_helper():
+            _stand_by()
         if is_helper:
             _raise_own_shield()
     finally:

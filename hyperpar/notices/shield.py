@@ -46,7 +46,7 @@ def raise_now() -> None:
         for number in NOTICES:
             if number == signal.SIGTERM or handlers.is_free(number):
                 handlers.take(number, _on_notice)
-        handlers.guard_against_frameworks()
+        handlers.prepare_frameworks()
         # The parent may have terminated this process while it was starting, and that SIGTERM must not be held.
         if LOWER in signal.sigpending():
             lower()

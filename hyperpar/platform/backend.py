@@ -83,6 +83,12 @@ class Backend:
 
     While a Checkpointer listens for notices of pre-emption, hyperpar keeps them from taking the signal away.
     """
+    prepare_for_notices: Callable[[], None] | None = None
+    """Makes the framework's data loader bear signals that are handled, if it does not.
+
+    Once the framework is imported, it is called in a rank that listens for notices, and in each process that
+    `multiprocessing` starts. It may be called more than once.
+    """
     has_had_sigterm: Callable[[], bool] | None = None
     """For a framework whose own handler only takes note of SIGTERM: says whether it has. It must not block."""
 

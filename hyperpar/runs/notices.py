@@ -179,7 +179,7 @@ def _take_signals() -> None:
             handlers.take(number, _on_signal)
         helpers.raise_shields()
         has_displaced = handlers.has_displaced_native_code(signal.SIGTERM)
-    handlers.guard_against_frameworks()
+    handlers.prepare_frameworks()
     if has_displaced:
         _process.ask_at = time.monotonic()
         _process.ask_until = _process.ask_at + _FRAMEWORK_LAG_SECONDS

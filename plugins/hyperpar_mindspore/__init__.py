@@ -16,6 +16,7 @@ def hyperpar_backend() -> Backend:
         import_time_variables=("MS_*", "GLOG_*", "ASCEND_*"),
         device_list_variables=("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
         sigterm_setters=("mindspore._c_dataengine:register_worker_handlers",),
+        prepare_for_notices=_prepare_for_notices,
     )
 
 
@@ -23,3 +24,9 @@ def _create() -> Platform:
     from hyperpar_mindspore.platform import MindSporePlatform
 
     return MindSporePlatform()
+
+
+def _prepare_for_notices() -> None:
+    from hyperpar_mindspore import internals
+
+    internals.retry_interrupted_receives()

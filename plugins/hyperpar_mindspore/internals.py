@@ -1,9 +1,12 @@
 """Every use of MindSpore's private or undocumented attributes. test_internals.py guards each one."""
 
+import errno
+import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from mindspore import Parameter
+from mindspore import Parameter, _c_dataengine
 from mindspore.common import api
 from mindspore.communication import GlobalComm
 
@@ -16,6 +19,26 @@ def communication_was_initialised() -> bool:
 def wait_for_queued_operations() -> None:
     """Waits for the operations that PyNative mode has queued. The public `runtime.synchronize` fails on the CPU."""
     api._pynative_executor.sync()
+
+
+@functools.cache
+def retry_interrupted_receives() -> None:
+    """A worker of `map` or `batch` fails if any signal is handled while it waits for its next row."""
+    # Before these workers used such a queue, they waited in Python, which retries by itself.
+    queue = getattr(_c_dataengine, "MessageQueue", None)
+    if queue is None:
+        return
+    receive = queue.msg_rcv
+
+    def receive_again(*arguments: Any) -> Any:
+        while True:
+            try:
+                return receive(*arguments)
+            except RuntimeError as error:
+                if not re.search(rf"errno: {errno.EINTR}\b", str(error)):
+                    raise
+
+    queue.msg_rcv = receive_again
 
 
 def forget_compiled_graphs() -> None:

@@ -35,6 +35,7 @@ def hyperpar_backend() -> Backend:
         count_accelerators=_count_gpus,
         loopback_variables=hyperpar_gloo.LOOPBACK_VARIABLES,
         sigterm_setters=("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",),
+        prepare_for_notices=_prepare_for_notices,
     )
 
 
@@ -42,6 +43,12 @@ def _create() -> Platform:
     from hyperpar_torch.platform import TorchPlatform
 
     return TorchPlatform()
+
+
+def _prepare_for_notices() -> None:
+    from hyperpar_torch import internals
+
+    internals.shield_shared_memory_manager()
 
 
 def _worker_variables(launch: Launch) -> dict[str, str]:

@@ -2,12 +2,14 @@
 
 import os
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
+
+from hyperpar.notices.signals import NOTICES, blocked
 
 ShardOrder = tuple[tuple[int, tuple[int, ...]], ...]
 """Pairs of a tensor dim and the mesh axes that split it, with the major axis first."""
@@ -193,3 +195,14 @@ def fork_would_lose_cuda() -> bool:
         os._exit(int(torch.cuda._is_in_bad_fork()))
     _, status = os.waitpid(child, 0)
     return status != 0
+
+
+@cache
+def shield_shared_memory_manager() -> None:
+    """Makes `torch_shm_manager` start with the notices blocked. It ends by itself once its clients have gone.
+
+    Under the `file_system` sharing strategy, the first of these calls starts it, and no batch arrives without it.
+    """
+    storage: Any = torch.UntypedStorage
+    storage._share_filename_cpu_ = blocked(NOTICES)(storage._share_filename_cpu_)
+    storage._new_using_filename_cpu = staticmethod(blocked(NOTICES)(storage._new_using_filename_cpu))
