@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import cache
 from itertools import pairwise
 
+from hyperpar.exiting import ThreadPoolExecutor, is_exiting
 from hyperpar.launchers import detect_launch
 
 _MAX_THREADS = 8
@@ -15,13 +16,20 @@ _MIN_ITEMS_PER_THREAD = 4
 def spread(items: range, work: Callable[[range], None]) -> None:
     """Calls `work` on consecutive shares of `items`, and returns or raises only when none is still running."""
     share_count = min(len(items) // _MIN_ITEMS_PER_THREAD, thread_count())
-    if share_count < 2:
+    if share_count < 2 or is_exiting():
         work(items)
         return
     edges = [len(items) * index // share_count for index in range(share_count + 1)]
     own_share, *other_shares = (items[start:stop] for start, stop in pairwise(edges))
-    futures = [_pool().submit(work, share) for share in other_shares]
+    futures: list[Future[None]] = []
     try:
+        for share in other_shares:
+            try:
+                futures.append(_pool().submit(work, share))
+            except RuntimeError:
+                if not is_exiting():
+                    raise
+                work(share)  # the main thread has ended just now
         work(own_share)
     finally:
         wait(futures)

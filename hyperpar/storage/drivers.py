@@ -83,6 +83,30 @@ def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
     fsspec's own loop will not do. On it, name look-ups and TLS set-up fail once the interpreter starts to exit.
     """
     loop = asyncio.new_event_loop()
+    try:
+        threading.Thread(target=loop.run_forever, name=f"hyperpar-io-{process_id}", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+        loop.close()
+        loop = _ThreadlessLoop()
     loop.set_default_executor(Transfers())
-    threading.Thread(target=loop.run_forever, name=f"hyperpar-io-{process_id}", daemon=True).start()
     return loop
+
+
+class _ThreadlessLoop(asyncio.SelectorEventLoop):
+    """Runs on the thread that hands it a request, until that request is done."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._turn = threading.RLock()
+
+    def call_soon_threadsafe(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
+        with self._turn:
+            handle = super().call_soon_threadsafe(*arguments, **options)
+            if not self.is_running():
+                self.run_until_complete(self._finish_tasks_other_than(asyncio.all_tasks(self)))
+        return handle
+
+    @staticmethod
+    async def _finish_tasks_other_than(earlier: set[asyncio.Task[Any]]) -> None:
+        started = asyncio.all_tasks() - earlier - {asyncio.current_task()}
+        await asyncio.gather(*started, return_exceptions=True)

@@ -7,9 +7,11 @@ must be able to finish then.
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
+
+from hyperpar.exiting import ThreadPoolExecutor
 
 MAX_REQUESTS = 16
 """How many requests one transfer has in flight at most."""

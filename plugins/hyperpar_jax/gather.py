@@ -57,7 +57,10 @@ class Gatherer:
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=work, name="hyperpar-gather", daemon=True).start()
+        try:
+            threading.Thread(target=work, name="hyperpar-gather", daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+            work()
         try:
             return outcome.result(min(self._timeout, threading.TIMEOUT_MAX))
         except futures.TimeoutError:

@@ -1,6 +1,5 @@
 """Starts, adopts and stops `torch.distributed`."""
 
-import atexit
 import gc
 import os
 import sys
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hyperpar.errors import PlatformError
+from hyperpar.exiting import after_exit_handlers
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.platform import Group, Launch, ProcessGroups
 from hyperpar_gloo import break_connections
@@ -30,7 +30,7 @@ class Runtime:
         self._process_id = os.getpid()
         self._variables_set: list[str] = []
         self._gatherer = Gatherer()
-        atexit.register(self._stop_at_exit)
+        after_exit_handlers(self._stop_at_exit)  # a handler may still save
 
     def membership(self) -> tuple[int, int] | None:
         if dist.is_available() and dist.is_initialized():

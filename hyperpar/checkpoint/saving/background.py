@@ -70,7 +70,12 @@ class BackgroundSave:
         self._thread = threading.Thread(target=self._run, name="hyperpar-save", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # Python 3.12 starts no thread in an exit handler, so the caller does the work
+            self._write_and_post()
+            if self._is_rank_0:
+                self._decide_when_all_have_written(_pause_until(self._wait_until_written(_PATIENCE_SECONDS)))
 
     @property
     def is_idle(self) -> bool:
@@ -103,7 +108,7 @@ class BackgroundSave:
         """
         deadline = self._wait_until_written(_PATIENCE_AFTER_CRASH_SECONDS if crashed else _PATIENCE_SECONDS)
         if self._is_rank_0:
-            self._thread.join(deadline - time.monotonic())
+            self._join_thread(deadline - time.monotonic())
             self._stop_thread()
             self._abort_unless_committing()
             self._own_outcome()
@@ -127,7 +132,7 @@ class BackgroundSave:
         """Waits, with no collective, until the save is committed or aborted. Returns False if that takes too long."""
         deadline = self._wait_until_written(_PATIENCE_SECONDS)
         if self._is_rank_0:
-            self._thread.join(deadline - time.monotonic())
+            self._join_thread(deadline - time.monotonic())
             return self.is_idle
         return receipts.await_decision(self.agreed, _pause_until(deadline))
 
@@ -137,6 +142,11 @@ class BackgroundSave:
         return time.monotonic() + patience_seconds + _SLOWEST_RANK_FACTOR * self._write_seconds
 
     def _run(self) -> None:
+        self._write_and_post()
+        if self._is_rank_0:
+            self._decide_when_all_have_written(self._stop_waiting.wait)
+
+    def _write_and_post(self) -> None:
         started = time.monotonic()
         try:
             self._outcome = self._write()
@@ -148,8 +158,6 @@ class BackgroundSave:
                 self._has_posted = receipts.post(self.agreed, self._outcome)
             self._write_seconds = time.monotonic() - started
             self._has_written.set()
-        if self._is_rank_0:
-            self._decide_when_all_have_written()
 
     def _write(self) -> Outcome:
         staged = self._staged
@@ -158,10 +166,10 @@ class BackgroundSave:
         checksums = staged.replica_checksums | hash_tiles(staged.kept_replicas, staged.kept_replica_chunks)
         return committing.write_tiles(self.agreed, staged.written, checksums)
 
-    def _decide_when_all_have_written(self) -> None:
+    def _decide_when_all_have_written(self, pause: receipts.Pause) -> None:
         """After its own failure too, rank 0 waits for the others, so that it can then remove all their files."""
         try:
-            all_receipts = receipts.collect(self.agreed, self._outcome, self._stop_waiting.wait)
+            all_receipts = receipts.collect(self.agreed, self._outcome, pause)
         except Exception as error:
             self._refusal = error  # the files stay, since `finish` may yet get the reports through a collective
             return
@@ -191,7 +199,11 @@ class BackgroundSave:
 
     def _stop_thread(self) -> None:
         self._stop_waiting.set()
-        self._thread.join()
+        self._join_thread()
+
+    def _join_thread(self, seconds: float | None = None) -> None:
+        if self._thread.is_alive():  # it may never have started
+            self._thread.join(seconds)
 
     def _abort_unless_committing(self) -> None:
         """A commit that failed may still have taken effect, so its files stay."""

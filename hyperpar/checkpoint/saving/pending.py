@@ -1,6 +1,5 @@
 """Keeps track of the background saves of this process, so that none fails without someone hearing of it."""
 
-import atexit
 import logging
 import os
 import sys
@@ -11,6 +10,7 @@ from contextlib import suppress
 
 from hyperpar.checkpoint.saving.background import BackgroundSave
 from hyperpar.errors import HyperparError
+from hyperpar.exiting import after_exit_handlers, is_exiting
 from hyperpar.platform import lifecycle
 
 _log = logging.getLogger("hyperpar")
@@ -23,6 +23,7 @@ class Pending:
         background: The save; None once its end is known.
         ranks: The ranks that make it.
         home: The directory that it may change. For a step of a run, that is the whole run.
+        caller: The thread that began it.
         failure: Why it failed, once that is known.
     """
 
@@ -30,6 +31,7 @@ class Pending:
         self.background: BackgroundSave | None = background
         self.ranks = background.agreed.ranks
         self.home = home
+        self.caller = threading.current_thread()
         self.failure: Exception | None = None
         self._owner = weakref.ref(owner)
 
@@ -97,6 +99,7 @@ class _Process:
     def reset(self) -> None:
         self.pending: list[Pending] = []
         self.watches_exit = False
+        self.watched_threads: set[threading.Thread] = set()
         self.has_lost_a_save = False
 
 
@@ -113,12 +116,15 @@ def start(background: BackgroundSave, home: str, owner: object) -> Pending:
     pending = Pending(background, home, owner)
     background.start()
     _process.pending.append(pending)
-    if not threading.main_thread().is_alive():  # this is an exit handler, so nothing would wait for the save
-        PendingSave(pending).result()
-    elif not _process.watches_exit:
-        # Unlike atexit, this runs while thread pools still take work, and in multiprocessing's children too.
-        threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+    if not _process.watches_exit:
         _process.watches_exit = True
+        after_exit_handlers(_finish_last)
+        # Unlike atexit, this runs while thread pools still take work, and in multiprocessing's children too.
+        with suppress(RuntimeError):  # the exit has begun
+            threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+    if is_exiting() and not _finish_after_thread(pending.caller):
+        # This is an exit handler, and the next one may take away what the save needs.
+        background.wait_until_decided()
     return pending
 
 
@@ -147,8 +153,39 @@ def _failures_of(saves: list[Pending], crashed: bool) -> list[Exception]:
 
 
 def _finish_at_exit() -> None:
+    """The main thread has ended. The exit handlers have yet to run."""
+    _report([pending for pending in pending_saves() if not _finish_after_thread(pending.caller)])
+
+
+def _finish_after_thread(caller: threading.Thread) -> bool:
+    """If Python is waiting for a thread to end, leaves its saves to it until then. Returns whether that is so."""
+    if caller is threading.main_thread() or caller.daemon or not caller.is_alive():
+        return False
+
+    def finish() -> None:
+        caller.join()
+        _report([pending for pending in pending_saves() if pending.caller is caller])
+
+    if caller not in _process.watched_threads:
+        try:
+            threading.Thread(target=finish, name="hyperpar-exit").start()
+        except RuntimeError:  # the first releases of Python 3.12 start no thread now
+            return False
+        _process.watched_threads.add(caller)
+    return True
+
+
+def _finish_last() -> None:
+    """Ending the process is the only way to set its status now, so every exit handler has had its turn first."""
+    _report(pending_saves())
+    if _process.has_lost_a_save:
+        _exit_with_failure()
+
+
+def _report(saves: list[Pending]) -> None:
+    """Waits for saves about which the program will never ask."""
     has_crashed = hasattr(sys, "last_value")  # Python sets this when it prints a traceback
-    failures = _failures_of(pending_saves(), has_crashed)
+    failures = _failures_of(saves, has_crashed)
     if not failures:
         return
     for failure in failures:
@@ -156,18 +193,15 @@ def _finish_at_exit() -> None:
     _process.has_lost_a_save = True
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        _exit_if_a_save_was_lost()  # a forked child runs no exit handlers
+        _exit_with_failure()  # a forked child runs no exit handlers
 
 
-def _exit_if_a_save_was_lost() -> None:
-    """An exit handler has no other way to set the status. It is registered on import, so that later ones run first."""
-    if _process.has_lost_a_save:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
-        os._exit(1)
+def _exit_with_failure() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(1)
 
 
 lifecycle.settlers.append(lambda crashed: leave(pending_saves(), crashed=crashed))
-atexit.register(_exit_if_a_save_was_lost)
 os.register_at_fork(after_in_child=_process.reset)  # a data loader's worker has no part in its parent's save

@@ -166,7 +166,8 @@ def _warning_if_left_alone(ranks: Collectives, verb: str) -> Iterator[None]:
     message = "rank %d has waited %d s for the others to begin a %s; every rank must call it"
     timer = threading.Timer(_PATIENCE_SECONDS, _log.warning, (message, ranks.rank, _PATIENCE_SECONDS, verb))
     if ranks.size > 1:
-        timer.start()
+        with suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
+            timer.start()
     try:
         yield
     finally:
