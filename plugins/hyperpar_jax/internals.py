@@ -1,16 +1,18 @@
 """Every private JAX API that the backend uses. Each is here because nothing public does the job."""
 
+import atexit
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import cloud_tpu_init, core, distributed, xla_bridge
+from jax._src import api, cloud_tpu_init, core, distributed, xla_bridge
 from jax._src.interpreters import pxla
 from jaxlib import _jax
 
 from hyperpar.dtypes import Array
+from hyperpar.exiting import after_exit_handlers
 from hyperpar.layout import Shape
 
 
@@ -35,6 +37,13 @@ def forget_coordinated_place() -> None:
     """`shutdown` keeps the process id and count, so the next backend would look for peers that are gone."""
     distributed.global_state.process_id = 0
     distributed.global_state.num_processes = 1
+
+
+@cache
+def leave_job_after_exit_handlers() -> None:
+    """JAX leaves the job in an exit handler of its own. In a later one, each rank would save as if it were alone."""
+    atexit.unregister(api.clean_up)
+    after_exit_handlers(api.clean_up)
 
 
 def wait_at_coordinator(name: str, process_ids: Sequence[int], timeout: float) -> None:

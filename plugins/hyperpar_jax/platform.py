@@ -32,6 +32,7 @@ class JaxPlatform(Platform):
         self._timeout = _ADOPTED_TIMEOUT_SECONDS
         self._gatherers: dict[tuple[int, ...], Gatherer] = {}
         self._gatherers_client: Any = None
+        internals.leave_job_after_exit_handlers()
 
     def start(self, launch: Launch, timeout: float) -> None:
         self._started = runtime.join(launch, timeout) if launch.world_size > 1 else ExitStack()

@@ -99,3 +99,8 @@ def test_private_jax_apis_stay_in_one_module_and_exist():
     jax.devices()
     assert (internals.backend_is_started(), internals.will_use_tpu()) == (True, False)
     assert internals.coordinated_place() == (0, 1)
+
+
+def test_the_job_outlasts_an_exit_handler_that_saves(tmp_path):
+    run_ranks([sys.executable, "-m", "tests.support.exit_job", "jax", tmp_path], 2, timeout=240)
+    assert hp.read(tmp_path)["rank"] == [0, 1]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import hyperpar as hp
 from hyperpar.testing import run_ranks
 from hyperpar.testing.processes import free_port
 
@@ -36,3 +37,8 @@ def test_mpirun(tmp_path):
     options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
     launch("mpirun", *options, "-np", "2", sys.executable, JOB, tmp_path, "openmpi")
     assert finished(tmp_path) == 2
+
+
+def test_the_job_outlasts_an_exit_handler_that_saves(tmp_path):
+    run_ranks([sys.executable, "-m", "tests.support.exit_job", "torch", tmp_path], 2, timeout=240)
+    assert hp.read(tmp_path)["rank"] == [0, 1]
