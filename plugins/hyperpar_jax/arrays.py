@@ -64,8 +64,9 @@ class ArrayView(TensorView):
             on its own.
     """
 
-    # JAX does not donate a buffer while a NumPy view of it exists.
-    stable = True
+    # JAX adopts aligned host memory that it is given, and its owner can still change that. Nothing tells such an array
+    # from one whose memory is JAX's own, so a background save has to copy them all.
+    stable = False
 
     def __init__(self, array: Any, cell: Hashable | None = None) -> None:
         self._array = array

@@ -189,3 +189,14 @@ def test_a_forked_child_has_no_part_in_the_save(tmp_path):
     assert run_world(1, lambda rank: pending.pending_saves()) == [[]]
     saving.result()
     assert os.listdir(tmp_path)
+
+
+class Unchanging(ArrayView):
+    stable = True
+
+
+def test_a_tensor_that_its_backend_calls_stable_is_saved_without_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "allocate", None)
+    state = {"replicated": Unchanging(np.arange(9000)), "small": Unchanging(np.arange(3))}
+    run_world(2, lambda rank: hp.save_async(tmp_path, state).result())
+    assert np.array_equal(hp.read(tmp_path)["replicated"], np.arange(9000))
