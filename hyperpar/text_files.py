@@ -13,6 +13,21 @@ MAX_TEXT_BYTES = 1 << 20
 _LINE_END = re.compile(r"\r\n?")
 _NO_BREAK_SPACE = "\xa0"
 
+_MAX_KEY_PARTS = 32
+_MAX_REASON_CHARS = 300
+# Each kind of string may be left open, so that no match fails and has to be tried again further on.
+_TOML_STRING_OR_COMMENT = re.compile(
+    r"""
+    "{3} (?: \\.? | [^\\] )*? (?: "{3,5} | \Z )
+    | '{3} .*? (?: '{3,5} | \Z )
+    | " (?: \\[^\n]? | [^"\\\n] )* "?
+    | ' [^'\n]* '?
+    | \# [^\n]*
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_TOML_KEY_OR_VALUE = re.compile(r"[^\n=,\[\]{}]+")
+
 
 def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
     """Reads a small text file, such as a config or a launch script.
@@ -59,17 +74,31 @@ def parse_toml(text: str, path: str) -> Any:
         The top table, as a dict.
 
     Raises:
-        InvalidValueError: The text is not valid TOML.
+        InvalidValueError: The text is not valid TOML, or has a key of very many parts.
     """
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
+    _refuse_long_keys(text, path)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidValueError(f"{path} is not valid TOML: {error}") from None
+        raise InvalidValueError(f"{path} is not valid TOML: {error!s:.{_MAX_REASON_CHARS}}") from None
+
+
+def _refuse_long_keys(text: str, path: str) -> None:
+    """The parser's time and memory grow with the square of the number of a key's parts."""
+    bare = _TOML_STRING_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
+    for found in _TOML_KEY_OR_VALUE.finditer(bare):
+        part_count = found[0].count(".") + 1
+        if part_count > _MAX_KEY_PARTS:
+            line = bare.count("\n", 0, found.start()) + 1
+            raise InvalidValueError(
+                f"{path}, line {line}: expected a TOML key of at most {_MAX_KEY_PARTS} parts, found {part_count:,} "
+                "joined with dots; put it in quotes if it is one name"
+            )
 
 
 def _decode(data: bytes) -> str:

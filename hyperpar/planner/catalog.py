@@ -169,7 +169,7 @@ def _convert(fields: Mapping[str, Any], struct_type: type[_Struct], subject: str
     try:
         return msgspec.convert(fields, struct_type, strict=False)
     except msgspec.ValidationError as error:
-        raise InvalidValueError(f"{subject}: {error}") from None
+        raise InvalidValueError(f"{subject}: {error!s:.500}") from None
 
 
 def _plain_spelling(name: object) -> str:

@@ -17,6 +17,7 @@ from hyperpar.rules.splitting import Flat, Interleave, Split, Unstack
 from hyperpar.text_files import parse_toml, read_text
 
 MAX_FILE_BYTES = 4 << 20
+_MAX_MESSAGE_CHARS = 500
 
 Rules = tuple[Rule, ...]
 """Rules that `as_rules` has checked."""
@@ -62,7 +63,7 @@ def _read_file(path: str) -> Rules:
     try:
         contents = msgspec.convert(parse_toml(text, path), _RulesFile)
     except msgspec.ValidationError as error:
-        raise InvalidValueError(f"{path} is not a TOML file of [[rule]] tables: {error}") from None
+        raise InvalidValueError(f"{path} is not a TOML file of [[rule]] tables: {_explain(error)}") from None
     return _check_each(contents.rule, path)
 
 
@@ -96,7 +97,8 @@ def _as_integer(value: Any) -> int:
 
 def _explain(error: Exception) -> str:
     """The error's message, followed by the valid kinds if it is about a table's `kind`."""
-    if "kind`" not in str(error):
-        return str(error)
+    message = f"{error!s:.{_MAX_MESSAGE_CHARS}}"  # it may quote a key or a value of any length
+    if "kind`" not in message:
+        return message
     kinds = ", ".join(rule_class.__name__.lower() for rule_class in get_args(_KnownRule))
-    return f"{error}; the kinds are {kinds}"
+    return f"{message}; the kinds are {kinds}"

@@ -13,7 +13,7 @@ from functools import cache
 from io import RawIOBase
 from pathlib import Path
 
-from hyperpar.errors import DamagedError
+from hyperpar.errors import DamagedError, InvalidValueError
 from hyperpar.files import sync_directory
 from hyperpar.storage.base import RangeReader, Storage, Write, storage_error, storage_errors, truncated_error
 from hyperpar.storage.traffic import Traffic
@@ -32,7 +32,7 @@ class LocalStorage(Storage):
 
     def __init__(self, location: str) -> None:
         # The path is made absolute, so that a change of working directory does not affect a save in the background.
-        self.location = str(Path(location).expanduser().absolute())
+        self.location = str(Path(_with_home_expanded(location)).absolute())
 
     def child(self, name: str) -> Storage:
         child = LocalStorage(self.path(name))
@@ -227,3 +227,14 @@ def _link_if_absent(source: str, target: str) -> None:
         if os.path.lexists(target):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
         os.replace(source, target)
+
+
+def _with_home_expanded(location: str) -> str:
+    expanded = os.path.expanduser(location)
+    if expanded.startswith("~"):
+        first_part = expanded.partition("/")[0]
+        raise InvalidValueError(
+            f"cannot open {location}: {first_part} stands for a user's home directory, and there is no such user or "
+            f"home. Correct it, or write {os.path.join(os.getcwd(), expanded)} if that is the path you mean"
+        )
+    return expanded

@@ -37,6 +37,10 @@ def open_storage(location: Location) -> Storage:
     if isinstance(location, Storage):
         return location
     text = _as_text(location)
+    if "\0" in text:
+        raise InvalidValueError(
+            f"expected a path or a URL, found text with a null character: {urls.hide_secrets(text)!r}"
+        )
     if urls.is_file_url(text):
         return open_storage(urls.path_of_file_url(text))
     if urls.is_url(text):
