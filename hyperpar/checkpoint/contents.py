@@ -7,6 +7,7 @@ from typing import Any
 from hyperpar.checkpoint.loading.per_rank import saved_values
 from hyperpar.formats.reader import Reader, read_tensor
 from hyperpar.state.names import suggestion
+from hyperpar.state.order import saved_order
 
 
 class Contents(Mapping[str, Any]):
@@ -30,7 +31,7 @@ class Contents(Mapping[str, Any]):
         return name in self._metadata
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._metadata.names)
+        return iter(saved_order(self._metadata))
 
     def __len__(self) -> int:
         return len(self._metadata.names)

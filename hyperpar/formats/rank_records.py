@@ -20,6 +20,7 @@ from hyperpar.metadata import Container, Metadata, Origin, StoredTensor
 from hyperpar.platform import Parts, Sharded, TensorView, codec
 from hyperpar.platform.numpy_platform import ArrayView
 from hyperpar.platform.sharded import ShardedView
+from hyperpar.reshard.ties import find_ties
 from hyperpar.reshard.tiling import Count
 from hyperpar.state.capture import Captured, capture, saved_leaves
 
@@ -36,6 +37,8 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     origins: dict[str, Origin]
     tensors: dict[str, tuple[tuple[Count, ...], str]]
     containers: dict[str, list[Container]] = {}
+    ties: dict[str, str] = {}
+    """For each alias, its tensor's first name. Unlike in a manifest, an alias has its data too."""
 
 
 def capture_record(value: Any) -> Captured:
@@ -55,7 +58,7 @@ def pack_record(name: str, value: Any) -> bytes:
         raise InvalidValueError(f"{name}: {error}") from None
     tensors = {leaf: (view.shape, view.dtype) for leaf, view in leaves.tensors.items()}
     containers = {place: list(own) for place, own in leaves.containers.items()}
-    header = msgspec.json.encode(_Header(values, dict(leaves.origins), tensors, containers))
+    header = msgspec.json.encode(_Header(values, dict(leaves.origins), tensors, containers, find_ties(leaves.tensors)))
     record = b"".join([len(header).to_bytes(_LENGTH_BYTES, "little"), header, *arrays])
     return record + bytes(-len(record) % _PADDING_BYTES)
 
@@ -96,6 +99,7 @@ class RecordReader(Reader):
             format="record",
             location=location,
             tensors=tensors,
+            ties=header.ties,
             values=values,
             origins=header.origins,
             containers=header.containers,

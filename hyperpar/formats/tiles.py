@@ -14,7 +14,7 @@ from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.reader import Part, Reader, read_box
 from hyperpar.layout import Box, Shape
 from hyperpar.layout.cover import partition
-from hyperpar.metadata import Metadata, Origin, StoredTensor
+from hyperpar.metadata import Container, Metadata, Origin, StoredTensor
 from hyperpar.platform import Parts
 from hyperpar.reshard.tiling import MAX_DIMS, MAX_VOLUME
 
@@ -40,6 +40,7 @@ class TileTable:
         self.values: dict[str, Any] = {}
         self.ties: dict[str, str] = {}
         self.origins: dict[str, Origin] = {}
+        self.containers: dict[str, list[Container]] = {}
         self.replicas: dict[str, dict[Box, list[ForeignTile]]] = {}
         """Each tensor's tiles by their box. Several with one box are replicas."""
         self._checked_covers: set[tuple[Shape, tuple[Box, ...]]] = set()
@@ -74,6 +75,13 @@ class TileTable:
             self.add(prefix + name, tensor, reader.foreign_tiles(name))
         self.values |= {prefix + name: value for name, value in metadata.values.items()}
         self.ties |= {prefix + alias: prefix + name for alias, name in metadata.ties.items()}
+        if prefix:  # without one, several files would each describe a part of the same containers
+            self.add_containers(metadata, prefix)
+
+    def add_containers(self, metadata: Metadata, prefix: str) -> None:
+        """Adds the containers of one file, whose names all get a prefix that ends with a dot."""
+        for name, containers in metadata.containers.items():
+            self.containers[(prefix + name).removesuffix(".")] = list(containers)
 
     def _check_cover(self, name: str, shape: Shape, boxes: tuple[Box, ...]) -> None:
         whole = Box.whole(shape)
@@ -115,6 +123,7 @@ class TiledReader(Reader):
             ties=table.ties,
             values=table.values,
             origins=table.origins,
+            containers=table.containers,
             step=step,
             details=details or {},
             fingerprint=xxhash.xxh3_64_hexdigest(identity.encode()),

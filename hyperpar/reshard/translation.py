@@ -45,7 +45,13 @@ def translate(metadata: Metadata, outline: Leaves, rules: Rules) -> Translation:
             origins[name] = origin
     translated = renamed(metadata, stored_names)
     tensors = {name: _before_rules(stored, targets[name]) for name, stored in translated.tensors.items()}
-    return Translation(replace(translated, tensors=tensors, origins=origins), stored_names)
+    # Names that a rule puts into different parts of one stored tensor are not tied.
+    ties = {
+        alias: name
+        for alias, name in translated.ties.items()
+        if targets[alias].route.transforms == targets[name].route.transforms
+    }
+    return Translation(replace(translated, tensors=tensors, ties=ties, origins=origins), stored_names)
 
 
 class _Guesser:

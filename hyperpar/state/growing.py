@@ -6,6 +6,7 @@ A fresh object's `state_dict` may lack what a running one has, such as a list of
 import copy
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from hyperpar.metadata import Metadata
@@ -46,7 +47,8 @@ class Grower:
         self._dispatcher = dispatcher
         self._ignore = ignore
         self._adopts_shapes = adopts_shapes
-        self._stored_names_of_scalars: dict[Hashable, str] = {}
+        self._scalars_by_identity: dict[Hashable, dict[str, Any]] = {}
+        """For each scalar of the state, the tensor that takes each stored one that is meant for it."""
 
     def grown(self, own: Any, position: Position) -> Any:
         """`own` with a place for everything that is stored at its position; `own` itself if it needs none."""
@@ -65,7 +67,7 @@ class Grower:
         if stored.leaf_name is not None:
             return self._leaf(own, stored.leaf_name)
 
-        stored = _keyed_like(own, stored)
+        stored = _ordered_like(own, _keyed_like(own, stored))
         own_children: dict[Any, Any] = {}
         if type(own) in (list, tuple) and stored.kind != "dict":
             own_children = dict(enumerate(own))
@@ -96,11 +98,14 @@ class Grower:
         if self._ignore(name):
             return own
         is_tensor_or_object = own is not _ABSENT and not is_plain(own)
-        if is_tensor_or_object and not self._needs_new_tensor(own, name):
-            return own
+        if is_tensor_or_object:
+            return self._fitting_tensor(own, name)
         if name in self._metadata.values:
             return STORED_VALUE
+        return self._new_tensor(own, name)
 
+    def _new_tensor(self, own: Any, name: str) -> Any:
+        """A tensor like the stored one; `own` if the checkpoint does not say how to make one."""
         origin = self._metadata.origins.get(name)
         # Only the state can say how a sharded tensor is to be cut.
         if origin is None or name in self._metadata.sharded:
@@ -109,21 +114,38 @@ class Grower:
         platform = imported.get(origin.platform or "") or get_platform("numpy")
         return platform.new_tensor(*self._metadata.tensors[name])
 
-    def _needs_new_tensor(self, own: Any, name: str) -> bool:
+    def _fitting_tensor(self, own: Any, name: str) -> Any:
+        """`own`, unless a new tensor has to take its place."""
         view = self._dispatcher.view_tensor(own)
         stored = self._metadata.tensors.get(name)
         if view is None or stored is None:
-            return False
+            return own
         if view.shape != stored.shape:
             # A fresh object may hold an empty tensor where a running one has collected something.
-            return self._adopts_shapes or 0 in view.shape
+            return self._new_tensor(own, name) if self._adopts_shapes or 0 in view.shape else own
 
         # A fresh object may also hold one zero in two places, where a running one has two numbers.
         may_be_shared_scalar = not view.shape and view.identity is not None and not view.immutable
         if not may_be_shared_scalar or view.dtype != stored.dtype:
-            return False
+            return own
         stored_name = self._metadata.ties.get(name, name)
-        return self._stored_names_of_scalars.setdefault(view.identity, stored_name) != stored_name
+        scalars = self._scalars_by_identity.setdefault(view.identity, {stored_name: own})
+        if stored_name not in scalars:
+            scalars[stored_name] = self._new_tensor(own, name)
+        return scalars[stored_name]
+
+
+def _ordered_like(own: Any, stored: StoredNode) -> StoredNode:
+    """If the checkpoint does not say how tensors and plain values alternated, the object's own order is the best guide.
+
+    It must agree with what the checkpoint does say, which is the order of the values, and that of the tensors.
+    """
+    if stored.is_ordered or type(own) not in _DICTS or own.keys() != stored.children.keys():
+        return stored
+    values_first = sorted(own, key=lambda key: not stored.children[key].holds_values)
+    if values_first != list(stored.children):
+        return stored
+    return replace(stored, children={key: stored.children[key] for key in own})
 
 
 def _keyed_like(own: Any, stored: StoredNode) -> StoredNode:
@@ -144,4 +166,4 @@ def _keyed_like(own: Any, stored: StoredNode) -> StoredNode:
 
     kind = "dict" if isinstance(own, dict) else type(own).__name__
     children = {own_keys.get(text, key): stored.children[key] for text, key in stored_keys.items()}
-    return StoredNode(None, kind, children)
+    return replace(stored, kind=kind, children=children)

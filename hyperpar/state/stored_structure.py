@@ -17,6 +17,10 @@ class StoredNode:
     leaf_name: str | None = None
     kind: str = "dict"
     children: dict[Any, "StoredNode"] = field(default_factory=dict)
+    holds_values: bool = False
+    """Whether it is a plain value, or has one beneath it."""
+    is_ordered: bool = False
+    """Whether the children are known to be in the saved order. Otherwise those that hold values come first."""
 
 
 class StoredStructure:
@@ -37,12 +41,14 @@ class StoredStructure:
         """The stored container of that name. It has no children if nothing is stored there."""
         root = StoredNode()
         for leaf_name in self.names_under(name):
-            if not with_tensors and leaf_name not in self._metadata.values:
+            is_value = leaf_name in self._metadata.values
+            if not with_tensors and not is_value:
                 continue
             node = root
             for kind, key in self._path_below(name, leaf_name):
                 node.kind = kind
                 node = node.children.setdefault(key, StoredNode())
+                node.holds_values |= is_value
             node.leaf_name = leaf_name
         if self._metadata.containers:
             self._restore_order(root, name)
@@ -59,6 +65,7 @@ class StoredStructure:
     def _restore_order(self, node: StoredNode, name: str) -> None:
         """Tensors and plain values are stored apart, so only the record of a container says how they alternated."""
         containers = self._metadata.containers.get(name)
+        node.is_ordered = bool(containers)
         if containers and node.kind == "dict" and list(node.children) != containers[-1].keys:
             order = {key_text(codec.decode(key)): index for index, key in enumerate(containers[-1].keys)}
             keys = sorted(node.children, key=lambda key: order.get(key_text(key), len(order)))

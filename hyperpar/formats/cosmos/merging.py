@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -66,6 +67,11 @@ def merge(
             origin = reader.metadata.origins.get(own_name)
             if origin is not None:
                 table.origins[name] = Origin([("dict", file.key), *origin.path], origin.platform)
+
+    file_counts = Counter(file.key for file in files)
+    for file, reader in files.items():
+        if file_counts[file.key] == 1:  # otherwise each file may have only some of a container's keys
+            table.add_containers(reader.metadata, f"{file.key}.")
 
     merger = _Merger(table, rules)
     for name, copies in copies_by_name.items():

@@ -20,6 +20,7 @@ from hyperpar.formats.pytorch.pickling import Tensor, torch_save
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import slabs_of
 from hyperpar.formats.writer import Save
+from hyperpar.state.order import saved_order
 from hyperpar.state.trees import stored_tree
 from hyperpar.storage import Storage
 from hyperpar.storage.base import storage_errors
@@ -56,7 +57,7 @@ class CosmosWriter(NativeWriter):
     def commit(self, save: Save, reports: Sequence[bytes]) -> None:
         super().commit(save, reports)
         reader = NativeReader(self.storage)
-        trees = stored_tree(reader.metadata, reader.metadata.names, partial(_streamed_tensor, reader))
+        trees = stored_tree(reader.metadata, saved_order(reader.metadata), partial(_streamed_tensor, reader))
         hidden = Path(self.storage.location)
         with storage_errors("write", self._run.path(self._file_name(TRAINER_KEY))):
             for key, tree in trees.items():

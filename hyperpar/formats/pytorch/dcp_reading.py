@@ -19,6 +19,7 @@ from hyperpar.formats.safetensors_file import is_safetensors
 from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable
 from hyperpar.layout import Box, Shape
 from hyperpar.metadata import Origin, StoredTensor
+from hyperpar.state.order import containers_along
 from hyperpar.storage import Storage
 
 _REMEDY = "load it in PyTorch, and save it with the default settings"
@@ -81,6 +82,7 @@ class _DcpReader(TiledReader):
 
         table = TileTable(storage.location)
         paths = dcp_metadata.get("planner_data") or {}
+        ordered_paths = []
         for name, entry in dcp_metadata["state_dict_metadata"].items():
             if entry.name.endswith("BytesStorageMetadata"):
                 archive = self._archives[name, None]
@@ -90,6 +92,8 @@ class _DcpReader(TiledReader):
             keys = paths.get(name) or (name,)
             platform = "torch" if name in table.tensors else None
             table.origins[name] = Origin([("list" if type(key) is int else "dict", key) for key in keys], platform)
+            ordered_paths.append(tuple(table.origins[name].path))
+        table.containers = containers_along(ordered_paths)
         super().__init__(table, format="dcp", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED)
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:

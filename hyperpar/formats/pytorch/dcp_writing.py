@@ -13,6 +13,7 @@ from hyperpar.formats.source import Source
 from hyperpar.formats.tiles import slabs_of
 from hyperpar.layout import Box, Shape
 from hyperpar.metadata import Metadata
+from hyperpar.state.order import saved_order
 from hyperpar.state.paths import stored_path
 
 _DATA_FILE = "__0_0.distcp"
@@ -31,11 +32,12 @@ def write(export: Export) -> None:
     keys_by_name = {}
     archives: list[tuple[Call, Call]] = []
     with open(export.path / _DATA_FILE, "xb") as file:
-        for name in metadata.tensors:
-            entries[name] = _write_tensor(reader, name, file, archives)
-            keys_by_name[name] = _keys(metadata, name)
-        for stored_name, stored_value in metadata.values.items():
-            for keys, value in _flattened(_keys(metadata, stored_name), stored_value):
+        for stored_name in saved_order(metadata):
+            if stored_name in metadata.tensors:
+                entries[stored_name] = _write_tensor(reader, stored_name, file, archives)
+                keys_by_name[stored_name] = _keys(metadata, stored_name)
+                continue
+            for keys, value in _flattened(_keys(metadata, stored_name), metadata.values[stored_name]):
                 name = ".".join(map(str, keys))
                 archives.append((_dcp_object("MetadataIndex", fqn=name, index=None), _append(file, value)))
                 entries[name] = _dcp_object("BytesStorageMetadata")

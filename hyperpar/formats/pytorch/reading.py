@@ -11,7 +11,8 @@ from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, ZIP_MAGIC, SavedFi
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.state.containers import is_plain
-from hyperpar.state.paths import Position
+from hyperpar.state.order import containers_along
+from hyperpar.state.paths import Path, Position
 from hyperpar.state.trees import tree_leaves
 from hyperpar.storage import Storage
 
@@ -32,16 +33,19 @@ def open_torch_file(files: Files, name: str) -> TiledReader | None:
         return None
     saved = SavedFile(partial(files.open, name), 0, file.size)
     table = TileTable(file.path)
-    add_tree(table, {"tensor": saved.value} if isinstance(saved.value, FileArray) else saved.value, name)
+    tree = {"tensor": saved.value} if isinstance(saved.value, FileArray) else saved.value
+    table.containers = containers_along(add_tree(table, tree, name))
     unchecked = None if saved.has_checksums else _UNCHECKED
     return TiledReader(table, format="torch", optimizer_conventions=[TORCH], unchecked=unchecked)
 
 
-def add_tree(table: TileTable, tree: Any, file: str) -> None:
-    """Adds what a pickle held, naming its leaves as a save would."""
+def add_tree(table: TileTable, tree: Any, file: str) -> list[Path]:
+    """Adds what a pickle held, naming its leaves as a save would. Returns their paths, in order."""
+    paths = []
     first_names: dict[FileArray, str] = {}
     for position, leaf in tree_leaves(tree, Position()):
         name = position.name
+        paths.append(position.path)
         if name in table.tensors or name in table.values:
             raise InvalidValueError(
                 f"{name} in {table.location}: two leaves have this name, since names join keys with dots; rename one"
@@ -64,3 +68,4 @@ def add_tree(table: TileTable, tree: Any, file: str) -> None:
                 f"{name} in {table.location} is a {type(leaf).__name__} that has no names for its contents; "
                 "load it in PyTorch, and save it as a list or a dict"
             )
+    return paths
