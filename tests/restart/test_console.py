@@ -5,6 +5,7 @@ import pty
 import select
 import signal
 import subprocess
+import sys
 import termios
 import time
 
@@ -93,6 +94,22 @@ def test_an_error_of_the_supervisors_own_does_not_wait_for_a_reader(tmp_path, pi
     fill(pipe[1].fileno())
     with WiredNode(tmp_path, "--preload", "no_such_module", write_script(tmp_path, ""), stderr=pipe[1]) as node:
         node.ends_with(2, 60)
+
+
+def test_a_terminal_that_stops_background_writers(tmp_path):
+    controller, terminal = pty.openpty()
+    settings = termios.tcgetattr(terminal)
+    settings[3] |= termios.TOSTOP
+    termios.tcsetattr(terminal, termios.TCSANOW, settings)
+    shell = "import fcntl, os, subprocess, sys, termios\nos.setsid(); fcntl.ioctl(1, termios.TIOCSCTTY, 0)\n"
+    shell += "sys.exit(subprocess.call(sys.argv[1:], preexec_fn=os.setpgrp))"
+    script = write_script(tmp_path, "print('trained')")
+    with WiredNode(tmp_path, script, prefix=[sys.executable, "-c", shell], stdout=terminal) as node:
+        node.ends_with(0, 60)
+    assert select.select([controller], [], [], 60)[0]
+    assert os.read(controller, 100) == b"trained\r\n"
+    os.close(terminal)
+    os.close(controller)
 
 
 def test_streams_that_are_closed_from_the_start(tmp_path):

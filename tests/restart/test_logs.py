@@ -120,6 +120,16 @@ def test_no_file_may_hold_anything(tmp_path):
     assert "the job finished" in console
 
 
+def test_a_supervisor_whose_descriptors_are_closed_to_others(tmp_path):
+    code = "import ctypes, sys; from hyperpar.cli import main\nPR_SET_DUMPABLE = 4\n"
+    code += "ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0); main(sys.argv[sys.argv.index('run'):])"
+    script = write_script(tmp_path, "ping(); print(os.readlink('/proc/self/fd/1')); assert attempt, 'the bug'")
+    with WiredNode(tmp_path, script, prefix=[sys.executable, "-c", code]) as node:
+        assert "rank 0 raised AssertionError: the bug" in node.ends_with(0, 60).console
+    # Root could open them all the same, so the test also looks at which pipe the worker got.
+    assert node.console.count("/rank0.out\n") == 2
+
+
 def both_halves(path):
     return Path(f"{path}.1").read_text() + path.read_text()
 

@@ -159,7 +159,7 @@ class Logs:
                 self.event_once("log_capped", message, path=str(file.path))
         reason = self._console.skip_reason
         if reason is not None:
-            message = f"some output is not reaching the console ({reason}); the job goes on, and so do its logs"
+            message = f"some output is not reaching the console ({reason}); the job goes on"
             self.event_once("console_skipping", message, reason=reason)
 
     def _report_unwritable(self, reason: str) -> None:

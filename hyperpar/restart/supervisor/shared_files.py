@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 _MFD_CLOEXEC = 1
+_PR_GET_DUMPABLE = 3
 _SPARE_DESCRIPTORS = 64
 # Holding both ends of a pipe means that it never reads as ended, and that opening it to write never waits.
 _PIPE_FLAGS = os.O_RDWR | os.O_NONBLOCK
@@ -89,8 +90,8 @@ def _path_of(descriptor: int) -> str:
 
 
 def _is_proc_open_to_children() -> bool:
-    """The kernel gives that folder to root if the interpreter has privileges of its own, as after `setcap`."""
-    return os.stat("/proc/self/fd").st_uid == os.geteuid()
+    """The kernel closes it if the interpreter has privileges of its own, as after `setcap`."""
+    return bool(ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE) == 1)
 
 
 def _allow_descriptors(count: int) -> None:
