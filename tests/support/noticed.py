@@ -7,7 +7,10 @@ calls `maybe_save`. So the save succeeds only if the loader's workers are still 
 import argparse
 import itertools
 import os
+import signal
+import subprocess
 import sys
+import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -113,7 +116,7 @@ class Job:
         return self
 
     def __exit__(self, *error):
-        self._send(9, [*self._descendants(), *self.family])
+        self._send(signal.SIGKILL, [*self._descendants(), *self.family])
         self.process.wait()
 
     @property
@@ -170,6 +173,14 @@ class Job:
 def supervised(directory, platform, *arguments, ranks=1):
     launcher = ["-m", "hyperpar", "run", "--log-dir", directory / "logs", "--platform", platform, "--nproc", ranks]
     return Job(directory, *launcher, SCRIPT, platform, directory, *arguments, ranks=ranks)
+
+
+def run_script(directory, code):
+    """Runs code as the main script of a new interpreter, in the directory, and returns the finished process."""
+    prelude = "import multiprocessing, os, signal, subprocess, sys, time\nimport numpy as np\nimport hyperpar as hp\n"
+    (directory / "script.py").write_text(prelude + textwrap.dedent(code))
+    command = [sys.executable, "script.py"]
+    return subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=120, start_new_session=True)
 
 
 if __name__ == "__main__":
