@@ -51,7 +51,9 @@ def has_taken_any() -> bool:
 def is_ours(number: int) -> bool:
     """Whether hyperpar has taken a signal, and the program has not installed a handler since."""
     taken = _taken.get(number)
-    return taken is not None and signal.getsignal(number) is taken.handler
+    if taken is None or signal.getsignal(number) is not taken.handler:
+        return False
+    return number == signal.SIGTERM or _action_of(number)[0] == taken.address
 
 
 def is_free(number: int) -> bool:

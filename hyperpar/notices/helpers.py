@@ -27,9 +27,10 @@ from hyperpar.notices.signals import NOTICES, blocked, catches, catches_or_block
 from hyperpar.platform import lifecycle
 from hyperpar.platform.registry import backends
 
-_ANSWER_SECONDS = 1.0
+_RAISE_SECONDS = 0.2
+_LOWER_SECONDS = 1.0
 _START_UP_SECONDS = 60.0
-_POLL_SECONDS = 0.001
+_POLL_SECONDS = 0.002
 # These serve until their clients have gone, so they need no signal to end them.
 _SERVER_MODULES = ("multiprocessing.forkserver", "multiprocessing.resource_tracker")
 
@@ -43,6 +44,8 @@ class _Helpers:
     """The helpers whose shields may be up. A forked helper inherits this, since it may end its siblings."""
     unconfirmed: set[int] = field(default_factory=set)
     """Those that were running already, and have yet to raise their shields."""
+    lowering: set[int] = field(default_factory=set)
+    """Those that were asked to lower their shields, and have not been seen to do so."""
     asked_at: float = 0.0
 
 
@@ -61,22 +64,29 @@ def raise_shields() -> None:
         return
     import multiprocessing
 
-    _watch_starts()
+    watch_starts()
     _watch_kills()
     _lower_shields_at_exit(os.getpid())
     running = {child.pid for child in multiprocessing.active_children() if child.pid is not None}
     _helpers.pids = running
     _helpers.unconfirmed = set(running)
     _helpers.asked_at = time.monotonic()
-    standing_by = [pid for pid in running if catches_or_blocks(pid, RAISE)]
-    remind()
-    _wait_until(lambda: all(catches(pid, LOWER) or not is_running(pid) for pid in standing_by))
+    standing_by = {pid for pid in running if catches_or_blocks(pid, RAISE)}
+
+    def have_answered() -> bool:
+        remind()
+        return standing_by.isdisjoint(_helpers.unconfirmed)
+
+    _wait_until(have_answered, _RAISE_SECONDS)
     _warn_of_exposed_fork_server()
 
 
 def remind() -> None:
-    """Asks again those helpers that were still starting. It costs nothing once all have answered."""
+    """Asks again those helpers that were starting or busy. It costs nothing once all have answered."""
+    # A shield that is about to come down, because an earlier Checkpointer was closed, does not count as up.
+    _helpers.lowering = {pid for pid in _helpers.lowering if catches(pid, LOWER)}
     waiting = {pid for pid in _helpers.unconfirmed if is_running(pid) and not catches(pid, LOWER)}
+    waiting |= _helpers.unconfirmed & _helpers.lowering
     if waiting and time.monotonic() - _helpers.asked_at > _START_UP_SECONDS:
         _warn_of_exposed(f"the helper processes {sorted(waiting)}")
         waiting = set()
@@ -93,6 +103,7 @@ def lower_shields() -> None:
         return
     for child in multiprocessing.active_children():
         if child.pid in _helpers.pids and catches_or_blocks(child.pid, LOWER):
+            _helpers.lowering.add(child.pid)
             _send(child.pid, LOWER)
 
 
@@ -101,7 +112,7 @@ def prepare() -> None:
     if not shield.IS_AVAILABLE:
         return
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
-    lifecycle.platform_listeners.append(lambda name: _watch_starts())
+    lifecycle.platform_listeners.append(lambda name: watch_starts())
     process: Any = sys.modules.get("multiprocessing.process")
     is_spawned_and_starting = process is not None and getattr(process.current_process(), "_inheriting", False)
     if is_spawned_and_starting:
@@ -112,7 +123,7 @@ def prepare() -> None:
 
 
 @functools.cache
-def _watch_starts() -> None:
+def watch_starts() -> None:
     """Wraps the ways in which `multiprocessing` starts a process."""
     from multiprocessing import process, util
 
@@ -126,7 +137,7 @@ def _shielding(start: Callable[..., None]) -> Callable[..., None]:
         import multiprocessing
 
         is_shielded = handlers.has_taken_any()
-        method = process._start_method or multiprocessing.get_start_method()
+        method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
         # A child of the fork server inherits its blocked signals, and has to unblock them even if it needs no shield.
         if method == "forkserver" or (is_shielded and method != "fork"):
             process._hyperpar_arrival = _Arrival(is_shielded)
@@ -188,7 +199,7 @@ def _stand_by() -> None:
 
 
 def _raise_own_shield() -> None:
-    _watch_starts()
+    watch_starts()
     _watch_kills()
     _helpers.pids.add(os.getpid())
     shield.raise_now()
@@ -256,11 +267,13 @@ def _lowering_first(kill: Callable[[int, int], None]) -> Callable[[int, int], No
             return
         _send(pid, LOWER)
         # A helper that is stuck in native code runs no handler. It was told to end, so it is killed.
-        is_lowered = _wait_until(lambda: not catches(pid, LOWER))
+        is_lowered = _wait_until(lambda: not catches(pid, LOWER), _LOWER_SECONDS)
         # Lowering its shield may have ended the helper already.
         with suppress(ProcessLookupError):
             kill(pid, number if is_lowered else signal.SIGKILL)
 
+    # `pickle` looks a function up by its module and name.
+    kill_unshielded.__module__ = "os"
     return kill_unshielded
 
 
@@ -269,8 +282,8 @@ def _send(pid: int, number: int) -> None:
         _kill(pid, number)
 
 
-def _wait_until(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + _ANSWER_SECONDS
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False

@@ -38,25 +38,29 @@ _shield = _Shield()
 
 def raise_now() -> None:
     """Raises the shield. A notice other than SIGTERM that the program handles or ignores is left to it."""
-    if _shield.is_up or handlers.has_taken_any():
+    if handlers.has_taken_any() or _shield.is_up:
         return
-    with blocked([*NOTICES, LOWER]):
-        signal.signal(LOWER, _on_lower)
-        _shield.is_up = True
+    _shield.is_up = True
+    signal.signal(LOWER, _on_lower)
+    with blocked(NOTICES):
         for number in NOTICES:
             if number == signal.SIGTERM or handlers.is_free(number):
                 handlers.take(number, _on_notice)
         handlers.prepare_frameworks()
-        # The parent may have terminated this process while it was starting, and that SIGTERM must not be held.
-        if LOWER in signal.sigpending():
-            lower()
+        # The parent may have terminated this process as it started, or just now, and that SIGTERM must not be held.
+        if LOWER in signal.sigpending() or not _shield.is_up:
+            _come_down()
 
 
 def lower() -> None:
     """Gives the notices their usual effect again, and forgets one that was held."""
     if _shield.is_up:
-        handlers.give_back()
-        signal.signal(LOWER, signal.SIG_IGN)
+        _come_down()
+
+
+def _come_down() -> None:
+    handlers.give_back()
+    signal.signal(LOWER, signal.SIG_IGN)
     _shield.is_up = False
     _shield.held_notice = 0
 

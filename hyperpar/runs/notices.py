@@ -65,6 +65,7 @@ class NoticeListener:
         if self not in _process.listeners:
             _process.listeners.add(self)
             _process.expects_polls |= self._expects_polls
+            _process.is_answered = False
             self.notice = _process.notice
         if handlers.is_main_thread():
             _take_signals()
@@ -134,6 +135,10 @@ class _Process:
     """What the listeners share, from the time that the signals are taken until they are given back."""
 
     def __init__(self) -> None:
+        self.start_over()
+
+    def start_over(self) -> None:
+        """A forked child has no part in its parent's listening."""
         self.slow_work_depth = 0
         self.has_had_sigterm = False
         self.warned_of: set[int] = set()
@@ -158,9 +163,6 @@ class _Process:
         self.ask_at = float("inf")
         self.ask_until = 0.0
 
-    def note_slow_work(self, change: int) -> None:
-        self.slow_work_depth += change
-
 
 _process = _Process()
 
@@ -169,6 +171,10 @@ _process = _Process()
 
 
 def _take_signals() -> None:
+    if _process.is_exiting:
+        # The program has caught the `SystemExit`, and goes on.
+        _process.is_exiting = False
+        helpers.raise_shields()
     if _process.is_listening:
         has_displaced = handlers.take_back_from_native_code(signal.SIGTERM)
         helpers.remind()
@@ -344,10 +350,12 @@ def _die_of(number: int) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def _forget_parent() -> None:
-    _process.reset()
-    _process.slow_work_depth = 0
+def _note_slow_work(change: int) -> None:
+    _process.slow_work_depth += change
+    if _process.slow_work_depth == 0 and not _process.is_exiting:
+        # This work may have settled the last save of a Checkpointer that was dropped.
+        _release_if_unused()
 
 
-lifecycle.slow_work_listeners.append(_process.note_slow_work)
-os.register_at_fork(after_in_child=_forget_parent)
+lifecycle.slow_work_listeners.append(_note_slow_work)
+os.register_at_fork(after_in_child=_process.start_over)

@@ -129,6 +129,23 @@ def test_helpers_have_no_shield_unless_a_checkpointer_listens(tmp_path):
     assert printed(tmp_path, code) == ["True", "True", "-15", "-15", "-15", "-15"]
 
 
+def test_a_busy_helper_is_shielded_again_by_the_next_checkpointer(tmp_path):
+    code = """
+    with hp.Checkpointer("run"):
+        pool = multiprocessing.get_context("fork").Pool(1)
+        pid = pool.apply(os.getpid)
+        os.kill(pid, signal.SIGSTOP)
+    with hp.Checkpointer("run", on_sigterm="continue") as run, pool:
+        os.kill(pid, signal.SIGCONT)
+        for step in (1, 2, 3):
+            pool.apply(os.getpid)
+            run.maybe_save(step, {})
+        os.killpg(0, signal.SIGTERM)
+        print(pool.apply_async(os.getpid).get(20) == pid, run.maybe_save(4, {}))
+    """
+    assert printed(tmp_path, code) == ["True", "True"]
+
+
 def test_a_fork_server_that_cannot_be_shielded_is_reported(tmp_path):
     code = "from multiprocessing import forkserver\nforkserver.ensure_running()\nhp.Checkpointer('run').close()"
     assert "make the Checkpointer before any worker process is started" in run_script(tmp_path, code).stderr

@@ -135,6 +135,18 @@ def test_a_loop_may_make_a_checkpointer_for_each_step(tmp_path):
     assert steps_in(tmp_path) == [2]
 
 
+def test_a_program_that_catches_the_exit_still_hears_notices(tmp_path):
+    def job(rank):
+        for step in (1, 2):
+            checkpoints = hp.Checkpointer(tmp_path)
+            signal.raise_signal(signal.SIGTERM)
+            with pytest.raises(SystemExit, match="143"):
+                checkpoints.maybe_save(step, {})
+
+    run_world(1, job)
+    assert steps_in(tmp_path) == [1, 2]
+
+
 def test_a_loop_on_another_thread_saves(tmp_path):
     def job(rank):
         with hp.Checkpointer(tmp_path, on_sigterm="continue") as checkpoints:
@@ -165,18 +177,19 @@ def test_the_programs_own_handlers_stay_and_are_reported(tmp_path, caplog):
         heard = []
         signal.signal(signal.SIGUSR1, lambda *_: heard.append("SIGUSR1"))
         with open(tmp_path / "stacks", "w") as stacks:
-            faulthandler.register(signal.SIGUSR2, stacks)
             with hp.Checkpointer(tmp_path) as checkpoints:
+                faulthandler.register(signal.SIGUSR2, stacks)
                 signal.signal(signal.SIGHUP, lambda *_: heard.append("SIGHUP"))
                 for step, number in enumerate(NOTICES[1:]):
                     signal.raise_signal(number)
                     assert not checkpoints.maybe_save(step, {})
             signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(signal.SIGUSR2)
         return heard, caplog.messages
 
     ((heard, messages),) = run_world(1, job)
     assert heard == ["SIGUSR1", "SIGHUP", "SIGHUP"]
-    assert "in job" in (tmp_path / "stacks").read_text()
+    assert (tmp_path / "stacks").read_text().count("in job") == 2
     assert messages == ["SIGUSR1 or SIGUSR2 or SIGHUP will not lead to a save, since the program handles or ignores it"]
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
+from hyperpar.notices import helpers
 from hyperpar.platform import lifecycle
 from hyperpar.platform.registry import backends
 from hyperpar.restart import heartbeat
@@ -32,6 +33,8 @@ def main(kind: str, target: str, *arguments: str) -> None:
     _connect_to_supervisor(files)
     # Describing a failure needs the backends' declarations, and a process that has failed may be unable to import.
     backends()
+    # The script may start a loader's workers before it first calls hyperpar.
+    helpers.watch_starts()
     sys.argv = [target, *arguments]
     sys.path.insert(0, str(import_root(kind, target)))
 
