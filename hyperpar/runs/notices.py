@@ -83,6 +83,8 @@ class NoticeListener:
             if handlers.is_main_thread() and not handlers.is_ours(signal.SIGTERM):
                 handlers.take(signal.SIGTERM, _on_signal)
             _warn_of_signals_left_alone()
+        if self._is_enabled:
+            _check_on_launcher()
 
     def note_save(self) -> None:
         """Call it once a save has been committed, or handed to its thread."""
@@ -162,6 +164,7 @@ class _Process:
         # When to ask the frameworks next whether they have had SIGTERM, and until when.
         self.ask_at = float("inf")
         self.ask_until = 0.0
+        self.launcher_pid: int | None = None
 
 
 _process = _Process()
@@ -181,6 +184,8 @@ def _take_signals() -> None:
     else:
         shield.lower()
         _process.is_listening = True
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _process.launcher_pid = os.getppid()
         for number in filter(handlers.is_free, NOTICES):
             handlers.take(number, _on_signal)
         helpers.raise_shields()
@@ -272,6 +277,13 @@ def _ask_frameworks() -> None:
     _process.ask_at = now + _FRAMEWORK_LAG_SECONDS / 10 if now < _process.ask_until else float("inf")
     if any(has_had_sigterm() for has_had_sigterm in _frameworks_that_note_sigterm()):
         _note(signal.SIGTERM)
+
+
+def _check_on_launcher() -> None:
+    """By default, torchrun dies of SIGUSR1 or SIGUSR2 without passing it on, and leaves its ranks running."""
+    if _process.launcher_pid not in (None, os.getppid()):
+        _process.launcher_pid = None
+        _note(signal.SIGHUP)
 
 
 def _frameworks_that_note_sigterm() -> list[Callable[[], bool]]:

@@ -252,3 +252,21 @@ def test_a_loop_that_only_saves_ends_once_its_save_is_complete(tmp_path, code):
 def test_a_notice_after_the_last_step_is_not_swallowed(tmp_path):
     code = "with hp.Checkpointer('run') as run: run.maybe_save(1, {}); signal.raise_signal(signal.SIGUSR1)"
     assert run_script(tmp_path, code).returncode == -signal.SIGUSR1
+
+
+def test_a_rank_whose_torchrun_has_died_saves_and_ends(tmp_path):
+    code = """
+    os.environ["TORCHELASTIC_RUN_ID"] = "job"
+    launcher = os.getpid()
+    if os.fork():
+        time.sleep(600)
+    with hp.Checkpointer("run") as run:
+        run.maybe_save(1, {})
+        os.kill(launcher, signal.SIGUSR1)
+        while os.getppid() == launcher:
+            time.sleep(0.01)
+        run.maybe_save(2, {})
+        print("went on")
+    """
+    assert run_script(tmp_path, code).stdout == ""
+    assert steps_in(tmp_path / "run") == [2]
