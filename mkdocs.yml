@@ -17,7 +17,7 @@ plugins:
 nav:
   - index.md
   - Checkpoints: [checkpoints.md, runs.md, optimizers.md, rules.md, storage.md, migration.md]
-  - Planning and recovery: [planner.md, cost-model.md, restarts.md, replanning.md]
+  - Planning and recovery: [planner.md, cost-model.md, restarts.md, preemption.md, replanning.md]
   - Frameworks: [torch.md, jax.md, mindspore.md, launchers.md, support.md]
   - Reference: [glossary.md, groups.md, layouts.md, format.md, performance.md, api.md]
   - Contributing: [architecture.md, plugins.md, development.md]
