@@ -22,6 +22,10 @@ class AlreadyExistsError(HyperparError, FileExistsError):
     """Writing would replace something that is already there."""
 
 
+class TakenOverError(AlreadyExistsError):
+    """Another job now saves into the run. This one should end, since a restart would take the run back."""
+
+
 class StorageError(HyperparError, OSError):
     """The file system or object store failed."""
 

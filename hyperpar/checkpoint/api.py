@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from hyperpar.checkpoint.contents import Contents
 from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
-from hyperpar.checkpoint.loading.load import prepare_load, run_load
-from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises
-from hyperpar.checkpoint.loading.request import LoadOptions, LoadRequest, request_load
-from hyperpar.checkpoint.locate import open_checkpoint, open_joined
+from hyperpar.checkpoint.load_path import load_path
+from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises, with_notes
+from hyperpar.checkpoint.loading.request import LoadOptions
+from hyperpar.checkpoint.locate import open_joined
 from hyperpar.checkpoint.saving.committing import write_and_commit
 from hyperpar.checkpoint.saving.pending import PendingSave
 from hyperpar.checkpoint.saving.preparing import PreparedSave, prepare_save
@@ -119,7 +119,7 @@ def load(
     """Loads a checkpoint into the layout that a state has, whatever layout saved it. Every rank calls it.
 
     Args:
-        path: A checkpoint in any format, or a run's directory, which stands for its latest step.
+        path: A checkpoint in any format, or a run's directory, which stands for the step that a resume would load.
         state: What to load into. It is changed in place where the framework allows.
         strict: If false, names that only one side has are allowed. Shapes and dtypes must always match.
         ignore: Patterns of names to leave out, in the state and in the checkpoint.
@@ -145,14 +145,13 @@ def load(
     """
     ranks = plain_saver(group).begin("load", path)
 
-    def make_request() -> LoadRequest:
-        options = LoadOptions(strict, NameFilter(ignore), as_rules(rules))
-        return request_load(ranks, open_checkpoint(path), state, options)
+    def make_options() -> LoadOptions:
+        return LoadOptions(strict, NameFilter(ignore), as_rules(rules))
 
     loaded: State
-    loaded, report = run_load(ranks, prepare_load(ranks, make_request))
+    loaded, report, run_notes = load_path(ranks, path, state, make_options)
     if on_report is not None:
-        on_report(report)
+        on_report(with_notes(report, run_notes))
     elif ranks.rank == 0:
         warn_of_surprises(path, report)
     return loaded
@@ -171,7 +170,8 @@ def read(path: str | os.PathLike[str], *, rules: RulesLike = None) -> Mapping[st
 
     Raises:
         NotFoundError: If there is no checkpoint at the path.
-        DamagedError: If it is not whole. Damaged data is found only when it is asked for.
+        DamagedError: If it is not whole. Damaged data is found only when it is asked for, and so is a step that a
+            running job has pruned meanwhile.
 
     Examples:
         >>> import numpy as np

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable
 
-from hyperpar.checkpoint.step_store import newest_first, open_stores
+from hyperpar.checkpoint.survey import RunView, look_at_run, open_latest
 from hyperpar.errors import DamagedError, InvalidValueError, NotFoundError, UnsupportedFormatError
-from hyperpar.formats.native.directory import is_own_file
+from hyperpar.formats.native.directory import is_committed, is_own_file
 from hyperpar.formats.native.manifest import MANIFEST_NAME
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import Format, installed_formats
@@ -18,7 +18,7 @@ _SHOWN_NAMES = 5
 
 
 def open_checkpoint(location: Location) -> Reader:
-    """Opens a checkpoint in any format. A run's directory stands for its latest step.
+    """Opens a checkpoint in any format. A run's directory stands for its latest step that is whole.
 
     Args:
         location: A path, a URL or a storage.
@@ -41,7 +41,23 @@ def open_checkpoint(location: Location) -> Reader:
         raise NotFoundError(f"there is no checkpoint at {storage.location}: the path does not exist")
     if kind == "file":
         return _open_file(others, storage.location if isinstance(location, Storage) else os.fsdecode(location))
-    return _open_latest_step(storage) or _open_directory(others, storage)
+    run = find_run(storage)
+    return _open_directory(others, storage) if run is None else open_latest(run).result
+
+
+def find_run(location: Location) -> RunView | None:
+    """The run that `open_checkpoint` would take a path for, if it would."""
+    storage = open_storage(location)
+    if is_committed(storage) or storage.kind() != "directory":
+        return None
+    run = look_at_run(storage)
+    return None if run.survey().latest is None else run
+
+
+def split_path(path: str) -> tuple[Storage, str]:
+    """The directory that holds something, and its name there."""
+    folder, slash, name = path.rstrip("/").rpartition("/")
+    return open_storage(folder or slash or "."), name
 
 
 def open_joined(location: Location, rules: RulesLike) -> Reader:
@@ -51,15 +67,6 @@ def open_joined(location: Location, rules: RulesLike) -> Reader:
         if not isinstance(rule, Merge):
             raise InvalidValueError(f"only merge rules apply here, found {rule!r:.80}; use the others with convert")
     return open_checkpoint(location).joined(merges, NO_NAMES)
-
-
-def _open_latest_step(storage: Storage) -> Reader | None:
-    stores = open_stores(storage)
-    saved = newest_first(stores)
-    if not saved:
-        return None
-    step, store_name = saved[0]
-    return as_reader(stores[store_name].open(step))
 
 
 def _open_directory(formats: list[Format], storage: Storage) -> Reader:
@@ -80,8 +87,7 @@ def _open_directory(formats: list[Format], storage: Storage) -> Reader:
 
 
 def _open_file(formats: list[Format], path: str) -> Reader:
-    folder, slash, name = path.rstrip("/").rpartition("/")
-    storage = open_storage(folder or slash or ".")
+    storage, name = split_path(path)
     if name == MANIFEST_NAME or is_own_file(name):
         raise UnsupportedFormatError(f"{storage.path(name)} is a file of a checkpoint; give the checkpoint's directory")
     reader = _first_that_opens(formats, storage, name)

@@ -4,7 +4,7 @@ It is defined here, below the runs themselves, because `load` and `read` accept 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,15 +12,15 @@ from hyperpar.formats.reader import Reader
 from hyperpar.hooks.plugins import declared_by_name
 from hyperpar.storage import Storage
 
+AS_FOUND = object()
+"""The naming with which a program that only looks at a run opens it, if the run does not have the native names."""
+
 
 class StepStore(ABC):
     """The steps that one tool keeps in a run's directory.
 
     One rank calls `saved`, and then every rank calls `open` on a store of its own. No method may communicate.
     """
-
-    # Whether a Checkpointer saves into this store. Only hyperpar's own stores set it.
-    _is_own = False
 
     @abstractmethod
     def saved(self) -> Sequence[int]:
@@ -84,13 +84,3 @@ def open_stores(storage: Storage, naming: object = None) -> dict[str, StepStore]
         if store is not None:
             stores[name] = store
     return stores
-
-
-def newest_first(stores: Mapping[str, StepStore]) -> list[SavedStep]:
-    """The steps of all the stores.
-
-    Of steps with one number, hyperpar's own comes first, as it was saved later. The others keep the stores' order.
-    """
-    own_first = sorted(stores, key=lambda name: not stores[name]._is_own)
-    saved = [SavedStep(step, name) for name in own_first for step in stores[name].saved()]
-    return sorted(saved, key=lambda found: -found.step)

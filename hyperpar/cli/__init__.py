@@ -11,7 +11,19 @@ from hyperpar.cli.output import BadInput
 from hyperpar.errors import HyperparError
 
 # Each command lives in the module of its name, which is imported only when it is needed.
-_COMMANDS = ("doctor", "inspect", "verify", "diff", "convert", "describe", "estimate", "plan", "calibrate", "run")
+_COMMANDS = (
+    "doctor",
+    "inspect",
+    "verify",
+    "diff",
+    "convert",
+    "rollback",
+    "describe",
+    "estimate",
+    "plan",
+    "calibrate",
+    "run",
+)
 
 
 class _Commands(click.Group):

@@ -5,13 +5,17 @@ from typing import Any
 
 import click
 
-from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.checkpoint.locate import find_run, open_checkpoint
+from hyperpar.checkpoint.survey import open_latest
 from hyperpar.cli.folding import Fold, fold
 from hyperpar.cli.output import byte_size, counted, json_option, print_json, print_line, print_table
-from hyperpar.errors import name_ranks
+from hyperpar.cli.run_listing import listing_as_json, print_listing
+from hyperpar.errors import HyperparError, name_ranks
 from hyperpar.formats.reader import Part, Reader
 from hyperpar.metadata import Metadata
 from hyperpar.platform import codec
+from hyperpar.runs.listing import list_run
+from hyperpar.runs.run import Run
 
 _VALUE_WIDTH = 80
 
@@ -22,13 +26,38 @@ _VALUE_WIDTH = 80
 @click.option("--boxes", is_flag=True, help="Show each stored box, with its file. This implies --all.")
 @json_option
 def inspect(path: str, unfolded: bool, boxes: bool, as_json: bool) -> None:
-    """Show the names, shapes, dtypes and sizes in a checkpoint, and who wrote what."""
-    reader = open_checkpoint(path)
-    reader.check_files()
+    """Show the names, shapes, dtypes and sizes in a checkpoint, and who wrote what.
+
+    For a run's directory, list its steps first, and then show the latest.
+    """
+    run = find_run(path)
+    run_keys: dict[str, Any] = {}
+    if run is None:
+        reader = open_checkpoint(path)
+        reader.check_files()
+    else:
+        reader, run_keys = _inspect_run(Run(run.storage, run.stores), as_json)
     if as_json:
-        print_json(_as_json(reader, boxes))
+        print_json(_as_json(reader, boxes) | run_keys)
     else:
         _print_tables(reader, unfolded=unfolded or boxes, with_boxes=boxes)
+
+
+def _inspect_run(run: Run, as_json: bool) -> tuple[Reader, dict[str, Any]]:
+    """Returns the latest step, and the keys to add to its JSON. Without JSON, it prints the steps instead."""
+    try:
+        latest = open_latest(run)
+    except HyperparError:
+        # A run that cannot be resumed is the one whose steps a user most needs to see.
+        if not as_json:
+            print_listing(run.storage.location, list_run(run, {}), None)
+        raise
+    listing = list_run(run, latest.faults)
+    if as_json:
+        return latest.result, listing_as_json(listing, latest.found.step)
+    print_listing(run.storage.location, listing, run.path(latest.found))
+    print_line()
+    return latest.result, {}
 
 
 def _stored_bytes(metadata: Metadata) -> int:

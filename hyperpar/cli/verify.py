@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import click
 
-from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.checkpoint.locate import find_run, open_checkpoint
+from hyperpar.checkpoint.survey import open_latest
 from hyperpar.cli.output import ANSWER_IS_NO, counted, json_option, print_json, print_line
-from hyperpar.errors import DamagedError
+from hyperpar.errors import DamagedError, MismatchError
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.step_names import wrong_name_fault
 
 
 class _Result(NamedTuple):
@@ -39,11 +42,23 @@ def verify(path: str, as_json: bool) -> None:
 
 def _verify(path: str) -> _Result:
     try:
-        reader = open_checkpoint(path)
-    except DamagedError as error:
+        reader, problems = _open(path)
+    except (DamagedError, MismatchError) as error:
         return _Result(path, [str(error)])
     metadata = reader.metadata
+    problems += reader.find_damage()
     caveats = [f"{part} is not read" for part in metadata.unread]
     if metadata.unchecked:
         caveats.insert(0, metadata.unchecked)
-    return _Result(metadata.location, list(reader.find_damage()), len(metadata.tensors), "; ".join(caveats) or None)
+    return _Result(metadata.location, problems, len(metadata.tensors), "; ".join(caveats) or None)
+
+
+def _open(path: str) -> tuple[Reader, list[str]]:
+    """Also returns what is wrong with the checkpoint's place: its name, or the later steps of its run."""
+    run = find_run(path)
+    if run is None:
+        reader = open_checkpoint(path)
+        fault = wrong_name_fault(reader.metadata.location, reader.metadata.step)
+        return reader, [] if fault is None else [fault]
+    latest = open_latest(run)
+    return latest.result, [f"the later step {found.step} is damaged: {fault}" for found, fault in latest.faults.items()]

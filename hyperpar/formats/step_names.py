@@ -2,6 +2,7 @@
 
 import re
 
+from hyperpar.errors import DamagedError
 from hyperpar.storage import Storage
 
 LATEST_POINTER = "latest_checkpoint.txt"
@@ -43,9 +44,28 @@ def parse_step_name(name: str) -> int | None:
     return step if step_name(step) == name else None
 
 
+def wrong_name_fault(path: str, saved_step: int | None) -> str | None:
+    """A sentence on a checkpoint whose directory has another step's name than the one that it was saved as."""
+    named_step = parse_step_name(path.rstrip("/").rpartition("/")[2])
+    if named_step is None or saved_step is None or named_step == saved_step:
+        return None
+    return (
+        f"{path} has the name of step {named_step}, but was saved as step {saved_step}, so it has been copied or "
+        f"renamed. Move it out of the run's directory, or call it {step_name(saved_step)} if that name is free. "
+        "To go back to an earlier step, use roll_back or `hyperpar rollback`"
+    )
+
+
 def read_pointer(storage: Storage) -> str | None:
     """The name that a run's pointer holds; None if there is no pointer."""
     if storage.size(LATEST_POINTER) is None:
         return None
+    try:
+        return _read_name(storage)
+    except DamagedError:  # on an object store, a running job has replaced it between the two requests of a read
+        return _read_name(storage)
+
+
+def _read_name(storage: Storage) -> str:
     file = storage.open(LATEST_POINTER)
     return file.read(0, min(file.size, _MAX_POINTER_BYTES)).decode("utf-8-sig", "replace").strip()

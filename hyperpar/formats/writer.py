@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hyperpar.formats.hashing import Checksums, Chunks
+from hyperpar.formats.run_record import StepFacts
 from hyperpar.metadata import Container, Origin
 from hyperpar.reshard.write_plan import WritePlan
 
@@ -39,6 +40,8 @@ class Save:
     """For each `PerRank`, the length of every rank's record."""
     optimizer_conventions: Sequence[str] | None
     """Those of the checkpoint that is being converted; None for a program's state."""
+    facts: StepFacts | None = None
+    """For a step of a run. They are known only by the time of the commit."""
 
 
 class Written(NamedTuple):

@@ -4,7 +4,9 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 from hyperpar import dtypes
@@ -54,6 +56,11 @@ class WritePlan:
     """This rank's replicas of what others write."""
     replicated: Mapping[Ranks, Sequence[OwnTile]]
     """The tiles that this rank holds along with others, by their holders, who must agree on them."""
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The size of all the ranks' tiles together."""
+        return sum(prod(self.tilings[tiling].shape) * dtypes.itemsize(dtype) for dtype, tiling in self.tensors.values())
 
 
 def plan_writes(census: Census, rank: int, world_size: int) -> WritePlan:

@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from hyperpar.errors import InvalidValueError, PlatformError
+from hyperpar.errors import InvalidValueError, PlatformError, TakenOverError
 from hyperpar.launchers import Launch, detect_launch
 from hyperpar.platform import Platform, get_platform, init, lifecycle
 from hyperpar.platform.addresses import free_ports
@@ -112,6 +112,8 @@ class AttemptLoop:
             self._platform.stop()
         try:
             return self._train(function, state), None
+        except TakenOverError:
+            raise  # another attempt would take the run back, and the two jobs would take turns for ever
         except Exception as error:
             return None, error
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from hyperpar.errors import TakenOverError
 from hyperpar.restart import frameworks
 from hyperpar.restart.policy import RestartAbort
 
@@ -30,7 +31,7 @@ class Cause(msgspec.Struct, frozen=True):
         detail: A traceback, or the stacks of a hang.
         is_preemption: Whether it came from outside the job.
         is_symptom: Whether it looks like what a rank sees when another rank has failed.
-        is_final: Whether the script's own restart policy has given up.
+        is_final: Whether the script's own restart policy has given up, or another job has taken over its run.
     """
 
     time: float
@@ -53,7 +54,7 @@ def cause_of(error: BaseException, rank: int | None) -> Cause:
     message = "".join(traceback.format_exception_only(error)).strip()
     first_line = message.splitlines()[0][:_MAX_SUMMARY_CHARACTERS]
     detail = "".join(traceback.format_exception(error))[-_MAX_DETAIL_CHARACTERS:]
-    is_final = isinstance(error, RestartAbort)
+    is_final = isinstance(error, RestartAbort | TakenOverError)
     return Cause(
         time=raised_at,
         summary=f"raised {_encodable(first_line)}",

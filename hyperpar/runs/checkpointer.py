@@ -1,49 +1,41 @@
 """Saves a run's checkpoints as it goes, and resumes it."""
 
 import logging
-import operator
 import os
-import time
-from collections.abc import Iterable
-from contextlib import suppress
-from numbers import Real
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
-import msgspec
-
+from hyperpar.checkpoint.broadcast import from_rank_0
+from hyperpar.checkpoint.continuing import note_footing
 from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
-from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises
+from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.saving.committing import write_and_commit
 from hyperpar.checkpoint.saving.preparing import prepare_save
-from hyperpar.checkpoint.saving.request import SaveOptions
+from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest
 from hyperpar.checkpoint.saving.saver import Saver
-from hyperpar.errors import InvalidValueError, MismatchError
+from hyperpar.errors import InvalidValueError
 from hyperpar.formats.cosmos.naming import CosmosNaming
 from hyperpar.platform import Group, lifecycle
+from hyperpar.platform.collectives import Collectives
 from hyperpar.rules import RulesLike, as_rules
+from hyperpar.runs.arguments import agree_on, check_metric, integer, optional_count
 from hyperpar.runs.notices import NoticeListener
-from hyperpar.runs.resuming import Resumed, resume_newest
+from hyperpar.runs.resuming import Resumed, resume_earlier, resume_newest, with_warning
 from hyperpar.runs.retention import Retention
+from hyperpar.runs.rollback import was_rolled_back_to
 from hyperpar.runs.run import open_run
-from hyperpar.runs.starting import StartingPoint, start_from
+from hyperpar.runs.schedule import News, Schedule, Status, confer
+from hyperpar.runs.starting import StartingPoint, check_start_has_rules, report_unused_start, start_from
+from hyperpar.runs.step_commit import StepCommit
 from hyperpar.state.names import NameFilter
 from hyperpar.storage import open_storage
 
 State = TypeVar("State")
 _log = logging.getLogger("hyperpar")
-_MAX_STEP = 2**62
 _ON_SIGTERM = ("exit", "continue", None)
-
-
-class _Status(msgspec.Struct, frozen=True, array_like=True):
-    """What a rank tells the others in `maybe_save`."""
-
-    step: int
-    time_is_up: bool
-    notice: int
-    save_has_ended: bool
 
 
 class Checkpointer:
@@ -51,8 +43,11 @@ class Checkpointer:
 
     Args:
         directory: The run's directory, on storage that the ranks share, or its URL.
-        keep: How many of the newest checkpoints to keep. By default, all are kept.
+        keep: How many of the newest checkpoints to keep. By default, all are kept. The newest finite one is always
+            kept, and a job that has not resumed prunes only its own.
         keep_every: Also keep the steps that are multiples of this.
+        keep_best: Also keep this many steps with the best `metric`.
+        best: Whether the best metric is the lowest, `"min"`, or the highest, `"max"`.
         every_steps: `maybe_save` saves at multiples of this.
         every_seconds: `maybe_save` saves once this long has passed since the last save.
         on_sigterm: What `maybe_save` does once any rank has had a notice of pre-emption: SIGTERM, SIGUSR1, SIGUSR2 or
@@ -94,6 +89,8 @@ class Checkpointer:
         keep: int | None = None,
         *,
         keep_every: int | None = None,
+        keep_best: int | None = None,
+        best: Literal["min", "max"] = "min",
         every_steps: int | None = None,
         every_seconds: float | None = None,
         on_sigterm: Literal["exit", "continue"] | None = "exit",
@@ -105,24 +102,24 @@ class Checkpointer:
     ) -> None:
         if on_sigterm not in _ON_SIGTERM:
             raise InvalidValueError(f"on_sigterm must be one of {_ON_SIGTERM}, found {on_sigterm!r}")
-        if every_seconds is not None and not (isinstance(every_seconds, Real) and every_seconds > 0):
-            raise InvalidValueError(f"every_seconds must be a number above 0, found {every_seconds!r}")
+        if best not in ("min", "max"):
+            raise InvalidValueError(f"best must be 'min' or 'max', found {best!r:.60}")
         if naming is not None and group is not None:
             raise InvalidValueError("Cosmos names describe the whole job's ranks; pass either naming= or group=")
         self._storage = open_storage(directory)
         self._run = open_run(self._storage, naming)
         self._saver = Saver(group, self._storage.location)
-        self._retention = Retention(_optional_count("keep", keep), _optional_count("keep_every", keep_every))
-        self._every_steps = _optional_count("every_steps", every_steps)
-        self._every_seconds = every_seconds
-        self._check_every = _integer("check_every", check_every, least=1)
+        self._retention = Retention(
+            newest=optional_count("keep", keep),
+            multiples_of=optional_count("keep_every", keep_every),
+            best_count=optional_count("keep_best", keep_best),
+            best=best,
+        )
+        self._schedule = Schedule(every_steps, every_seconds, check_every)
         self._rules = as_rules(rules)
         self._first_replica = NameFilter(first_replica)
         self._on_sigterm = on_sigterm
-        self._damaged: set[int] = set()
-        # The step that was last saved or resumed from. Only that one may be saved again.
-        self._own_step: int | None = None
-        self._saved_at = time.monotonic()
+        self._has_warned_of_metrics = False
         self.stop_requested = False
         has_interval = every_steps is not None or every_seconds is not None
         self._listener = NoticeListener(is_enabled=on_sigterm is not None, expects_polls=has_interval)
@@ -130,7 +127,7 @@ class Checkpointer:
 
     @lifecycle.slow_work()
     @garbage_collection_paused()
-    def save(self, step: int, state: Any, *, wait: bool = False) -> None:
+    def save(self, step: int, state: Any, *, wait: bool = False, metric: Any = None) -> None:
         """Saves a step. It returns as soon as the state may change, and writes in the background.
 
         Only `maybe_save` saves in answer to a notice. In a loop that never calls it, a notice lets the save that is
@@ -140,38 +137,26 @@ class Checkpointer:
             step: The number of updates that training has made.
             state: As for `hyperpar.save`.
             wait: Whether to return only once the checkpoint is durable. The state is then not copied.
+            metric: How good the step is, for `keep_best`: a number, or a tensor of one element. A NaN never wins.
 
         Raises:
             AlreadyExistsError: If the directory has this step, or a later one, from another job.
+            TakenOverError: If another job has begun to save into the run since this one did, or since it resumed.
+            MismatchError: If `hyperpar rollback` has been run on it in that time.
             HyperparError: If this Checkpointer's last save failed, or for whatever `hyperpar.save` would raise.
         """
         self._listener.listen()
-        ranks = self._saver.begin("save", self._storage)
-
-        def check_step() -> int:
-            checked = _integer("step", step, least=0)
-            if ranks.rank == 0:
-                self._run.check_may_save(checked, self._own_step, self._damaged)
-            return checked
-
-        step = ranks.together(check_step)
-        request = self._run.own.request_save(ranks, step, state, self._save_options(step))
-        prepared = prepare_save(ranks, lambda: request)
-        self._own_step = step
-        self._saved_at = time.monotonic()
-        self._damaged.discard(step)
-        if wait:
-            write_and_commit(prepared)
-        else:
-            self._saver.start(prepared, self._storage.location)
+        with self._noting_failure():
+            self._save(step, state, metric, wait)
         self._listener.note_save()
 
-    def maybe_save(self, step: int, state: Any) -> bool:
+    def maybe_save(self, step: int, state: Any, *, metric: Any = None) -> bool:
         """Saves if an interval is up, or if a notice has come. Call it after every step.
 
         Args:
             step: As for `save`.
             state: As for `save`.
+            metric: As for `save`. A tensor's value is read only at a step that is saved.
 
         Returns:
             Whether it saved.
@@ -181,22 +166,21 @@ class Checkpointer:
             MismatchError: If the ranks are at different steps.
             HyperparError: If a background save has failed, or for whatever `save` would raise.
         """
-        step = _integer("step", step, least=0)
+        step = integer("step", step, least=0)
+        check_metric(metric)
         self._listener.poll()
-        time_is_up, notice = self._confer(step) if step % self._check_every == 0 else (False, 0)
-        must_stop = notice != 0
-        is_due = time_is_up or (self._every_steps is not None and step % self._every_steps == 0)
-        is_saved_already = step == self._own_step
-        saves = must_stop or (is_due and not is_saved_already)
-        if saves and is_saved_already and not self._run.own.replaces_atomically:
+        news = self._confer(step) if self._schedule.confers_at(step) else News()
+        must_stop = news.notice != 0
+        saves = must_stop or self._schedule.is_due(step, news)
+        if saves and self._schedule.is_saved(step) and not self._may_replace(step):
             self.wait()
         elif saves:
-            self.save(step, state, wait=must_stop)
+            self.save(step, state, wait=must_stop, metric=metric)
 
         lifecycle.run.is_cut_short = must_stop
         if must_stop:
             self.stop_requested = True
-            self._listener.answer(notice, exits=self._on_sigterm == "exit")
+            self._listener.answer(news.notice, exits=self._on_sigterm == "exit")
         return saves
 
     def wait(self) -> None:
@@ -206,7 +190,8 @@ class Checkpointer:
             HyperparError: On every rank, if its save failed on any, or that of a Checkpointer of the same directory
                 which the program no longer has.
         """
-        self._saver.finish()
+        with self._noting_failure():
+            self._saver.finish()
 
     @garbage_collection_paused()
     def resume(
@@ -231,24 +216,59 @@ class Checkpointer:
 
         Raises:
             DamagedError: If the run has had checkpoints, and none is whole.
-            MismatchError: If the state does not fit the newest checkpoint.
+            MismatchError: If the state does not fit the newest checkpoint, or that has another step's name.
         """
         self._listener.listen()
         if start is not None and not isinstance(start, StartingPoint):
             start = StartingPoint(start)
         start_paths = [] if start is None else [start.path]
         ranks = self._saver.begin("load", self._storage, *start_paths)
+        return self._resume(ranks, state, LoadOptions(strict, NameFilter(ignore), self._rules), start)
+
+    @garbage_collection_paused()
+    def roll_back(self, state: State, step: int, *, strict: bool = True, ignore: Iterable[str] = ()) -> Resumed[State]:
+        """Loads an earlier step, and makes it the run's latest. The later steps are set aside, where they still load.
+
+        A script runs again at every restart. So if the run has been rolled back to this step before, this acts as
+        `resume`, and says so. `hyperpar rollback` always acts.
+
+        Args:
+            state: What to load into, as for `hyperpar.load`.
+            step: The step to go back to.
+            strict: As for `hyperpar.load`.
+            ignore: Likewise.
+
+        Returns:
+            The step and the loaded state.
+
+        Raises:
+            NotFoundError: If the run does not have the step.
+            DamagedError: If the step is not whole. The run is then unchanged, as it is after a `MismatchError`.
+            MismatchError: If the state does not fit the step.
+
+        Examples:
+            >>> import numpy as np
+            >>> import hyperpar as hp
+            >>> checkpoints = hp.Checkpointer("run")
+            >>> for step in (100, 200, 300):
+            ...     checkpoints.save(step, {"weight": np.full(2, step)})
+            >>> checkpoints.roll_back({"weight": np.zeros(2, int)}, step=100).state
+            {'weight': array([100, 100])}
+            >>> hp.read("run")["weight"]
+            array([100, 100])
+        """
+        self._listener.listen()
+        ranks = self._saver.begin("load", self._storage)
+        step, _ = agree_on(ranks, step, metric=None)
         options = LoadOptions(strict, NameFilter(ignore), self._rules)
-        resumed = resume_newest(ranks, self._run, state, options, self._damaged)
-        self._own_step = None if resumed is None else resumed.step
-        if resumed is None and start is not None:
-            self._check_start_has_rules(start)
-            resumed = start_from(ranks, self._run, start, state)
-        self._saved_at = time.monotonic()
-        if resumed is None:
-            return Resumed(None, state, LoadReport())
-        if ranks.rank == 0:
-            warn_of_surprises(resumed.path, resumed.report)
+        if from_rank_0(ranks, lambda: was_rolled_back_to(self._run, step), bool):
+            note = (
+                f"the run has been rolled back to step {step} before, so roll_back resumes from its latest step. "
+                f"To go back once more, run {self._run.rollback_command(step)}"
+            )
+            return with_warning(ranks, self._resume(ranks, state, options, None), note)
+        resumed = resume_earlier(ranks, self._run, step, state, options)
+        self._schedule.note_own_step(step)
         return resumed
 
     def close(self) -> None:
@@ -273,53 +293,65 @@ class Checkpointer:
         finally:
             self._listener.stop()
 
-    def _save_options(self, step: int) -> SaveOptions:
-        # The save must not keep this Checkpointer alive, or its successor would never inherit the save's failure.
-        store = self._run.own
-        retention = self._retention
-        damaged = frozenset(self._damaged)
+    def _save(self, step: int, state: Any, metric: Any, wait: bool) -> None:
+        ranks = self._saver.begin("save", self._storage)
+        step, metrics = agree_on(ranks, step, metric)
+        if len(metrics) > 1 and ranks.rank == 0 and not self._has_warned_of_metrics:
+            self._has_warned_of_metrics = True
+            _log.warning("the ranks passed different metrics, and the lowest rank's counts; reduce them first")
+        commit = StepCommit(self._run, self._retention, step, metrics[0] if metrics else None)
+        may_exist = step == self._schedule.own_step
+        options = SaveOptions(may_exist, self._first_replica, self._rules, step, commit)
+        request = self._run.own.request_save(ranks, step, state, options)
 
-        def after_commit() -> None:
-            store.point_at(step)
-            retention.prune(store, step, damaged)
+        def make_way() -> SaveRequest:
+            if ranks.rank == 0:
+                commit.begin(may_exist)
+            return request
 
-        overwrite = step in damaged or (step == self._own_step and store.replaces_atomically)
-        return SaveOptions(overwrite, self._first_replica, self._rules, step, after_commit)
+        prepared = prepare_save(ranks, make_way)
+        self._schedule.note_own_step(step)
+        if wait:
+            write_and_commit(prepared)
+        else:
+            self._saver.start(prepared, self._storage.location)
 
-    def _check_start_has_rules(self, start: StartingPoint) -> None:
-        if self._rules and start.rules is None:
-            raise InvalidValueError(
-                f"this run has rules, and whether {os.fspath(start.path)} was saved with them cannot be told; "
-                "pass start=StartingPoint(path, rules=...), with the same rules, others, or []"
-            )
+    def _may_replace(self, step: int) -> bool:
+        return from_rank_0(self._saver.ranks(), lambda: self._run.own.may_replace(step), bool)
 
-    def _confer(self, step: int) -> tuple[bool, int]:
-        """Whether any rank's time is up, and any rank's notice or 0. A save that has ended is settled too."""
-        seconds_since_save = time.monotonic() - self._saved_at
-        own = _Status(
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._schedule.note_failure()
+            raise
+
+    def _resume(
+        self, ranks: Collectives, state: State, options: LoadOptions, start: StartingPoint | None
+    ) -> Resumed[State]:
+        outcome = resume_newest(ranks, self._run, state, options)
+        if isinstance(outcome, Resumed):
+            self._schedule.note_own_step(outcome.step)
+            return outcome if start is None else report_unused_start(ranks, self._run, start, outcome)
+
+        resumed = Resumed(None, state, LoadReport())
+        if start is not None:
+            check_start_has_rules(start, self._rules)
+            resumed = start_from(ranks, self._run, start, state)
+        note_footing(self._storage, outcome)
+        self._schedule.note_own_step(None)
+        return resumed
+
+    def _confer(self, step: int) -> News:
+        """A save that has ended is settled too."""
+        own = Status(
             step=step,
-            time_is_up=self._every_seconds is not None and bool(seconds_since_save >= self._every_seconds),
+            time_is_up=self._schedule.time_is_up(),
             notice=0 if self.stop_requested else self._listener.notice,
             save_has_ended=self._saver.is_ready_to_finish(),
         )
-        distinct = set(self._saver.ranks().gather(msgspec.msgpack.encode(own)))
-        statuses = [msgspec.msgpack.decode(message, type=_Status) for message in distinct]
-        steps = sorted({status.step for status in statuses})
-        if len(steps) > 1:
-            raise MismatchError(f"the ranks are at different steps: {steps}; pass the same step on all")
-        if all(status.save_has_ended for status in statuses):
+        news = confer(self._saver.ranks(), own)
+        if news.save_has_ended:
             self.wait()
-        return any(status.time_is_up for status in statuses), max(status.notice for status in statuses)
-
-
-def _optional_count(name: str, value: int | None) -> int | None:
-    return None if value is None else _integer(name, value, least=1)
-
-
-def _integer(name: str, value: int, *, least: int) -> int:
-    """Accepts whatever can serve as an index, such as a NumPy integer, but not True or False."""
-    with suppress(TypeError):
-        number = operator.index(value)
-        if not isinstance(value, bool) and least <= number <= _MAX_STEP:
-            return number
-    raise InvalidValueError(f"{name} must be an integer, {least} or more; found {value!r:.60}")
+        return news

@@ -9,11 +9,13 @@ import msgspec
 
 from hyperpar.checkpoint.loading.request import LoadOptions, LoadRequest, captured
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
-from hyperpar.errors import AlreadyExistsError, InvalidValueError, MismatchError
+from hyperpar.checkpoint.step_store import AS_FOUND
+from hyperpar.errors import InvalidValueError, MismatchError
 from hyperpar.formats.cosmos.naming import TRAINER_KEY, CosmosFile, CosmosNaming, key_with_ranks
 from hyperpar.formats.cosmos.reading import IterationReader, cosmos_files
 from hyperpar.formats.cosmos.writing import CosmosWriter, remove_iteration, unfinished_iterations
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.run_record import StepFacts
 from hyperpar.layout import Box
 from hyperpar.platform.collectives import Collectives
 from hyperpar.rules import Merge, Rename
@@ -24,25 +26,33 @@ from hyperpar.state.containers import is_stateful
 from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NamePredicate
 from hyperpar.storage import Storage
+from hyperpar.storage.moving import Guard, move_files
 
 _RANKS_POSTFIX = re.compile(r"(_(mp|pp|ep)_\d+)+$")
 _ITERATION = "iteration"
 
 
 def open_cosmos_store(storage: Storage, naming: object) -> OwnStepStore | None:
+    if naming is AS_FOUND:
+        store = CosmosStore(storage, None)
+        return None if store.pointed_at() is None else store
     return CosmosStore(storage, naming) if isinstance(naming, CosmosNaming) else None
 
 
 class CosmosStore(OwnStepStore):
-    """A *file key* is a key of the state with this rank's postfix, such as `model_mp_1`."""
+    """A *file key* is a key of the state with this rank's postfix, such as `model_mp_1`.
 
-    replaces_atomically = False
+    A store without a naming cannot tell a rank's files from the others', and is only for looking and rolling back.
+    """
 
-    def __init__(self, storage: Storage, naming: CosmosNaming) -> None:
+    def __init__(self, storage: Storage, naming: CosmosNaming | None) -> None:
         super().__init__(storage)
         self._naming = naming
         # Files of other keys are someone else's, and are never removed.
         self._saved_keys: set[str] = set()
+
+    def at(self, storage: Storage) -> OwnStepStore:
+        return CosmosStore(storage, self._naming)
 
     def name(self, step: int) -> str:
         return str(CosmosFile(step))
@@ -55,11 +65,20 @@ class CosmosStore(OwnStepStore):
         with_files = {file.iteration for file in cosmos_files(self.storage)}
         return sorted(with_files | unfinished_iterations(self.storage), reverse=True)
 
+    def marker(self, step: int) -> tuple[Storage, str]:
+        return self.storage, self.name(step)
+
     def is_committed(self, step: int) -> bool:
         """Cosmos itself writes the trainer file in no set order, so what the pointer has not reached is unfinished."""
         pointed_at = self.pointed_at()
         has_trainer_file = self.storage.size(self.name(step)) is not None
         return has_trainer_file and (pointed_at is None or step <= pointed_at)
+
+    def may_replace(self, step: int) -> bool:
+        return False
+
+    def stored_facts(self, step: int) -> StepFacts | None:
+        return None
 
     def open(self, step: int) -> Reader:
         return IterationReader(self.storage, step)
@@ -67,9 +86,16 @@ class CosmosStore(OwnStepStore):
     def remove(self, step: int) -> None:
         remove_iteration(self.storage, step, self._saved_keys)
 
+    def move(self, step: int, folder: Storage, guard: Guard) -> None:
+        names = [str(file) for file in cosmos_files(self.storage) if file.iteration == step and file.key != TRAINER_KEY]
+        move_files(self.storage, folder, names, self.name(step), guard)
+
     def request_save(self, ranks: Collectives, step: int, state: Any, options: SaveOptions) -> SaveRequest:
         def request_own_files() -> SaveRequest:
-            self._check_may_save(step, options.overwrite or ranks.rank != 0)
+            if self.storage.remote:
+                raise InvalidValueError(
+                    f"Cosmos names need a local or shared file system, found {self.storage.location}"
+                )
             trees = {key: _as_tree(value) for key, value in _checked(state).items()}
             trees[TRAINER_KEY] = {**trees.get(TRAINER_KEY, {}), _ITERATION: step}
             self._saved_keys |= trees.keys()
@@ -108,13 +134,8 @@ class CosmosStore(OwnStepStore):
         return super().request_load(ranks, reader, target, options)
 
     def _file_key(self, key: str) -> str:
+        assert self._naming is not None
         return key_with_ranks(self._naming.file(0, key))
-
-    def _check_may_save(self, step: int, may_exist: bool) -> None:
-        if self.storage.remote:
-            raise InvalidValueError(f"Cosmos names need a local or shared file system, found {self.storage.location}")
-        if not may_exist and self.is_committed(step):
-            raise AlreadyExistsError(f"{self.path(step)} is already there, and its files cannot be replaced as one")
 
     def _crop(self, ranks: Collectives, leaves: Leaves) -> Crop:
         """Of a tensor that the framework splits over the files' groups, a file holds only its own ranks' part."""

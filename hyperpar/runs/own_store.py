@@ -1,49 +1,48 @@
 """A store that a Checkpointer saves into. Other tools' stores are only ever read."""
 
+import os
 from abc import abstractmethod
 from typing import Any
 
+from hyperpar.checkpoint.listed_store import ListedStepStore
 from hyperpar.checkpoint.loading.request import LoadOptions, LoadRequest, request_load
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest
-from hyperpar.checkpoint.step_store import StepStore
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.step_names import LATEST_POINTER, read_pointer
+from hyperpar.formats.run_record import StepFacts
+from hyperpar.formats.step_names import LATEST_POINTER
 from hyperpar.platform.collectives import Collectives
 from hyperpar.storage import Storage
+from hyperpar.storage.moving import Guard
 
 
-class OwnStepStore(StepStore):
-    """The directory's listing says which steps there are. A pointer is evidence of the latest, should it go missing.
-
-    Attributes:
-        replaces_atomically: Whether a step can be saved again, and stay whole throughout.
-    """
-
-    replaces_atomically: bool
-    _is_own = True
-
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+class OwnStepStore(ListedStepStore):
+    """Adds what changes a run: saving, removing and moving its steps."""
 
     @abstractmethod
-    def name(self, step: int) -> str:
-        """The entry of the directory that stands for a step. The pointer holds this."""
+    def at(self, storage: Storage) -> "OwnStepStore":
+        """A store of the same kind in another directory."""
 
     @abstractmethod
-    def parse(self, name: str) -> int | None:
-        """The step that an entry stands for, if any."""
+    def may_replace(self, step: int) -> bool:
+        """Whether a step can be saved again, and stay whole throughout."""
 
     @abstractmethod
-    def begun(self) -> list[int]:
-        """The steps whose save has begun, finished or not, newest first."""
+    def stored_facts(self, step: int) -> StepFacts | None:
+        """What a committed step says of itself, for when the run record does not know it.
 
-    @abstractmethod
-    def is_committed(self, step: int) -> bool:
-        """Whether a step's save has finished."""
+        Raises:
+            DamagedError: If that cannot be read.
+            MismatchError: If the checkpoint is another step's.
+            UnsupportedFormatError: If a later release wrote it.
+        """
 
     @abstractmethod
     def remove(self, step: int) -> None:
         """Removes a step, so that a crash on the way leaves it whole or uncommitted."""
+
+    @abstractmethod
+    def move(self, step: int, folder: Storage, guard: Guard) -> None:
+        """Moves a step into a folder, under the same name. A crash on the way leaves it whole here or there."""
 
     @abstractmethod
     def request_save(self, ranks: Collectives, step: int, state: Any, options: SaveOptions) -> SaveRequest:
@@ -53,23 +52,8 @@ class OwnStepStore(StepStore):
         """Says what this rank loads from a checkpoint, which may be any store's. It is collective."""
         return ranks.together(lambda: request_load(ranks, reader, state, options))
 
-    def path(self, step: int) -> str:
-        return self.storage.path(self.name(step))
-
-    def saved(self) -> list[int]:
-        # Older steps are pruned only after the pointer has moved on, but it may move again while the steps are listed.
-        pointed_at = self.pointed_at()
-        steps = [step for step in self.begun() if self.is_committed(step)]
-        if pointed_at is not None and pointed_at > max(steps, default=-1):
-            steps.insert(0, pointed_at)
-        return steps
-
-    def has_pointer(self) -> bool:
-        return self.storage.size(LATEST_POINTER) is not None
-
-    def pointed_at(self) -> int | None:
-        """None if the pointer is missing, or names no step."""
-        return self.parse(read_pointer(self.storage) or "")
+    def is_link(self, step: int) -> bool:
+        return not self.storage.remote and os.path.islink(self.path(step))
 
     def point_at(self, step: int) -> None:
         self.storage.publish(LATEST_POINTER, f"{self.name(step)}\n".encode())

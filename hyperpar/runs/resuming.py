@@ -1,31 +1,41 @@
-"""Loads the newest checkpoint of a run that is whole."""
+"""Loads a run's step into a job: the newest that is whole, or an earlier one to which the run goes back."""
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from hyperpar.checkpoint.broadcast import from_rank_0
+from hyperpar.checkpoint.continuing import Footing, note_footing
 from hyperpar.checkpoint.loading.load import PreparedLoad, prepare_load, run_load
-from hyperpar.checkpoint.loading.report import LoadReport
+from hyperpar.checkpoint.loading.newest import footing_on, load_newest
+from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises, with_notes
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.step_store import SavedStep
-from hyperpar.errors import DamagedError, bullet_list
+from hyperpar.checkpoint.survey import Survey, none_is_whole_error
+from hyperpar.errors import bullet_list
+from hyperpar.formats.finiteness import ScanningReader
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.source import as_reader
+from hyperpar.formats.run_record import NO_STEP
 from hyperpar.formats.step_names import LATEST_POINTER
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.lifecycle import slow_work
+from hyperpar.runs.catalog import Catalog
+from hyperpar.runs.non_finite import describe_non_finite, way_back
+from hyperpar.runs.rollback import find_step, roll_back_to
 from hyperpar.runs.run import Run
+from hyperpar.runs.tenure import tenure_of
 
 State = TypeVar("State")
+
+_SENT_NAMES = 5
 _log = logging.getLogger("hyperpar")
 
 
 @dataclass(frozen=True)
 class Resumed(Generic[State]):
-    """What `Checkpointer.resume` did.
+    """What `Checkpointer.resume` or `Checkpointer.roll_back` did.
 
     Args:
         step: The step that was loaded. It is None on a fresh start, and on a start from weights alone.
@@ -40,74 +50,107 @@ class Resumed(Generic[State]):
     path: str | None = None
 
 
-class _Survey(msgspec.Struct, frozen=True):
-    saved: list[SavedStep]
-    has_pointer: bool
+class Loader:
+    """Loads checkpoints in the way of a run's own store, and finds out whether they are finite. It is collective."""
+
+    def __init__(self, ranks: Collectives, run: Run) -> None:
+        self._ranks = ranks
+        self._run = run
+        self._catalog = Catalog(run.own)
+        self._scanner: ScanningReader | None = None
+
+    def prepare(self, found: SavedStep | None, reader: Reader, state: Any, options: LoadOptions) -> PreparedLoad:
+        """Prepares the load of one of the run's steps or, if `found` is None, of a checkpoint from elsewhere."""
+        request = self._run.own.request_load(self._ranks, reader, state, options)
+        self._scanner = None
+        if found is None or not from_rank_0(self._ranks, lambda: self._was_scanned(found), bool):
+            self._scanner = ScanningReader(request.reader)
+            request = replace(request, reader=self._scanner)
+        return prepare_load(self._ranks, lambda: request)
+
+    def conclude(self, resumed: Resumed[State], found: SavedStep | None) -> Resumed[State]:
+        """Tells the user what is surprising about the checkpoint that was last prepared, now that it is loaded."""
+        own_names = [] if self._scanner is None else sorted(self._scanner.non_finite)[:_SENT_NAMES]
+        messages = self._ranks.gather(msgspec.msgpack.encode(own_names))
+        names = sorted({name for message in messages for name in msgspec.msgpack.decode(message)})
+        note = from_rank_0(self._ranks, lambda: self._note_on_finiteness(resumed.path, found, names), str)
+        if self._ranks.rank == 0:
+            warn_of_surprises(resumed.path, resumed.report)
+        return with_warning(self._ranks, resumed, note) if note else resumed
+
+    def _was_scanned(self, found: SavedStep) -> bool:
+        if not self._run.is_own(found):
+            return False
+        self._catalog.recheck(found.step)
+        return self._catalog.info(found.step).facts is not None
+
+    def _note_on_finiteness(self, path: str | None, found: SavedStep | None, scanned_names: list[str]) -> str:
+        facts = None if found is None or self._scanner is not None else self._catalog.info(found.step).facts
+        if facts is not None and facts.non_finite_count:
+            description = describe_non_finite(facts.non_finite_names, facts.non_finite_count)
+        elif scanned_names:
+            description = describe_non_finite(scanned_names, count=None)
+        else:
+            return ""
+        note = f"the state loaded from {path} is NOT FINITE: {description}"
+        if found is None:
+            return note
+        self._catalog.list_steps()
+        return f"{note}. {way_back(self._run, self._catalog, found.step)}"
 
 
 @slow_work()
-def resume_newest(
-    ranks: Collectives, run: Run, state: State, options: LoadOptions, damaged: set[int]
-) -> Resumed[State] | None:
-    """Tries the steps from the newest back, and adds those that it passes over to `damaged`. It is collective.
+def resume_newest(ranks: Collectives, run: Run, state: State, options: LoadOptions) -> Resumed[State] | Footing:
+    """Loads the newest step that is whole. It is collective.
 
     Returns:
-        None if nothing was ever saved.
+        What was loaded. If nothing was ever saved, the footing to note once the job has made its start.
 
     Raises:
-        DamagedError: If something was, and no step is whole.
+        DamagedError: If something was saved, and no step is whole.
     """
-    survey = _survey(ranks, run)
-    faults: list[str] = []
-    is_partly_overwritten = False
-    for step, store_name in survey.saved:
-        store = run.stores[store_name]
-        is_first_read = not is_partly_overwritten
-        try:
-            reader = as_reader(ranks.together(partial(store.open, step)))
-            prepared = prepare_from(ranks, run, reader, state, options)
-            is_partly_overwritten = True
-            loaded, report = run_load(ranks, prepared)
-        except DamagedError as error:
-            damaged.add(step)
-            faults.append(f"step {step}: {error}")
-            if ranks.rank == 0:
-                _log.warning("PASSING OVER the damaged checkpoint %s: %s", store.path(step), error)
-            continue
-        if not is_first_read:
-            ranks.together(partial(_refuse_leftovers, report, store.path(step)))
-        notes = (*(f"passed over {fault}" for fault in faults), *report.notes)
-        return Resumed(step, loaded, replace(report, notes=notes), store.path(step))
+    from_rank_0(ranks, run.check_is_run, type(None))
+    loader = Loader(ranks, run)
+    latest = load_newest(ranks, run, lambda found, reader: loader.prepare(found, reader, state, options))
+    survey = latest if isinstance(latest, Survey) else latest.survey
+    if ranks.rank == 0:
+        for step in survey.unfinished:
+            _log.warning("passing over %s, whose save did not finish", run.own.path(step))
+    if isinstance(latest, Survey):
+        if survey.pointer is not None:
+            raise none_is_whole_error(run, [f"{LATEST_POINTER} is there, but the step it was written for is not"])
+        return Footing(survey.claim_number, NO_STEP, is_resume=True)
 
-    if not faults and not survey.has_pointer:
-        return None
-    reasons = faults or [f"{LATEST_POINTER} is there, but the step it was written for is not"]
-    raise DamagedError(
-        f"{run.own.storage.location} has had checkpoints, but none is whole:{bullet_list(reasons)}\n"
-        "Restore one from a copy, or start afresh in another directory"
-    )
+    note_footing(run.storage, footing_on(latest, is_resume=True))
+    loaded, report = latest.result
+    resumed = loader.conclude(Resumed(latest.found.step, loaded, report, run.path(latest.found)), latest.found)
+    return replace(resumed, report=with_notes(resumed.report, latest.notes))
 
 
-def prepare_from(ranks: Collectives, run: Run, reader: Reader, state: Any, options: LoadOptions) -> PreparedLoad:
-    """Prepares a load in the way of the run's own store. It is collective."""
-    request = run.own.request_load(ranks, reader, state, options)
-    return prepare_load(ranks, lambda: request)
+@slow_work()
+def resume_earlier(ranks: Collectives, run: Run, step: int, state: State, options: LoadOptions) -> Resumed[State]:
+    """Loads a step, and only once that has succeeded, makes it the run's latest. It is collective."""
+    found = from_rank_0(ranks, lambda: find_step(run, step), SavedStep)
+    loader = Loader(ranks, run)
+    reader = ranks.together(lambda: run.open(found))
+    loaded, report = run_load(ranks, loader.prepare(found, reader, state, options))
+
+    def roll_back() -> tuple[int, list[str]]:
+        rollback = roll_back_to(run, found, is_command=False)
+        note_footing(run.storage, Footing(rollback.claim.number, step, is_resume=True))
+        tenure_of(run).adopt(rollback.claim)
+        return rollback.claim.number, [path for _, path in rollback.set_aside]
+
+    claim_number, set_aside = from_rank_0(ranks, roll_back, tuple[int, list[str]])
+    if ranks.rank != 0:
+        note_footing(run.storage, Footing(claim_number, step, is_resume=True))
+    resumed = loader.conclude(Resumed(step, loaded, report, run.path(found)), found)
+    outcome = f"these steps are set aside:{bullet_list(set_aside)}" if set_aside else "there was no later step"
+    return with_warning(ranks, resumed, f"rolled back to step {step}; {outcome}")
 
 
-def _survey(ranks: Collectives, run: Run) -> _Survey:
-    """Only rank 0 looks, so that all ranks try the same steps."""
-
-    def look() -> bytes:
-        if ranks.rank != 0:
-            return b""
-        return msgspec.msgpack.encode(_Survey(run.survey(), run.own.has_pointer()))
-
-    return msgspec.msgpack.decode(ranks.gather_from(look)[0], type=_Survey)
-
-
-def _refuse_leftovers(report: LoadReport, path: str) -> None:
-    if report.missing:
-        raise DamagedError(
-            f"{path} lacks names that may now hold data from the damaged checkpoint after it:"
-            f"{bullet_list(report.missing)}\nMove the damaged checkpoint away, and start again"
-        )
+def with_warning(ranks: Collectives, resumed: Resumed[State], note: str) -> Resumed[State]:
+    """Logs a note on rank 0, and adds it to every rank's report."""
+    if ranks.rank == 0:
+        _log.warning("%s", note)
+    return replace(resumed, report=with_notes(resumed.report, [note]))

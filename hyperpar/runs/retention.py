@@ -1,33 +1,107 @@
-"""Which of a run's checkpoints to keep."""
+"""Chooses which of a run's checkpoints to keep."""
 
-import logging
-from collections.abc import Container
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from hyperpar.errors import HyperparError
-from hyperpar.runs.own_store import OwnStepStore
+from hyperpar.formats.run_record import Direction
+from hyperpar.runs.catalog import Catalog, Health, StepInfo
 
-_log = logging.getLogger("hyperpar")
+# However many steps a rule keeps, only this many are looked at again, so that a save's cost does not grow with them.
+_RECHECKED_PER_RULE = 16
 
 
 @dataclass(frozen=True)
 class Retention:
+    """A step that is damaged or unfinished takes no other's place, but is kept for as long as a whole one would be."""
+
     newest: int | None
     """How many of the newest steps to keep. None keeps everything."""
     multiples_of: int | None
+    best_count: int | None
+    best: Direction
 
-    def prune(self, store: OwnStepStore, committed: int, damaged: Container[int]) -> None:
-        """Removes only what is older than the step just committed. A damaged step does not count as kept."""
-        kept_count = 1
-        try:
-            for step in store.begun():
-                if step >= committed:
-                    continue
-                is_among_newest = self.newest is None or kept_count < self.newest
-                is_milestone = self.multiples_of is not None and step % self.multiples_of == 0
-                if not store.is_committed(step) or not (is_among_newest or is_milestone):
-                    store.remove(step)
-                elif is_among_newest and step not in damaged:
-                    kept_count += 1
-        except HyperparError as error:
-            _log.warning("step %d is saved, but older ones could not be removed: %s", committed, error)
+    def surplus(self, steps: Sequence[int], catalog: Catalog) -> list[int]:
+        """The steps that no rule keeps.
+
+        People delete, copy and rename steps while a job runs. So the steps that are to go, and those that are kept in
+        their stead, are looked at afresh, and the choice is made again if any has changed.
+
+        Args:
+            steps: Those that the job may prune, newest first, starting with the one just committed.
+            catalog: What is known of them.
+        """
+        rechecked = set(steps[:1])
+        while True:
+            surplus, relied_on = self._choose(steps, catalog)
+            if not surplus:
+                return []
+            unchecked = {*surplus, *relied_on} - rechecked
+            rechecked |= unchecked
+            are_unchanged = [catalog.recheck(step) for step in unchecked]
+            if all(are_unchanged):
+                return surplus
+
+    def _choose(self, steps: Sequence[int], catalog: Catalog) -> tuple[list[int], list[int]]:
+        """Returns the surplus steps, and the kept ones on which that choice rests."""
+        if self.newest is None or len(steps) <= self.newest:
+            return [], []
+        newest = _newest(steps, self.newest, catalog)
+        older = [step for step in steps[len(newest) :] if not self._is_milestone(step)]
+        if not older:
+            return [], []
+
+        healthiest = _healthiest(steps, catalog)
+        best = [] if self.best_count is None else best_steps(catalog.infos(steps), self.best_count, self.best)
+        spared = {*healthiest, *best}
+        # A misnamed step may be the only copy of another, and a later release's may be anything.
+        untouchable = (Health.MISNAMED, Health.NEWER_FORMAT)
+        surplus = [step for step in older if step not in spared and catalog.info(step).health not in untouchable]
+        return surplus, [step for kept in (newest, healthiest, best) for step in kept[:_RECHECKED_PER_RULE]]
+
+    def _is_milestone(self, step: int) -> bool:
+        return self.multiples_of is not None and step % self.multiples_of == 0
+
+
+def best_steps(infos: Iterable[StepInfo], count: int, direction: Direction) -> list[int]:
+    """The best first. A NaN metric never wins, a finite state beats any other, and of equals the earlier wins."""
+    sign = 1 if direction == "min" else -1
+    ranked = sorted(
+        (info for info in infos if not math.isnan(info.metric)),
+        key=lambda info: (info.non_finite_count > 0, sign * info.metric, info.step),
+    )
+    best = []
+    whole_count = 0
+    for info in ranked:
+        if whole_count == count:
+            break
+        best.append(info.step)
+        whole_count += info.is_whole
+    return best
+
+
+def _newest(steps: Sequence[int], count: int, catalog: Catalog) -> Sequence[int]:
+    whole_count = 0
+    for position, step in enumerate(steps):
+        if whole_count == min(count, _RECHECKED_PER_RULE):
+            return steps[: position + count - whole_count]
+        whole_count += catalog.info(step).is_whole
+    return steps
+
+
+def _healthiest(steps: Sequence[int], catalog: Catalog) -> list[int]:
+    """The newest finite step, and those after it to which a user might rather go back."""
+    kept: list[int] = []
+    least_ruined: StepInfo | None = None
+    for step in steps:
+        info = catalog.info(step)
+        if info.health is Health.FINITE:
+            kept.insert(0, step)
+            break
+        if info.health is Health.UNCHECKED:
+            kept.append(step)
+        # A state may hold a NaN by design. Its last good step is then the newest with the fewest such tensors.
+        is_less_ruined = least_ruined is None or info.non_finite_count < least_ruined.non_finite_count
+        if info.health is Health.NON_FINITE and is_less_ruined:
+            least_ruined = info
+    return kept if least_ruined is None else [least_ruined.step, *kept]

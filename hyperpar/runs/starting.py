@@ -1,10 +1,13 @@
 """Starts a run that has no checkpoint of its own from another one, such as pretrained weights."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeVar
 
+from hyperpar.checkpoint.broadcast import from_rank_0
+from hyperpar.checkpoint.continuing import run_key
 from hyperpar.checkpoint.loading.load import run_load
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.locate import open_checkpoint
@@ -16,13 +19,15 @@ from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.lifecycle import slow_work
 from hyperpar.rules import Rules, RulesLike, as_rules
 from hyperpar.rules.mapping import map_leaves
-from hyperpar.runs.resuming import Resumed, prepare_from
+from hyperpar.runs.resuming import Loader, Resumed, with_warning
 from hyperpar.runs.run import Run
 from hyperpar.state.capture import Captured, capture
 from hyperpar.state.containers import expand_container
 from hyperpar.state.names import NameFilter, match_unwrapped
+from hyperpar.storage import Storage, open_storage
 
 State = TypeVar("State")
+_log = logging.getLogger("hyperpar")
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,52 @@ def start_from(ranks: Collectives, run: Run, start: StartingPoint, state: State)
     """It is collective."""
     reader = ranks.together(lambda: open_checkpoint(start.path))
     options = LoadOptions(start.strict, NameFilter(start.ignore), as_rules(start.rules))
-    if not start.everything:
-        return _load_weights(ranks, run, reader, start.weights, state, options)
-    loaded, report = run_load(ranks, prepare_from(ranks, run, reader, state, options))
-    return Resumed(reader.metadata.step, loaded, report, reader.metadata.location)
+    loader = Loader(ranks, run)
+    if start.everything:
+        loaded, report = run_load(ranks, loader.prepare(None, reader, state, options))
+        resumed = Resumed(reader.metadata.step, loaded, report, reader.metadata.location)
+    else:
+        resumed = _load_weights(ranks, loader, reader, start.weights, state, options)
+    return loader.conclude(resumed, None)
+
+
+def check_start_has_rules(start: StartingPoint, run_rules: Rules) -> None:
+    if run_rules and start.rules is None:
+        raise InvalidValueError(
+            f"this run has rules, and whether {os.fspath(start.path)} was saved with them cannot be told; "
+            "pass start=StartingPoint(path, rules=...), with the same rules, others, or []"
+        )
+
+
+def report_unused_start(ranks: Collectives, run: Run, start: StartingPoint, resumed: Resumed[State]) -> Resumed[State]:
+    """A start from elsewhere goes unused at every restart. One of the run's own steps was meant as a way back."""
+
+    def make_note() -> str:
+        location = open_storage(start.path)
+        step = _own_step_at(run, location)
+        if step is None or location.location == resumed.path:
+            _log.info("start=%s is not used, because the run has checkpoints", location.location)
+            return ""
+        return (
+            f"start={location.location} is not used, because the run has checkpoints; step {resumed.step} was loaded. "
+            f"To go back to an earlier step, call roll_back, or run {run.rollback_command(step)}"
+        )
+
+    note = from_rank_0(ranks, make_note, str)
+    return with_warning(ranks, resumed, note) if note else resumed
+
+
+def _own_step_at(run: Run, location: Storage) -> int | None:
+    """The step that a path names, as it is written or through links, if it lies within the run."""
+    for path, root in ((location.location, run.storage.location), (run_key(location), run_key(run.storage))):
+        step = run.own.parse(path.rstrip("/").rpartition("/")[2])
+        if step is not None and path.startswith(f"{root}/"):
+            return step
+    return None
 
 
 def _load_weights(
-    ranks: Collectives, run: Run, reader: Reader, key: str, state: Any, options: LoadOptions
+    ranks: Collectives, loader: Loader, reader: Reader, key: str, state: Any, options: LoadOptions
 ) -> Resumed[Any]:
     branch = expand_container(state)
     if branch is None or key not in branch.children:
@@ -79,7 +122,7 @@ def _load_weights(
     if b"alone" in votes:
         reader = RenamedReader(reader, {f"{key}.{name}": name for name in reader.metadata.names})
     options = replace(options, ignore_stored=lambda name: not f"{name}.".startswith(f"{key}."))
-    loaded, report = run_load(ranks, prepare_from(ranks, run, reader, weights, options))
+    loaded, report = run_load(ranks, loader.prepare(None, reader, weights, options))
 
     was_loaded_in_place = isinstance(state, Mapping) and loaded[key] is own_weights
     if not was_loaded_in_place:

@@ -12,6 +12,8 @@ from hyperpar.storage.traffic import Traffic
 Write = Callable[[memoryview | bytes], object]
 """Appends bytes to a file that is being created."""
 
+_COPY_BYTES = 8 << 20
+
 
 class RangeReader(ABC):
     """A file that is open for reading. A subclass sets `path` and `size`, and implements `read_into`.
@@ -227,6 +229,24 @@ class Storage(ABC):
         Raises:
             StorageError: The store failed.
         """
+
+    def copy(self, name: str, target: "Storage") -> None:
+        """Copies a file to another directory of the same store. The default reads it and writes it again.
+
+        Override it if the store can make a copy, or a link, without sending the data to this process.
+
+        Args:
+            name: The file's name, which the copy has too.
+            target: The directory, which exists and has no file of that name.
+
+        Raises:
+            NotFoundError: There is no such file.
+            StorageError: The store failed.
+        """
+        file = self.open(name)
+        with target.create(name, file.size) as write:
+            for offset in range(0, file.size, _COPY_BYTES):
+                write(memoryview(file.read(offset, min(_COPY_BYTES, file.size - offset))))
 
     def remove_if_empty(self) -> None:  # noqa: B027
         """Removes the directory if nothing is in it. This only tidies up, so it never raises.

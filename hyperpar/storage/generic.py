@@ -7,7 +7,7 @@ from typing import Any
 
 from hyperpar.errors import HyperparError, NotFoundError
 from hyperpar.storage import retries
-from hyperpar.storage.base import RangeReader, Write
+from hyperpar.storage.base import RangeReader, Storage, Write
 from hyperpar.storage.remote import DIRECTORY, RemoteFile, RemoteStorage, check_length
 from hyperpar.storage.upload import part_bytes
 
@@ -79,6 +79,19 @@ class GenericStorage(RemoteStorage):
 
         self.request("write", name, write_once)
         self.traffic.add(bytes_written=len(data))
+
+    def copy(self, name: str, target: Storage) -> None:
+        assert isinstance(target, GenericStorage)
+
+        def copy_in_store() -> bool:
+            try:
+                self._driver.cp_file(self._driver_path(name), target._driver_path(name))
+            except NotImplementedError:
+                return False
+            return True
+
+        if not self.request("copy", name, copy_in_store):
+            super().copy(name, target)
 
     def remove_if_empty(self) -> None:
         with suppress(HyperparError):

@@ -103,6 +103,12 @@ class LocalStorage(Storage):
             with storage_errors("remove", path), suppress(FileNotFoundError):
                 os.unlink(path)
 
+    def copy(self, name: str, target: Storage) -> None:
+        try:
+            os.link(os.path.realpath(self.path(name)), target.path(name))
+        except OSError:  # there are no hard links here; any other fault shows again in the copy
+            super().copy(name, target)
+
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.location)

@@ -15,7 +15,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from hyperpar.errors import HyperparError, InvalidValueError, NotFoundError
-from hyperpar.storage.base import RangeReader, Write, not_a_directory_error
+from hyperpar.storage.base import RangeReader, Storage, Write, not_a_directory_error
 from hyperpar.storage.remote import DIRECTORY, RemoteFile, RemoteStorage, check_length
 from hyperpar.storage.retries import http_reply
 from hyperpar.storage.upload import PartWriter, part_bytes
@@ -88,6 +88,18 @@ class S3Storage(RemoteStorage):
         if not replace:
             self._refuse_existing(name)
         self._put(name, data, replace=replace)
+
+    def copy(self, name: str, target: Storage) -> None:
+        """The store makes the copy, in parts if the object is too large for one request."""
+        source_url = f"{self._bucket}/{self._key(name)}"
+        assert isinstance(target, S3Storage)
+        target_url = f"{target._bucket}/{target._key(name)}"
+
+        def copy_once() -> None:
+            self._driver.invalidate_cache()
+            self._driver.cp_file(source_url, target_url)
+
+        self.request("copy", name, copy_once)
 
     def remove_if_empty(self) -> None:
         """Removes the empty object that some stores and consoles keep for a directory."""

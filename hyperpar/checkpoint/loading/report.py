@@ -1,7 +1,8 @@
 """What a load did."""
 
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from hyperpar.errors import bullet_list
 
@@ -45,6 +46,10 @@ class LoadReport:
             if lines:
                 sections.append(f"{title}: {len(lines)}{bullet_list(lines, _SHOWN_NAMES)}")
         return "\n".join(sections)
+
+
+def with_notes(report: LoadReport, notes: Iterable[str]) -> LoadReport:
+    return replace(report, notes=(*notes, *report.notes))
 
 
 def warn_of_surprises(path: object, report: LoadReport) -> None:

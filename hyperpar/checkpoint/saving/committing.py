@@ -1,16 +1,21 @@
 """The second half of a save: each rank writes its tiles, the ranks compare their replicas, and rank 0 commits."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from hyperpar.checkpoint.saving import replicas
 from hyperpar.checkpoint.saving.preparing import AgreedSave, PreparedSave
 from hyperpar.checkpoint.saving.streams import live_chunks, prepare_reads
+from hyperpar.formats import finiteness
 from hyperpar.formats.hashing import Checksums, Chunks, hash_tiles
 from hyperpar.platform.lifecycle import check_may_commit, slow_work
+from hyperpar.reshard.write_plan import WritePlan
 
 
 class Report(msgspec.Struct, frozen=True, array_like=True):
@@ -18,6 +23,8 @@ class Report(msgspec.Struct, frozen=True, array_like=True):
 
     for_writer: bytes
     replica_digests: dict[int, int]
+    non_finite: bytes
+    """A bit for each tensor of the plan. When training diverges, every rank would otherwise send every name."""
 
 
 class Outcome(NamedTuple):
@@ -57,9 +64,13 @@ def write_tiles(agreed: AgreedSave, chunks: Chunks, replica_checksums: Checksums
         chunks: The bytes of the tiles that this rank writes.
         replica_checksums: The checksums of the tiles that it holds but does not write.
     """
+    plan = agreed.save.plan
+    non_finite: set[str] = set()
+    if agreed.hooks is not None:
+        chunks = finiteness.scanned(plan.written, chunks, non_finite)
     written = agreed.writer.write(agreed.save, chunks)
     checksums = replica_checksums | written.checksums
-    report = Report(written.report, replicas.replica_digests(agreed.save.plan, checksums))
+    report = Report(written.report, replicas.replica_digests(plan, checksums), _as_bits(plan, non_finite))
     return Outcome(msgspec.msgpack.encode(report), checksums)
 
 
@@ -80,9 +91,16 @@ def gather_reports(agreed: AgreedSave, write: Callable[[], Outcome]) -> list[Rep
 
 def commit(agreed: AgreedSave, reports: Sequence[Report]) -> None:
     """Rank 0 calls this alone."""
-    check_may_commit()
-    agreed.writer.commit(agreed.save, [report.for_writer for report in reports])
-    agreed.after_commit()
+    save = agreed.save
+    hooks = agreed.hooks
+    with aborting_on_failure(agreed):
+        check_may_commit()
+        if hooks is not None:
+            non_finite = _named_by_bits(save.plan, [report.non_finite for report in reports])
+            save = replace(save, facts=hooks.before_commit(save.plan.nbytes, non_finite))
+    agreed.writer.commit(save, [report.for_writer for report in reports])
+    if hooks is not None and save.facts is not None:
+        hooks.after_commit(save.facts)
 
 
 def decode_reports(messages: Iterable[bytes]) -> list[Report]:
@@ -98,3 +116,17 @@ def aborting_on_failure(agreed: AgreedSave) -> Iterator[None]:
         if agreed.ranks.rank == 0:
             agreed.writer.abort(agreed.save)
         raise
+
+
+def _as_bits(plan: WritePlan, names: Collection[str]) -> bytes:
+    if not names:
+        return b""
+    return np.packbits([name in names for name in plan.tensors]).tobytes()
+
+
+def _named_by_bits(plan: WritePlan, bits_by_rank: Iterable[bytes]) -> list[str]:
+    """The tensors whose bit any rank has set."""
+    packed = [np.frombuffer(bits, np.uint8) for bits in set(bits_by_rank) if bits]
+    if not packed:
+        return []
+    return list(compress(plan.tensors, np.unpackbits(np.bitwise_or.reduce(packed))))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from hyperpar.checkpoint.saving.plain_state import encode_plain_state, merge_plain_states
-from hyperpar.checkpoint.saving.request import SaveRequest
+from hyperpar.checkpoint.saving.request import CommitHooks, SaveRequest
 from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
 from hyperpar.formats.rank_records import pack_record, record_view
 from hyperpar.formats.writer import Save, Writer
@@ -36,7 +36,7 @@ class AgreedSave:
     ranks: Collectives
     writer: Writer
     save: Save
-    after_commit: Callable[[], object]
+    hooks: CommitHooks | None
 
 
 class PreparedSave(NamedTuple):
@@ -109,7 +109,7 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
             request.writer.prepare(save)
         return save
 
-    agreed = AgreedSave(ranks, request.writer, ranks.together(agree), request.options.after_commit)
+    agreed = AgreedSave(ranks, request.writer, ranks.together(agree), request.options.hooks)
     return PreparedSave(agreed, described.views)
 
 

@@ -1,13 +1,30 @@
 """What one rank asks a save to do."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from hyperpar.formats.run_record import StepFacts
 from hyperpar.formats.writer import Writer
 from hyperpar.rules import Rules
 from hyperpar.state.capture import Captured, saved_leaves
 from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NO_NAMES, NameFilter
+
+
+class CommitHooks(Protocol):
+    """A run's part in the commit of one of its steps. Both calls come on rank 0, perhaps in the background."""
+
+    def before_commit(self, nbytes: int, non_finite: Sequence[str]) -> StepFacts:
+        """Returns what to store about the step. If it raises, the save is aborted.
+
+        Args:
+            nbytes: The size of the step's tensors.
+            non_finite: The names of those that are not finite.
+        """
+
+    def after_commit(self, facts: StepFacts) -> None:
+        """The save has not ended until this has returned."""
 
 
 @dataclass(frozen=True)
@@ -16,8 +33,8 @@ class SaveOptions:
     first_replica: NameFilter = NO_NAMES
     rules: Rules = ()
     step: int | None = None
-    after_commit: Callable[[], object] = lambda: None
-    """Runs on rank 0, perhaps in the background. The save has not ended until it has."""
+    hooks: CommitHooks | None = None
+    """Every rank has these for a step of a run. Only such a save looks for non-finite tensors."""
 
 
 @dataclass(frozen=True)

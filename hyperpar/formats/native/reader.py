@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hyperpar import dtypes
 from hyperpar.dtypes import Array
-from hyperpar.errors import DamagedError, bullet_list
+from hyperpar.errors import DamagedError, HyperparError, NotFoundError, bullet_list
 from hyperpar.formats.blocks import StoredArray
 from hyperpar.formats.native import directory
 from hyperpar.formats.native.data_files import DataFiles
@@ -53,6 +53,7 @@ class NativeReader(Reader):
         manifest = read_manifest(storage)
         self.metadata = metadata_of(manifest, storage.location)
         self._manifest = manifest.body
+        self._storage = storage
         self._version = manifest.version
         self._files = DataFiles(storage, manifest)
         # Many tensors are cut alike, and are asked for alike.
@@ -66,6 +67,7 @@ class NativeReader(Reader):
             else:
                 self._read_remote(self._ahead, name, parts)
         except DamagedError as error:
+            self._check_still_there()
             raise DamagedError(f"tensor {name!r} is damaged: {error}. {_REMEDY}") from None
 
     def read_many(self, requests: Sequence[tuple[str, Parts]]) -> None:
@@ -99,12 +101,15 @@ class NativeReader(Reader):
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         faults = self._files.size_faults(range(rank, len(self._manifest.files), world_size))
         if faults:
+            self._check_still_there()
             listed = bullet_list(list(faults.values()))
             raise DamagedError(f"the checkpoint {self.metadata.location} is incomplete:{listed}\n{_REMEDY}")
 
     def find_damage(self) -> Iterator[str]:
         entries = self._manifest.files
         size_faults = self._files.size_faults(range(len(entries)))
+        if size_faults:
+            self._check_still_there()
         yield from size_faults.values()
         whole = [number for number, entry in enumerate(entries) if entry is not None and number not in size_faults]
         for faults in self._files.each(self._header_and_index_faults, whole):
@@ -117,6 +122,23 @@ class NativeReader(Reader):
             for overlap in self._all_tiles(name):
                 if overlap.tile.file not in unusable:
                     yield from self._tile_faults(name, overlap)
+
+    def _check_still_there(self) -> None:
+        """A checkpoint that has gone since it was opened would otherwise look damaged."""
+        try:
+            is_replaced = read_manifest(self._storage).checksum != self.metadata.fingerprint
+        except NotFoundError:
+            change = "pruned, set aside or removed"
+        except HyperparError:
+            return
+        else:
+            if not is_replaced:
+                return
+            change = "replaced"
+        raise DamagedError(
+            f"{self.metadata.location} was {change} after it was opened, as happens while a job is saving there. "
+            "Open it again, or the run's directory for its latest step. To read at leisure, copy the step first"
+        ) from None
 
     def _read_local(self, name: str, parts: Parts) -> None:
         regions_by_tile: dict[Tile, list[tuple[Box, Array]]] = {}

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from hyperpar.formats.run_record import StepFacts
 from hyperpar.metadata import Container, Origin
 from hyperpar.reshard.tiling import Count, Positive, Tiling
 
@@ -53,4 +54,5 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     optimizer_conventions: list[str] | None = None
     save_id: str = ""
     step: Count | None = None
+    facts: StepFacts | None = None
     requires: list[str] = []

@@ -127,4 +127,5 @@ def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
         optimizer_conventions=None if conventions is None else list(conventions),
         save_id=save.save_id,
         step=save.step,
+        facts=save.facts,
     )

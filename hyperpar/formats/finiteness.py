@@ -1,0 +1,126 @@
+"""Finds the tensors that training has ruined, from their bits, as they pass by on their way to or from a file.
+
+A tensor is *non-finite* if it holds a NaN, or if it has several elements and one is +inf. Other infinities are usually
+meant: a mask is full of -inf, and a best loss so far starts as one +inf.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from hyperpar.dtypes import Array
+from hyperpar.formats.hashing import BLOCK_BYTES, Chunks
+from hyperpar.formats.reader import Part, Reader
+from hyperpar.layout import Box, Shape
+from hyperpar.platform import Parts
+from hyperpar.reshard.write_plan import OwnTile
+
+
+class _Infinity(NamedTuple):
+    """The bits of +inf in a float that follows IEEE 754. All that are higher, apart from the sign, are NaNs."""
+
+    nbytes: int
+    bits: int
+
+
+_INFINITIES = {
+    "float8_e5m2": _Infinity(1, 0x7C),
+    "float16": _Infinity(2, 0x7C00),
+    "bfloat16": _Infinity(2, 0x7F80),
+    "float32": _Infinity(4, 0x7F80_0000),
+    "float64": _Infinity(8, 0x7FF0_0000_0000_0000),
+    "complex64": _Infinity(4, 0x7F80_0000),
+    "complex128": _Infinity(8, 0x7FF0_0000_0000_0000),
+}
+# These dtypes have no infinity.
+_NAN_BYTES = {
+    "float8_e4m3fn": (0x7F, 0xFF),
+    "float8_e4m3fnuz": (0x80,),
+    "float8_e5m2fnuz": (0x80,),
+    "float8_e8m0fnu": (0xFF,),
+}
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in _INFINITIES or dtype in _NAN_BYTES
+
+
+def is_non_finite(data: memoryview | Array, dtype: str, shape: Shape) -> bool:
+    """Judges a tensor of floats by some of its elements. Integer maxima are far quicker than `isnan` on narrow floats.
+
+    Args:
+        data: The elements, which are contiguous. There is at least one.
+        dtype: The tensor's.
+        shape: The whole tensor's.
+    """
+    if dtype in _NAN_BYTES:
+        elements = np.frombuffer(data, np.uint8)
+        return any((elements == nan).any() for nan in _NAN_BYTES[dtype])
+
+    nbytes, infinity = _INFINITIES[dtype]
+    # Read as signed integers, the positive floats are the highest. Read as unsigned ones, the negative floats are.
+    highest_positive = int(np.frombuffer(data, f"i{nbytes}").max())
+    highest_negative = int(np.frombuffer(data, f"u{nbytes}").max()) - (1 << (8 * nbytes - 1))
+    has_nan = max(highest_positive, highest_negative) > infinity
+    return has_nan or (highest_positive == infinity and prod(shape) > 1)
+
+
+def scanned(tiles: Iterable[OwnTile], chunks: Chunks, non_finite: set[str]) -> Chunks:
+    """Passes the tiles' bytes on, and adds the names of non-finite tensors to a set.
+
+    Each block is scanned just before it is hashed and written, so it is fetched from memory only once.
+    """
+
+    def scan(tile: OwnTile, own_chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+        for chunk in own_chunks:
+            for start in range(0, len(chunk), BLOCK_BYTES):
+                block = chunk[start : start + BLOCK_BYTES]
+                if tile.name not in non_finite and is_non_finite(block, tile.dtype, tile.shape):
+                    non_finite.add(tile.name)
+                yield block
+
+    for tile, own_chunks in zip(tiles, chunks, strict=True):
+        yield scan(tile, own_chunks) if is_float(tile.dtype) else own_chunks
+
+
+class ScanningReader(Reader):
+    """Passes every call on, and notes the non-finite tensors that it reads. It is for steps that no save has scanned.
+
+    Attributes:
+        non_finite: Their names.
+    """
+
+    def __init__(self, inner: Reader) -> None:
+        self._inner = inner
+        self.metadata = inner.metadata
+        self.non_finite: set[str] = set()
+
+    def read(self, name: str, parts: Parts) -> None:
+        self._inner.read(name, parts)
+        self._scan(name, parts)
+
+    def read_many(self, requests: Sequence[tuple[str, Parts]]) -> None:
+        self._inner.read_many(requests)
+        for name, parts in requests:
+            self._scan(name, parts)
+
+    def tiles(self, name: str) -> Iterable[Part]:
+        return self._inner.tiles(name)
+
+    def find_damage(self) -> Iterator[str]:
+        return self._inner.find_damage()
+
+    def prefetch(self, wanted: Iterable[tuple[str, Box]]) -> None:
+        self._inner.prefetch(wanted)
+
+    def _scan(self, name: str, parts: Parts) -> None:
+        shape, dtype = self.metadata.tensors[name]
+        if not is_float(dtype):
+            return
+        for _, out in parts:
+            for slab in Box.whole(out.shape).slabs(BLOCK_BYTES // out.itemsize):
+                if is_non_finite(np.ascontiguousarray(out[slab.slices()]), dtype, shape):
+                    self.non_finite.add(name)
+                    return
