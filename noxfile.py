@@ -1,5 +1,6 @@
 """Every check other than the full tests, which tox runs. `./dev NAME` runs the session of that name."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ SLOW_TESTS = [
     "released/test_plugins.py",
     "hooks/test_outside_plugin.py",
     "checkpoint/test_fuzz.py",
+    "runs/test_model.py",
     "testing",
     "test_docs.py",
 ]
@@ -123,6 +125,14 @@ def campaign(session: nox.Session) -> None:
     """500 rounds of kills, full disks and I/O errors during saves. Takes `-- ROUNDS SEED`."""
     session.install("-e", ".", *nox.project.dependency_groups(PYPROJECT, "test"))
     session.run("python", "-m", "tests.support.campaign", *session.posargs)
+
+
+@nox.session(reuse_venv=True)
+def sequences(session: nox.Session) -> None:
+    """5,000 random sequences of two jobs and a person in one run. Needs weed. Takes `-- ON_DISK ON_S3 SEED`."""
+    session.install("-e", ".[s3]", *nox.project.dependency_groups(PYPROJECT, "test"))
+    path = os.pathsep.join([session.bin, os.environ["PATH"], str(ROOT / ".servers" / "bin")])
+    session.run("python", "-m", "tests.support.run_model", *session.posargs, env={"PATH": path})
 
 
 @nox.session(reuse_venv=False)

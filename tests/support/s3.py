@@ -59,7 +59,7 @@ def s3_server():
     if absent := [name for name, found in needs.items() if not found]:
         required = "weed" in os.environ.get("HYPERPAR_TEST_REQUIRE", "").replace(",", " ").split()
         (pytest.fail if required else pytest.skip)(f"needs {' and '.join(absent)}")
-    return _start()
+    return start_server()
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def s3_url(s3_server, monkeypatch):
 
 
 @cache  # pytest makes a separate fixture for each module that imports it
-def _start():
+def start_server():
     folder = Path(tempfile.mkdtemp(prefix="weed-"))
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "tests", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
