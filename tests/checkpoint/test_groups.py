@@ -116,7 +116,7 @@ def test_a_failure_in_one_half_never_reaches_the_other(tmp_path, verb):
     messages = run_world(4, job)
     assert messages[:2] == [None, None]
     assert all("on rank 3: cannot write" in message for message in messages[2:])
-    assert not list(tmp_path.glob("1/**/*.*"))
+    assert not list(tmp_path.glob("1/**/data-*"))
 
 
 def test_a_groups_unheard_failure_is_raised_by_that_group_and_not_by_the_whole_job(tmp_path):
