@@ -10,12 +10,12 @@ from hyperpar.checkpoint.load_path import load_path
 from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises, with_notes
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.locate import open_joined
+from hyperpar.checkpoint.occupied import CarefulWriter
 from hyperpar.checkpoint.saving.committing import write_and_commit
 from hyperpar.checkpoint.saving.pending import PendingSave
 from hyperpar.checkpoint.saving.preparing import PreparedSave, prepare_save
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
 from hyperpar.checkpoint.saving.saver import Saver, plain_saver
-from hyperpar.formats.native.writer import NativeWriter
 from hyperpar.platform import Group
 from hyperpar.rules import RulesLike, as_rules
 from hyperpar.state.capture import capture
@@ -46,7 +46,8 @@ def save(
         group: The ranks that save together, if not the whole job. Only they call it.
 
     Raises:
-        AlreadyExistsError: If there is a checkpoint at the path, and `overwrite` is false.
+        AlreadyExistsError: If there is a checkpoint at the path, and `overwrite` is false; or if the directory holds
+            a run or another tool's checkpoint, which the save would hide.
         InvalidValueError: If the state holds something that cannot be saved.
         MismatchError: If the ranks disagree about state that they share, or no rank holds some part of a tensor.
         StorageError: If writing fails. Like every error, it is raised on all the ranks.
@@ -193,7 +194,7 @@ def _prepare(
 ) -> PreparedSave:
     def make_request() -> SaveRequest:
         options = SaveOptions(overwrite, NameFilter(first_replica), as_rules(rules))
-        writer = NativeWriter(open_storage(path))
+        writer = CarefulWriter(open_storage(path))
         return request_save(capture(state), writer, options)
 
     return prepare_save(saver.begin("save", path), make_request)
