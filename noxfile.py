@@ -93,11 +93,12 @@ def benchmark(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=True)
 def scale(session: nox.Session) -> None:
-    """Conversion memory, growth with size, read amplification, import time, and planning for 4,096 ranks."""
+    """Conversion memory, growth with size, read amplification, import time, planning for 4,096 ranks, long runs."""
     session.install("-e", ".[orbax]")
     session.run("python", "benchmarks/conversion.py")
     session.run("python", "benchmarks/scale.py")
     session.run("python", "benchmarks/simulated.py")
+    session.run("python", "benchmarks/long_runs.py")
 
 
 @nox.session(reuse_venv=True)

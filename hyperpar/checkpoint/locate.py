@@ -51,7 +51,8 @@ def find_run(location: Location) -> RunView | None:
     if is_committed(storage) or storage.kind() != "directory":
         return None
     run = look_at_run(storage)
-    return None if run.survey().latest is None else run
+    has_pointer_to_a_step = run.own is not None and run.own.pointed_at() is not None
+    return run if has_pointer_to_a_step or run.survey().latest is not None else None
 
 
 def split_path(path: str) -> tuple[Storage, str]:

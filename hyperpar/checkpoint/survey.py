@@ -216,8 +216,7 @@ def open_latest(run: RunView) -> Latest[Reader]:
 
 
 def no_steps_error(run: RunView) -> NotFoundError:
-    """For a run that had steps when it was first looked at."""
-    return NotFoundError(f"there is no checkpoint in {run.storage.location}: its steps were removed just now")
+    return NotFoundError(f"there is no checkpoint in {run.storage.location}: its steps have been removed or set aside")
 
 
 def none_is_whole_error(run: RunView, reasons: list[str]) -> DamagedError:

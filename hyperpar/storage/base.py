@@ -67,7 +67,8 @@ class Storage(ABC):
     """One directory on a file system or an object store. It need not exist yet.
 
     A subclass sets `location` and `remote`, and implements `child`, `kind`, `names`, `open`, `create`, `publish` and
-    `delete`. A store in which directories exist apart from their files also overrides `make` and `remove_if_empty`.
+    `delete`. A store in which directories exist apart from their files also overrides `make` and `remove_if_empty`,
+    and one that can copy by itself overrides `copy`, with which a run's steps are set aside.
 
     A save calls `make`, then `create` on every rank for the data, and then `publish` on one rank for the manifest.
     That last call is the commit. A load calls `open` for the manifest, and then for the data files that it needs.

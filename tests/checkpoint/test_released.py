@@ -1,7 +1,10 @@
 """Every release opens what every earlier one stored. Add cases here; never change one."""
 
+import shutil
+
 import hyperpar as hp
 from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.checkpoint.naming import step_name
 from tests.fixtures import version_1
 from tests.fixtures.version_1 import MATRIX, RUN, VALUES
 from tests.support.shards import rows, same_bits
@@ -32,3 +35,12 @@ def test_version_1_resumes_on_another_world():
         return state["cursor"].value["at"]
 
     assert run_world(2, job) == [0, 1]
+
+
+def test_a_version_1_run_is_pruned_once_it_has_been_resumed(tmp_path):
+    run = shutil.copytree(RUN, tmp_path / "run")
+    with hp.Checkpointer(run, keep=2) as checkpoints:
+        resumed = checkpoints.resume(version_1.state(0, 1, fresh=True))
+        for later in (1, 2):
+            checkpoints.save(resumed.step + later, resumed.state, wait=True)
+            assert (run / step_name(version_1.STEP)).exists() == (later == 1)

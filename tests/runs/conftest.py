@@ -1,8 +1,9 @@
 import pytest
 
+from tests.storage.conftest import install
 from tests.support.s3 import s3_server, s3_url
 
-__all__ = ["s3_server", "s3_url"]
+__all__ = ["install", "s3_server", "s3_url"]
 
 
 @pytest.fixture(params=["disk", "s3"])

@@ -3,7 +3,10 @@
 import itertools
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +20,7 @@ from hyperpar.storage import open_storage
 from tests.support.puppets import Puppet, state_of
 from tests.support.runs import blank, command, inspected, set_aside_stamps, steps_in, train
 from tests.support.shards import data_files, rows
+from tests.support.snippets import ROOT
 from tests.support.world import run_world
 
 STEPS = [100, 200, 300, 400, 500, 600]
@@ -217,3 +221,32 @@ def test_the_other_ways_back_name_the_one_that_works(tmp_path, caplog, way):
     assert command("rollback", tmp_path, 300).exit_code == 0
     resumed = checkpoints.resume(blank(), start=start)
     assert (resumed.step, resumed.report.notes) == (300, ())
+
+
+ROUNDS_PROGRAM = """
+import hyperpar as hp
+from hyperpar.cli import main
+
+for step in (1, 2, 3):
+    hp.save(f"run/round-{step}", {"step": step})
+    open(f"run/round-{step}/DONE", "w").close()
+main(["rollback", "run", "1"], standalone_mode=False)
+assert hp.read("run")["step"] == 1
+for step in (2, 3):
+    with hp.Checkpointer("run", keep=1) as checkpoints:
+        assert checkpoints.resume({"step": 0}).step == step - 1
+        checkpoints.save(step, {"step": -step})
+    assert hp.read("run")["step"] == -step
+assert hp.Checkpointer("run").roll_back({"step": 0}, 1).step == 3
+main(["rollback", "run", "1"], standalone_mode=False)
+assert hp.Checkpointer("run").resume({"step": 0}).report.notes == ()
+"""
+
+
+def test_another_tools_steps_are_set_aside_where_they_lie(tmp_path, install):
+    section = (ROOT / "docs" / "plugins.md").read_text().partition("\n## Run directories\n")[2]
+    install("rounds", re.search(r"```python\n(.*?)```", section, re.DOTALL)[1])
+    subprocess.run([sys.executable, "-c", ROUNDS_PROGRAM], cwd=tmp_path, check=True, timeout=60)
+    listing = inspected(tmp_path / "run")
+    assert [found["path"] for found in listing["steps"]] == [str(tmp_path / "run" / "round-1")]
+    assert sorted(hp.read(found["path"])["step"] for found in listing["set_aside"]) == [-3, 2, 3]

@@ -24,6 +24,19 @@ def storage(request):
     return storage
 
 
+def test_a_copy_outlives_its_original(storage):
+    data = os.urandom(9 << 20)
+    with storage.create("a", len(data)) as write:
+        write(data)
+    target = storage.child("set aside").child("1")
+    target.make()
+    storage.copy("a", target)
+    storage.delete(["a"])
+    assert target.open("a").read(0, len(data)) == data
+    with pytest.raises(NotFoundError):
+        storage.copy("b", target)
+
+
 def test_files_and_directories(storage):
     storage.publish("a", b"one", replace=False)
     assert storage.names() == ["a"]
