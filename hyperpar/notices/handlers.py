@@ -6,7 +6,6 @@ main thread may take a signal or give it back.
 
 import ctypes
 import functools
-import importlib
 import logging
 import signal
 import threading
@@ -15,7 +14,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from hyperpar.notices.signals import NOTICES, blocked
-from hyperpar.platform import Backend
 from hyperpar.platform.registry import backends, is_imported
 
 Handler = Callable[[int, FrameType | None], Any]
@@ -110,24 +108,15 @@ def give_back() -> None:
 
 
 def prepare_frameworks() -> None:
-    """Does once what each imported framework's backend declares about notices."""
+    """Has the backend of each imported framework prepare its data loader, once."""
     for backend in filter(is_imported, backends().values()):
-        if backend.name in _prepared_backends:
+        if backend.prepare_for_notices is None or backend.name in _prepared_backends:
             continue
         _prepared_backends.add(backend.name)
         try:
-            _prepare(backend)
+            backend.prepare_for_notices(_guarded)
         except Exception as error:
             _log.warning("%s's data loader may not survive a notice of pre-emption: %r", backend.name, error)
-
-
-def _prepare(backend: Backend) -> None:
-    for setter in backend.sigterm_setters:
-        module_name, _, name = setter.partition(":")
-        module = importlib.import_module(module_name)
-        setattr(module, name, _guarded(getattr(module, name)))
-    if backend.prepare_for_notices is not None:
-        backend.prepare_for_notices()
 
 
 def _guarded(setter: Callable[..., Any]) -> Callable[..., Any]:

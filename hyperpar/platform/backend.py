@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.launchers import Launch
@@ -78,16 +79,12 @@ class Backend:
     """Counts the usable accelerators, without importing the framework, for `--nproc-per-node gpu` and `auto`."""
     loopback_variables: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The environment variables that keep the framework's sockets on loopback, for `hyperpar.testing.run_ranks`."""
-    sigterm_setters: tuple[str, ...] = ()
-    """The functions, each as `module:name`, with which a data loader's worker installs a native handler of SIGTERM.
-
-    While a Checkpointer listens for notices of pre-emption, hyperpar keeps them from taking the signal away.
-    """
-    prepare_for_notices: Callable[[], None] | None = None
-    """Makes the framework's data loader bear signals that are handled, if it does not.
+    prepare_for_notices: Callable[[Callable[[Any], Any]], None] | None = None
+    """Makes the framework's data loader bear notices of pre-emption.
 
     Once the framework is imported, it is called in a rank that listens for notices, and in each process that
-    `multiprocessing` starts. It may be called more than once.
+    `multiprocessing` starts. It is given a decorator for any function with which a loader's worker installs a native
+    handler of SIGTERM. The decorated function cannot take the signal away from hyperpar.
     """
     has_had_sigterm: Callable[[], bool] | None = None
     """For a framework whose own handler only takes note of SIGTERM: says whether it has. It must not block."""
@@ -97,7 +94,6 @@ class Backend:
         _check_strings("peer_failure_patterns", self.peer_failure_patterns)
         _check_strings("import_time_variables", self.import_time_variables)
         _check_strings("device_list_variables", self.device_list_variables)
-        _check_strings("sigterm_setters", self.sigterm_setters)
         for pattern in self.peer_failure_patterns:
             try:
                 re.compile(pattern)

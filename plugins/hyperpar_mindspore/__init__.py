@@ -1,5 +1,8 @@
 """hyperpar's MindSpore backend. Importing this module does not import MindSpore."""
 
+from collections.abc import Callable
+from typing import Any
+
 from hyperpar.platform import Backend, Platform, hookimpl
 from hyperpar_mindspore.variables import job_variables
 
@@ -15,7 +18,6 @@ def hyperpar_backend() -> Backend:
         variables=job_variables,
         import_time_variables=("MS_*", "GLOG_*", "ASCEND_*"),
         device_list_variables=("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
-        sigterm_setters=("mindspore._c_dataengine:register_worker_handlers",),
         prepare_for_notices=_prepare_for_notices,
     )
 
@@ -26,7 +28,8 @@ def _create() -> Platform:
     return MindSporePlatform()
 
 
-def _prepare_for_notices() -> None:
+def _prepare_for_notices(guard: Callable[[Any], Any]) -> None:
     from hyperpar_mindspore import internals
 
+    internals.wrap_worker_handler_setter(guard)
     internals.retry_interrupted_receives()

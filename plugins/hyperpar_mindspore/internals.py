@@ -1,9 +1,8 @@
 """Every use of MindSpore's private or undocumented attributes. test_internals.py guards each one."""
 
 import errno
-import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mindspore import Parameter, _c_dataengine
@@ -21,7 +20,11 @@ def wait_for_queued_operations() -> None:
     api._pynative_executor.sync()
 
 
-@functools.cache
+def wrap_worker_handler_setter(wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function with which a dataset's worker, even one that is a thread, installs native signal handlers."""
+    _c_dataengine.register_worker_handlers = wrap(_c_dataengine.register_worker_handlers)
+
+
 def retry_interrupted_receives() -> None:
     """A worker of `map` or `batch` fails if any signal is handled while it waits for its next row."""
     # Before these workers used such a queue, they waited in Python, which retries by itself.

@@ -2,6 +2,8 @@
 
 import glob
 import os
+from collections.abc import Callable
+from typing import Any
 
 import hyperpar_gloo
 from hyperpar.platform import Backend, Launch, Platform, hookimpl
@@ -34,7 +36,6 @@ def hyperpar_backend() -> Backend:
         device_list_variables=("CUDA_VISIBLE_DEVICES",),
         count_accelerators=_count_gpus,
         loopback_variables=hyperpar_gloo.LOOPBACK_VARIABLES,
-        sigterm_setters=("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers",),
         prepare_for_notices=_prepare_for_notices,
     )
 
@@ -45,9 +46,10 @@ def _create() -> Platform:
     return TorchPlatform()
 
 
-def _prepare_for_notices() -> None:
+def _prepare_for_notices(guard: Callable[[Any], Any]) -> None:
     from hyperpar_torch import internals
 
+    internals.wrap_worker_handler_setter(guard)
     internals.shield_shared_memory_manager()
 
 

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from functools import cache, lru_cache
+from collections.abc import Callable
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -197,7 +198,12 @@ def fork_would_lose_cuda() -> bool:
     return status != 0
 
 
-@cache
+def wrap_worker_handler_setter(wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function with which a `DataLoader`'s worker installs its native signal handlers."""
+    handling: Any = import_module("torch.utils.data._utils.signal_handling")
+    handling._set_worker_signal_handlers = wrap(handling._set_worker_signal_handlers)
+
+
 def shield_shared_memory_manager() -> None:
     """Makes `torch_shm_manager` start with the notices blocked. It ends by itself once its clients have gone.
 
