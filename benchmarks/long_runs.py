@@ -43,9 +43,7 @@ def growth() -> None:
                 run.save(1000 * count + number, {}, metric=1.0, wait=True)
                 times[count].append(time.perf_counter() - began)
     short, long = (mean(measured[5:]) for measured in times.values())
-    print(
-        f"an empty save: {short * 1000:.1f} ms with 50 kept steps, and {long / short:.2f}x that with 5,000"
-    )
+    print(f"an empty save: {short * 1000:.1f} ms with 50 kept steps, and {long / short:.2f}x that with 5,000")
     print(f"once for each job, looking for the best of 5,000: {sum(times[5000][:5]) - 5 * long:.2f} s")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hyperpar.checkpoint.step_store import SavedStep
+from hyperpar.formats.run_record import NO_STEP
 from hyperpar.storage import Storage
 
 
@@ -34,7 +35,9 @@ def run_key(run: Storage) -> str:
 
 def note_footing(run: Storage, footing: Footing) -> None:
     earlier = _footings.get(run_key(run))
-    if footing.is_resume or earlier is None or not earlier.is_resume:
+    has_resumed_a_step = earlier is not None and earlier.is_resume and earlier.last_step != NO_STEP
+    adds_nothing = earlier is not None and not footing.is_resume and footing.claim_number == earlier.claim_number
+    if not (has_resumed_a_step and adds_nothing):
         _footings[run_key(run)] = footing
 
 

@@ -95,6 +95,11 @@ class RunView:
         has_saved_since = facts is not None and (facts.claim, facts.job) == (claim.number, claim.job)
         return None if has_saved_since else cut
 
+    def was_found_damaged(self, found: SavedStep) -> bool:
+        """Whether a resume has passed over the step. It may have been repaired since."""
+        entry = self.record.entry(found.step) if self.is_own(found) else None
+        return entry is not None and entry.damage is not None
+
     def is_own(self, found: SavedStep) -> bool:
         return self.stores[found.store_name] is self.own
 
@@ -128,8 +133,18 @@ def look_at_run(storage: Storage) -> RunView:
     pointer = read_pointer(storage)
     if pointer is None or (run.own is not None and run.own.parse(pointer) is not None):
         return run
-    as_found = RunView(storage, open_stores(storage, AS_FOUND))
-    return run if as_found.own is None else as_found
+    return under_other_names(run)
+
+
+def under_other_names(run: RunView) -> RunView:
+    """The view of a run whose steps do not have the native names; or the given view, if there are no such steps."""
+    as_found = RunView(run.storage, open_stores(run.storage, AS_FOUND))
+    if as_found.own is None:
+        return run
+    if as_found.own.pointed_at() is not None:
+        return as_found
+    has_native_steps = run.own is not None and bool(run.own.begun())
+    return as_found if not has_native_steps and as_found.own.begun() else run
 
 
 @dataclass(frozen=True)
@@ -202,17 +217,26 @@ def try_from_latest(
 
 
 def open_latest(run: RunView) -> Latest[Reader]:
-    """Opens the latest step whose files are all there. Damage within them is found only as they are read."""
+    """Opens the latest step whose files are all there. Its data is checked only if a resume has found damage in it."""
 
     def open_whole(found: SavedStep) -> Reader:
         reader = run.open(found)
         reader.check_files()
+        if run.was_found_damaged(found):
+            check_data(reader)
         return reader
 
     latest = try_from_latest(run, run.survey, open_whole)
     if isinstance(latest, Survey):
         raise no_steps_error(run)
     return latest
+
+
+def check_data(reader: Reader) -> None:
+    """Reads a checkpoint until it finds damage, and raises that."""
+    fault = next(reader.find_damage(), None)
+    if fault is not None:
+        raise DamagedError(fault)
 
 
 def no_steps_error(run: RunView) -> NotFoundError:
@@ -231,10 +255,11 @@ def none_is_whole_error(run: RunView, reasons: list[str]) -> DamagedError:
 
 def _note_on_pointer(run: RunView, survey: Survey, found: SavedStep) -> str | None:
     """People edit the pointer to go back. It is not obeyed, since a crash after a commit leaves the same trace."""
-    if run.own is None or survey.pointer is None or not run.is_own(found):
+    if run.own is None or survey.pointer is None:
         return None
     pointed_at = run.own.parse(survey.pointer)
-    if pointed_at is not None and pointed_at >= found.step:
+    is_another_tools = pointed_at is None and not run.is_own(found)
+    if is_another_tools or (pointed_at is not None and pointed_at >= found.step):
         return None
     command = run.rollback_command("STEP" if pointed_at is None else pointed_at)
     return (

@@ -4,7 +4,7 @@ A tensor is *non-finite* if it holds a NaN, or if it has several elements and on
 meant: a mask is full of -inf, and a best loss so far starts as one +inf.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from hyperpar.dtypes import Array
 from hyperpar.formats.hashing import BLOCK_BYTES, Chunks
+from hyperpar.formats.rank_records import RecordReader
 from hyperpar.formats.reader import Part, Reader
 from hyperpar.layout import Box, Shape
 from hyperpar.platform import Parts
@@ -67,11 +68,30 @@ def is_non_finite(data: memoryview | Array, dtype: str, shape: Shape) -> bool:
     return has_nan or (highest_positive == infinity and prod(shape) > 1)
 
 
-def scanned(tiles: Iterable[OwnTile], chunks: Chunks, non_finite: set[str]) -> Chunks:
-    """Passes the tiles' bytes on, and adds the names of non-finite tensors to a set.
+def record_is_non_finite(record: bytes, name: str) -> bool:
+    """Judges one rank's record of a `PerRank` by the tensors in it."""
+    reader = RecordReader(record, name)
+    return any(
+        is_float(dtype) and reader.arrays[leaf].size and is_non_finite(reader.arrays[leaf], dtype, shape)
+        for leaf, (shape, dtype) in reader.metadata.tensors.items()
+    )
 
-    Each block is scanned just before it is hashed and written, so it is fetched from memory only once.
+
+def scanned(tiles: Iterable[OwnTile], chunks: Chunks, per_rank: Container[str], non_finite: set[str]) -> Chunks:
+    """Passes the tiles' bytes on. Each block is scanned just before it is hashed, so it is fetched from memory once.
+
+    Args:
+        tiles: The tiles that a rank writes.
+        chunks: Their bytes.
+        per_rank: The names of the tensors in which each tile is one rank's record.
+        non_finite: The names of non-finite tensors are added to this.
     """
+
+    def scan_record(tile: OwnTile, own_chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+        record = b"".join(map(bytes, own_chunks))
+        if record_is_non_finite(record, tile.name):
+            non_finite.add(tile.name)
+        yield memoryview(record)
 
     def scan(tile: OwnTile, own_chunks: Iterable[memoryview]) -> Iterator[memoryview]:
         for chunk in own_chunks:
@@ -82,7 +102,10 @@ def scanned(tiles: Iterable[OwnTile], chunks: Chunks, non_finite: set[str]) -> C
                 yield block
 
     for tile, own_chunks in zip(tiles, chunks, strict=True):
-        yield scan(tile, own_chunks) if is_float(tile.dtype) else own_chunks
+        if tile.name in per_rank:
+            yield scan_record(tile, own_chunks)
+        else:
+            yield scan(tile, own_chunks) if is_float(tile.dtype) else own_chunks
 
 
 class ScanningReader(Reader):

@@ -81,17 +81,21 @@ def read_record(reader: Reader, name: str, rank: int) -> "RecordReader | None":
 
 
 class RecordReader(Reader):
-    """A record as a small checkpoint of its own."""
+    """A record as a small checkpoint of its own.
+
+    Attributes:
+        arrays: Its tensors, with opaque dtypes.
+    """
 
     def __init__(self, data: bytes | memoryview, location: str) -> None:
-        self._arrays: dict[str, Array] = {}
+        self.arrays: dict[str, Array] = {}
         position = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
         try:
             header = msgspec.json.decode(data[_LENGTH_BYTES:position], type=_Header)
             values = {name: codec.decode(value) for name, value in header.values.items()}
             tensors = {name: StoredTensor(*tensor) for name, tensor in header.tensors.items()}
             for name, tensor in tensors.items():
-                self._arrays[name] = np.ndarray(tensor.shape, dtypes.raw_dtype(tensor.dtype), data, position)
+                self.arrays[name] = np.ndarray(tensor.shape, dtypes.raw_dtype(tensor.dtype), data, position)
                 position += tensor.nbytes
         except _DECODING_ERRORS as error:
             raise DamagedError(f"{location} is not a valid record: {error}") from None
@@ -112,7 +116,7 @@ class RecordReader(Reader):
 
     def read(self, name: str, parts: Parts) -> None:
         for box, out in parts:
-            out[...] = self._arrays[name][box.slices()]
+            out[...] = self.arrays[name][box.slices()]
 
     def tiles(self, name: str) -> Iterable[Part]:
         return [Part(Box.whole(self.metadata.tensors[name].shape), self.metadata.location)]

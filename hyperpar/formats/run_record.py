@@ -6,6 +6,8 @@ run that lacks it, or has lost it, still opens.
 
 import logging
 import re
+import shutil
+from contextlib import suppress
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -52,6 +54,7 @@ class StepEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of the checkpoint that the entry is about. Someone may have put another in its place."""
     facts: StepFacts | None = None
     damage: str | None = None
+    """What a resume found wrong with the step. It may have been repaired since."""
 
 
 class Cut(msgspec.Struct, frozen=True):
@@ -81,6 +84,7 @@ class RunRecord:
     """Reads and writes the record's files. Nothing is created until something is written."""
 
     def __init__(self, run: Storage) -> None:
+        self._run = run
         self.storage = run.child(RECORD_NAME)
         self._claims = self.storage.child("claims")
         self._steps = self.storage.child("steps")
@@ -107,7 +111,7 @@ class RunRecord:
 
     def add_claim(self, claim: Claim) -> None:
         """Raises `AlreadyExistsError` if another job has taken the number."""
-        self._claims.make()
+        self._make(self._claims)
         self._claims.publish(_claim_name(claim.number), msgspec.json.encode(claim), replace=False)
 
     def unfinished_cut(self, claim: Claim | None) -> Cut | None:
@@ -128,15 +132,29 @@ class RunRecord:
             return None
 
     def write_entry(self, step: int, entry: StepEntry) -> None:
-        self._steps.make()
+        self._make(self._steps)
         self._steps.publish(_entry_name(step), msgspec.json.encode(entry))
 
     def remove_entry(self, step: int) -> None:
         self._steps.delete([_entry_name(step)])
 
+    def _make(self, folder: Storage) -> None:
+        """Whoever may save into the run must be able to add to its record, whatever the first user's umask was."""
+        is_new = not folder.remote and folder.kind() is None
+        folder.make()
+        if is_new:
+            for made in (self.storage, folder):
+                with suppress(OSError):
+                    shutil.copymode(self._run.location, made.location)
+
     def _claim_numbers(self) -> list[int]:
         matches = map(_CLAIM_NAME.fullmatch, self._claims.names())
         return sorted(int(match[1]) for match in matches if match)
+
+
+def folder_name(number: int) -> str:
+    """The name of a cut's folder."""
+    return f"{number:06d}"
 
 
 def _claim_name(number: int) -> str:

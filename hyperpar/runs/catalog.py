@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from enum import Enum
 
-from hyperpar.errors import DamagedError, MismatchError, NotFoundError, UnsupportedFormatError
+from hyperpar.errors import DamagedError, HyperparError, MismatchError, NotFoundError, UnsupportedFormatError
 from hyperpar.formats.run_record import RunRecord, StepEntry, StepFacts
 from hyperpar.runs.own_store import OwnStepStore
 from hyperpar.storage.threads import map_concurrently
@@ -48,7 +49,7 @@ class StepInfo:
 
 
 class Catalog:
-    """Looks at a step when it is first asked about. What it remembers may be stale, so `recheck` comes before harm.
+    """Looks at a step when it is first asked about. What it remembers may be stale, so `refresh` comes before harm.
 
     Attributes:
         steps: Those whose saves have begun, newest first, as of the last listing.
@@ -83,14 +84,34 @@ class Catalog:
             map_concurrently(self.info, [step for step in wanted if step not in self._known])
         return [self.info(step) for step in wanted]
 
-    def recheck(self, step: int) -> bool:
-        """Looks whether a step is still the checkpoint that is remembered. Returns False if it had to be looked up."""
+    def refresh(self, step: int) -> bool:
+        """Looks whether a step is still the checkpoint that is remembered. Returns whether anything has changed."""
         fingerprint = self.store.fingerprint(step)
         known = self._known.get(step)
         if known is not None and known.fingerprint == fingerprint:
-            return True
+            return False
         self._known[step] = self._look_at(step, fingerprint)
-        return False
+        return True
+
+    def is_finite_and_complete(self, step: int) -> bool:
+        """Also checks that a finite step's files are all there. That takes a request for each file."""
+        info = self.info(step)
+        if info.health is not Health.FINITE:
+            return False
+        try:
+            self.store.open(step).check_files()
+        except (DamagedError, MismatchError, NotFoundError) as error:
+            self._known[step] = replace(info, health=Health.DAMAGED, fault=str(error))
+            return False
+        return True
+
+    def note_damage(self, step: int, damage: str | None) -> None:
+        """Tells later readers that a step was found damaged, or whole after all. A run that is read-only is left so."""
+        with suppress(HyperparError):
+            self.refresh(step)
+            info = self.info(step)
+            if info.fingerprint is not None and info.fault != damage:
+                self.note(step, StepEntry(info.fingerprint, info.facts, damage))
 
     def note(self, step: int, entry: StepEntry) -> None:
         """Takes in what this process has learnt of a committed step, and writes it to the run record."""
@@ -107,7 +128,7 @@ class Catalog:
 
     def last_finite(self, before: int) -> int | None:
         earlier = (step for step in self.steps if step < before)
-        return next((step for step in earlier if self.info(step).health is Health.FINITE), None)
+        return next((step for step in earlier if self.is_finite_and_complete(step)), None)
 
     def _look_at(self, step: int, fingerprint: str | None) -> StepInfo:
         if fingerprint is None:
@@ -129,11 +150,13 @@ class Catalog:
             return StepInfo(step, Health.NEWER_FORMAT, fingerprint, fault=str(error))
 
 
+def health_by_facts(facts: StepFacts | None) -> Health:
+    """The health of a step that is whole."""
+    if facts is None:
+        return Health.UNCHECKED
+    return Health.NON_FINITE if facts.non_finite_count else Health.FINITE
+
+
 def _from_entry(step: int, entry: StepEntry) -> StepInfo:
-    if entry.damage is not None:
-        health = Health.DAMAGED
-    elif entry.facts is None:
-        health = Health.UNCHECKED
-    else:
-        health = Health.NON_FINITE if entry.facts.non_finite_count else Health.FINITE
+    health = health_by_facts(entry.facts) if entry.damage is None else Health.DAMAGED
     return StepInfo(step, health, entry.fingerprint, entry.facts, entry.damage)

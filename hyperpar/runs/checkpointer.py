@@ -28,6 +28,7 @@ from hyperpar.runs.retention import Retention
 from hyperpar.runs.rollback import was_rolled_back_to
 from hyperpar.runs.run import open_run
 from hyperpar.runs.schedule import News, Schedule, Status, confer
+from hyperpar.runs.standing import Standing
 from hyperpar.runs.starting import StartingPoint, check_start_has_rules, report_unused_start, start_from
 from hyperpar.runs.step_commit import StepCommit
 from hyperpar.state.names import NameFilter
@@ -108,6 +109,7 @@ class Checkpointer:
             raise InvalidValueError("Cosmos names describe the whole job's ranks; pass either naming= or group=")
         self._storage = open_storage(directory)
         self._run = open_run(self._storage, naming)
+        self._standing = Standing()
         self._saver = Saver(group, self._storage.location)
         self._retention = Retention(
             newest=optional_count("keep", keep),
@@ -267,7 +269,7 @@ class Checkpointer:
                 f"To go back once more, run {self._run.rollback_command(step)}"
             )
             return with_warning(ranks, self._resume(ranks, state, options, None), note)
-        resumed = resume_earlier(ranks, self._run, step, state, options)
+        resumed = resume_earlier(ranks, self._run, self._standing, step, state, options)
         self._schedule.note_own_step(step)
         return resumed
 
@@ -299,7 +301,7 @@ class Checkpointer:
         if len(metrics) > 1 and ranks.rank == 0 and not self._has_warned_of_metrics:
             self._has_warned_of_metrics = True
             _log.warning("the ranks passed different metrics, and the lowest rank's counts; reduce them first")
-        commit = StepCommit(self._run, self._retention, step, metrics[0] if metrics else None)
+        commit = StepCommit(self._run, self._standing, self._retention, step, metrics[0] if metrics else None)
         may_exist = step == self._schedule.own_step
         options = SaveOptions(may_exist, self._first_replica, self._rules, step, commit)
         request = self._run.own.request_save(ranks, step, state, options)
@@ -330,7 +332,7 @@ class Checkpointer:
     def _resume(
         self, ranks: Collectives, state: State, options: LoadOptions, start: StartingPoint | None
     ) -> Resumed[State]:
-        outcome = resume_newest(ranks, self._run, state, options)
+        outcome = resume_newest(ranks, self._run, self._standing, state, options)
         if isinstance(outcome, Resumed):
             self._schedule.note_own_step(outcome.step)
             return outcome if start is None else report_unused_start(ranks, self._run, start, outcome)
@@ -340,6 +342,7 @@ class Checkpointer:
             check_start_has_rules(start, self._rules)
             resumed = start_from(ranks, self._run, start, state)
         note_footing(self._storage, outcome)
+        self._standing.claim_number = outcome.claim_number
         self._schedule.note_own_step(None)
         return resumed
 

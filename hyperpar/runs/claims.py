@@ -4,9 +4,10 @@ import os
 import socket
 import time
 from functools import cache
+from itertools import count
 
 from hyperpar.errors import AlreadyExistsError, HyperparError, InvalidValueError, MismatchError, TakenOverError
-from hyperpar.formats.run_record import Claim, Cut
+from hyperpar.formats.run_record import SET_ASIDE_NAME, Claim, Cut, folder_name
 from hyperpar.platform.lifecycle import check_may_commit
 from hyperpar.runs.run import Run
 
@@ -32,7 +33,7 @@ def draft_claim(
     number = 1 if latest is None else latest.number + 1
     cut = run.unfinished_cut(latest)
     if cut is None and last_step is not None:
-        cut = Cut(last_step, folder=number)
+        cut = Cut(last_step, _free_folder(run, number))
     elif cut is not None and last_step is not None:
         cut = Cut(min(last_step, cut.last_step), cut.folder)
 
@@ -43,6 +44,12 @@ def draft_claim(
             if later:
                 hidden[name] = [*hidden.get(name, ()), *later]
     return Claim(number, job_name(), time.time(), last_step if is_rollback else None, is_command, cut, hidden)
+
+
+def _free_folder(run: Run, claim_number: int) -> int:
+    """After the record was lost, the claims' numbers are used again."""
+    folders = run.storage.child(SET_ASIDE_NAME)
+    return next(number for number in count(claim_number) if folders.child(folder_name(number)).kind() is None)
 
 
 def try_claim(run: Run, claim: Claim) -> bool:
@@ -61,16 +68,31 @@ def try_claim(run: Run, claim: Claim) -> bool:
     return True
 
 
-def check_claim(run: Run, claim: Claim) -> bool:
+def check_claim(run: Run, claim: Claim) -> None:
     """Looks for a later claim. This comes before every commit, pointer update and deletion.
-
-    Returns:
-        Whether the claim is still in the record. If not, someone has removed the record, or the whole run.
 
     Raises:
         TakenOverError: If another job has the run.
         MismatchError: If the run has been rolled back with the command.
     """
+    holds_claim(run, claim)
+
+
+def check_no_rival_since(run: Run, number: int) -> None:
+    """Raises as `check_claim` does, if anyone but this job has made a claim with a higher number."""
+    rival = None
+    for later in count(number + 1):
+        claim = run.record.claim(later)
+        if claim is None:
+            break
+        if claim.is_command or claim.job != job_name():
+            rival = claim
+    if rival is not None:
+        raise lost_run_error(run, rival)
+
+
+def holds_claim(run: Run, claim: Claim) -> bool:
+    """Raises as `check_claim` does. Returns False if someone has removed the record, or the whole run."""
     # The claim itself is read too, since a store that cannot create-if-absent lets a rival write over it.
     if run.record.claim(claim.number) == claim and not run.record.has_claim(claim.number + 1):
         return True

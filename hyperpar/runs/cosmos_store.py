@@ -34,8 +34,7 @@ _ITERATION = "iteration"
 
 def open_cosmos_store(storage: Storage, naming: object) -> OwnStepStore | None:
     if naming is AS_FOUND:
-        store = CosmosStore(storage, None)
-        return None if store.pointed_at() is None else store
+        return CosmosStore(storage, None)
     return CosmosStore(storage, naming) if isinstance(naming, CosmosNaming) else None
 
 
@@ -81,7 +80,15 @@ class CosmosStore(OwnStepStore):
         return None
 
     def open(self, step: int) -> Reader:
-        return IterationReader(self.storage, step)
+        reader = IterationReader(self.storage, step)
+        saved_step = reader.metadata.values.get(f"{TRAINER_KEY}.{_ITERATION}")
+        if type(saved_step) is int and saved_step != step:
+            raise MismatchError(
+                f"{self.path(step)} has the name of step {step}, but was saved as step {saved_step}, so it has been "
+                "copied or renamed. Move its files out of the run's directory, or go back to an earlier step with "
+                "roll_back or `hyperpar rollback`"
+            )
+        return reader
 
     def remove(self, step: int) -> None:
         remove_iteration(self.storage, step, self._saved_keys)

@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from hyperpar.checkpoint.step_store import SavedStep
-from hyperpar.errors import HyperparError
+from hyperpar.checkpoint.survey import check_data
+from hyperpar.errors import HyperparError, MismatchError
 from hyperpar.formats.run_record import Claim
-from hyperpar.runs.catalog import Catalog, Health, StepInfo
+from hyperpar.runs.catalog import Catalog, Health, StepInfo, health_by_facts
 from hyperpar.runs.own_store import OwnStepStore
 from hyperpar.runs.retention import best_steps
 from hyperpar.runs.run import Run
@@ -38,7 +39,7 @@ class Listing:
 
 
 def list_run(run: Run, faults: Mapping[SavedStep, str]) -> Listing:
-    """Checks that each step's files are there, but reads none of its data.
+    """Checks that each step's files are there, but reads the data only of those that were found damaged.
 
     Args:
         run: The run.
@@ -81,13 +82,18 @@ def _list_store(store: OwnStepStore) -> list[ListedStep]:
 def _describe(store: OwnStepStore, info: StepInfo) -> ListedStep:
     time = _modification_time(store, info.step) if info.facts is None else info.facts.time
     nbytes = None if info.facts is None else info.facts.nbytes
-    if info.is_whole:
+    was_found_damaged = info.health is Health.DAMAGED
+    if info.is_whole or was_found_damaged:
         try:
             reader = store.open(info.step)
             reader.check_files()
+            if was_found_damaged:
+                check_data(reader)
         except HyperparError as error:
-            info = replace(info, health=Health.DAMAGED, fault=str(error))
+            health = Health.MISNAMED if isinstance(error, MismatchError) else Health.DAMAGED
+            info = replace(info, health=health, fault=str(error))
         else:
+            info = replace(info, health=health_by_facts(info.facts), fault=None)
             metadata = reader.metadata
             nbytes = sum(tensor.nbytes for name, tensor in metadata.tensors.items() if name not in metadata.ties)
     return ListedStep(info, store.path(info.step), time, nbytes)

@@ -13,7 +13,7 @@ from hyperpar.checkpoint.loading.newest import footing_on, load_newest
 from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises, with_notes
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.step_store import SavedStep
-from hyperpar.checkpoint.survey import Survey, none_is_whole_error
+from hyperpar.checkpoint.survey import Latest, Survey, none_is_whole_error
 from hyperpar.errors import bullet_list
 from hyperpar.formats.finiteness import ScanningReader
 from hyperpar.formats.reader import Reader
@@ -25,7 +25,8 @@ from hyperpar.runs.catalog import Catalog
 from hyperpar.runs.non_finite import describe_non_finite, way_back
 from hyperpar.runs.rollback import find_step, roll_back_to
 from hyperpar.runs.run import Run
-from hyperpar.runs.tenure import tenure_of
+from hyperpar.runs.standing import Standing
+from hyperpar.runs.tenure import renew_tenure
 
 State = TypeVar("State")
 
@@ -53,7 +54,8 @@ class Resumed(Generic[State]):
 class Loader:
     """Loads checkpoints in the way of a run's own store, and finds out whether they are finite. It is collective."""
 
-    def __init__(self, ranks: Collectives, run: Run) -> None:
+    def __init__(self, ranks: Collectives, run: Run, standing: Standing) -> None:
+        self._standing = standing
         self._ranks = ranks
         self._run = run
         self._catalog = Catalog(run.own)
@@ -74,14 +76,22 @@ class Loader:
         messages = self._ranks.gather(msgspec.msgpack.encode(own_names))
         names = sorted({name for message in messages for name in msgspec.msgpack.decode(message)})
         note = from_rank_0(self._ranks, lambda: self._note_on_finiteness(resumed.path, found, names), str)
+        self._standing.finite_step = None if note or found is None else found.step
         if self._ranks.rank == 0:
             warn_of_surprises(resumed.path, resumed.report)
         return with_warning(self._ranks, resumed, note) if note else resumed
 
+    def note_damage(self, latest: Latest[Any]) -> None:
+        """Only a load reads all of a step, so it tells the readers that do not."""
+        if self._ranks.rank == 0:
+            for found, fault in {**latest.faults, latest.found: None}.items():
+                if self._run.is_own(found):
+                    self._catalog.note_damage(found.step, fault)
+
     def _was_scanned(self, found: SavedStep) -> bool:
         if not self._run.is_own(found):
             return False
-        self._catalog.recheck(found.step)
+        self._catalog.refresh(found.step)
         return self._catalog.info(found.step).facts is not None
 
     def _note_on_finiteness(self, path: str | None, found: SavedStep | None, scanned_names: list[str]) -> str:
@@ -100,7 +110,9 @@ class Loader:
 
 
 @slow_work()
-def resume_newest(ranks: Collectives, run: Run, state: State, options: LoadOptions) -> Resumed[State] | Footing:
+def resume_newest(
+    ranks: Collectives, run: Run, standing: Standing, state: State, options: LoadOptions
+) -> Resumed[State] | Footing:
     """Loads the newest step that is whole. It is collective.
 
     Returns:
@@ -110,7 +122,7 @@ def resume_newest(ranks: Collectives, run: Run, state: State, options: LoadOptio
         DamagedError: If something was saved, and no step is whole.
     """
     from_rank_0(ranks, run.check_is_run, type(None))
-    loader = Loader(ranks, run)
+    loader = Loader(ranks, run, standing)
     latest = load_newest(ranks, run, lambda found, reader: loader.prepare(found, reader, state, options))
     survey = latest if isinstance(latest, Survey) else latest.survey
     if ranks.rank == 0:
@@ -122,26 +134,31 @@ def resume_newest(ranks: Collectives, run: Run, state: State, options: LoadOptio
         return Footing(survey.claim_number, NO_STEP, is_resume=True)
 
     note_footing(run.storage, footing_on(latest, is_resume=True))
+    standing.claim_number = survey.claim_number
+    loader.note_damage(latest)
     loaded, report = latest.result
     resumed = loader.conclude(Resumed(latest.found.step, loaded, report, run.path(latest.found)), latest.found)
     return replace(resumed, report=with_notes(resumed.report, latest.notes))
 
 
 @slow_work()
-def resume_earlier(ranks: Collectives, run: Run, step: int, state: State, options: LoadOptions) -> Resumed[State]:
+def resume_earlier(
+    ranks: Collectives, run: Run, standing: Standing, step: int, state: State, options: LoadOptions
+) -> Resumed[State]:
     """Loads a step, and only once that has succeeded, makes it the run's latest. It is collective."""
     found = from_rank_0(ranks, lambda: find_step(run, step), SavedStep)
-    loader = Loader(ranks, run)
+    loader = Loader(ranks, run, standing)
     reader = ranks.together(lambda: run.open(found))
     loaded, report = run_load(ranks, loader.prepare(found, reader, state, options))
 
     def roll_back() -> tuple[int, list[str]]:
         rollback = roll_back_to(run, found, is_command=False)
         note_footing(run.storage, Footing(rollback.claim.number, step, is_resume=True))
-        tenure_of(run).adopt(rollback.claim)
+        renew_tenure(run).adopt(rollback.claim)
         return rollback.claim.number, [path for _, path in rollback.set_aside]
 
     claim_number, set_aside = from_rank_0(ranks, roll_back, tuple[int, list[str]])
+    standing.claim_number = claim_number
     if ranks.rank != 0:
         note_footing(run.storage, Footing(claim_number, step, is_resume=True))
     resumed = loader.conclude(Resumed(step, loaded, report, run.path(found)), found)

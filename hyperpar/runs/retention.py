@@ -38,8 +38,8 @@ class Retention:
                 return []
             unchecked = {*surplus, *relied_on} - rechecked
             rechecked |= unchecked
-            are_unchanged = [catalog.recheck(step) for step in unchecked]
-            if all(are_unchanged):
+            have_changed = [catalog.refresh(step) for step in unchecked]
+            if not any(have_changed):
                 return surplus
 
     def _choose(self, steps: Sequence[int], catalog: Catalog) -> tuple[list[int], list[int]]:
@@ -81,6 +81,7 @@ def best_steps(infos: Iterable[StepInfo], count: int, direction: Direction) -> l
 
 
 def _newest(steps: Sequence[int], count: int, catalog: Catalog) -> Sequence[int]:
+    """Beyond the first few that are whole, a step is taken to be whole without a look."""
     whole_count = 0
     for position, step in enumerate(steps):
         if whole_count == min(count, _RECHECKED_PER_RULE):
@@ -95,7 +96,8 @@ def _healthiest(steps: Sequence[int], catalog: Catalog) -> list[int]:
     least_ruined: StepInfo | None = None
     for step in steps:
         info = catalog.info(step)
-        if info.health is Health.FINITE:
+        is_just_committed = step == steps[0]
+        if info.health is Health.FINITE and (is_just_committed or catalog.is_finite_and_complete(step)):
             kept.insert(0, step)
             break
         if info.health is Health.UNCHECKED:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from hyperpar.checkpoint.step_store import SavedStep
 from hyperpar.errors import NotFoundError
 from hyperpar.formats.run_record import Claim
@@ -26,18 +28,17 @@ def find_step(run: Run, step: int) -> SavedStep:
     """
     claim = run.record.latest_claim()
     cut = run.unfinished_cut(claim)
-    is_being_set_aside = cut is not None and step > cut.last_step
-    if not is_being_set_aside:
-        own_first = sorted(run.stores, key=lambda name: name in run.other_store_names)
-        for name in own_first:
-            is_own = run.stores[name] is run.own
-            if run.own.is_committed(step) if is_own else step in run.other_steps(name, claim):
-                return SavedStep(step, name)
-    elif cut is not None:
+    if cut is not None and step > cut.last_step:
         raise NotFoundError(
             f"cannot go back to step {step}: the steps after {cut.last_step} are being set aside. If that was "
             f"interrupted, {run.rollback_command(cut.last_step)} finishes it"
         )
+    # Another tool's step counts even if it is hidden, since nothing else could bring it back.
+    for name in sorted(run.stores, key=lambda name: name in run.other_store_names):
+        store = run.stores[name]
+        has_step = run.own.is_committed(step) if store is run.own else step in store.saved()
+        if has_step:
+            return SavedStep(step, name)
     raise _no_such_step_error(run, step, claim)
 
 
@@ -58,6 +59,9 @@ def roll_back_to(run: Run, found: SavedStep, *, is_command: bool) -> Rollback:
         find_step(run, found.step)
         latest = run.record.latest_claim()
         claim = draft_claim(run, latest, found.step, is_rollback=True, is_command=is_command)
+        if found.store_name in claim.hidden:
+            still_hidden = [step for step in claim.hidden[found.store_name] if step != found.step]
+            claim = msgspec.structs.replace(claim, hidden={**claim.hidden, found.store_name: still_hidden})
         if try_claim(run, claim):
             break
 

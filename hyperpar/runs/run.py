@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from hyperpar.checkpoint.step_store import StepStore, open_stores
-from hyperpar.checkpoint.survey import RunView, look_at_run
+from hyperpar.checkpoint.survey import RunView, under_other_names
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.native.directory import is_committed
 from hyperpar.runs.own_store import OwnStepStore
@@ -44,4 +44,4 @@ def open_run(storage: Storage, naming: object) -> Run:
 
 def open_run_as_found(storage: Storage) -> Run:
     """For the commands, which are not told how a run names its steps."""
-    return Run(storage, look_at_run(storage).stores)
+    return Run(storage, under_other_names(RunView(storage, open_stores(storage))).stores)

@@ -4,7 +4,7 @@ from collections.abc import Container
 from itertools import count
 
 from hyperpar.errors import NotFoundError
-from hyperpar.formats.run_record import NO_STEP, SET_ASIDE_NAME, Claim
+from hyperpar.formats.run_record import NO_STEP, SET_ASIDE_NAME, Claim, folder_name
 from hyperpar.formats.step_names import LATEST_POINTER
 from hyperpar.runs.claims import check_claim
 from hyperpar.runs.own_store import OwnStepStore
@@ -71,16 +71,16 @@ def set_aside_stores(run: Run) -> list[OwnStepStore]:
 
 
 def _place_for(run: Run, step: int, fingerprint: str, folder_number: int) -> OwnStepStore:
-    """After the record was lost, numbers are used again, and the folder may hold another checkpoint of the step."""
+    """The cut's folder, unless another checkpoint of the step is already there."""
     folders = run.storage.child(SET_ASIDE_NAME)
-    places = (run.own.at(folders.child(f"{number:06d}")) for number in count(folder_number))
+    places = (run.own.at(folders.child(folder_name(number))) for number in count(folder_number))
     return next(place for place in places if place.fingerprint(step) in (None, fingerprint))
 
 
 def _turn_pointer_back(run: Run, claim: Claim, last_step: int) -> None:
-    """If the last step has been pruned meanwhile, the pointer still names it, so that no resume starts afresh."""
+    """If no step remains, the pointer names one that is gone, so that no resume starts afresh in silence."""
     is_another_tools = any(last_step in run.other_steps(name, claim) for name in run.other_store_names)
-    if last_step == NO_STEP or (is_another_tools and not run.own.is_committed(last_step)):
+    if is_another_tools and not run.own.is_committed(last_step):
         run.storage.delete([LATEST_POINTER])
-    else:
+    elif last_step != NO_STEP:
         run.own.point_at(last_step)

@@ -21,6 +21,7 @@ from hyperpar.rules import Rules, RulesLike, as_rules
 from hyperpar.rules.mapping import map_leaves
 from hyperpar.runs.resuming import Loader, Resumed, with_warning
 from hyperpar.runs.run import Run
+from hyperpar.runs.standing import Standing
 from hyperpar.state.capture import Captured, capture
 from hyperpar.state.containers import expand_container
 from hyperpar.state.names import NameFilter, match_unwrapped
@@ -58,7 +59,7 @@ def start_from(ranks: Collectives, run: Run, start: StartingPoint, state: State)
     """It is collective."""
     reader = ranks.together(lambda: open_checkpoint(start.path))
     options = LoadOptions(start.strict, NameFilter(start.ignore), as_rules(start.rules))
-    loader = Loader(ranks, run)
+    loader = Loader(ranks, run, Standing())
     if start.everything:
         loaded, report = run_load(ranks, loader.prepare(None, reader, state, options))
         resumed = Resumed(reader.metadata.step, loaded, report, reader.metadata.location)

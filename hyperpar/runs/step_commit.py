@@ -9,12 +9,13 @@ from contextlib import suppress
 from hyperpar.errors import HyperparError, InvalidValueError
 from hyperpar.formats.run_record import StepEntry, StepFacts
 from hyperpar.runs.catalog import Health
-from hyperpar.runs.claims import job_name
+from hyperpar.runs.claims import check_no_rival_since, job_name
 from hyperpar.runs.non_finite import describe_non_finite, way_back
 from hyperpar.runs.retention import Retention
 from hyperpar.runs.run import Run
 from hyperpar.runs.setting_aside import set_aside
-from hyperpar.runs.tenure import Tenure, tenure_of
+from hyperpar.runs.standing import Standing
+from hyperpar.runs.tenure import Tenure, renew_tenure
 
 _STORED_NAMES = 5
 _log = logging.getLogger("hyperpar")
@@ -28,8 +29,9 @@ class StepCommit:
 
     _tenure: Tenure
 
-    def __init__(self, run: Run, retention: Retention, step: int, metric: float | None) -> None:
+    def __init__(self, run: Run, standing: Standing, retention: Retention, step: int, metric: float | None) -> None:
         self._run = run
+        self._standing = standing
         self._retention = retention
         self._step = step
         self._metric = metric
@@ -37,18 +39,24 @@ class StepCommit:
 
     def begin(self, may_exist: bool) -> None:
         """As `Tenure.make_way_for`."""
-        self._tenure = tenure_of(self._run)
+        tenure = self._tenure = renew_tenure(self._run)
         self._may_exist = may_exist
-        self._tenure.make_way_for(self._step, may_exist)
+        known_number = self._standing.claim_number
+        if known_number is not None and (tenure.claim is None or tenure.claim.number != known_number):
+            check_no_rival_since(self._run, known_number)
+        tenure.make_way_for(self._step, may_exist)
+        assert tenure.claim is not None
+        self._standing.claim_number = tenure.claim.number
 
     def before_commit(self, nbytes: int, non_finite: Sequence[str]) -> StepFacts:
         tenure = self._tenure
         assert tenure.claim is not None
         metric = None if self._metric is None else repr(self._metric)
         if self._may_exist:
-            tenure.catalog.recheck(self._step)
+            tenure.catalog.refresh(self._step)
             replaced = tenure.catalog.info(self._step)
-            if non_finite and replaced.health is Health.FINITE:
+            has_proved_finite = replaced.health is Health.UNCHECKED and self._step == self._standing.finite_step
+            if non_finite and (replaced.health is Health.FINITE or has_proved_finite):
                 raise InvalidValueError(
                     f"{describe_non_finite(non_finite, len(non_finite))}, so this state may not replace the finite "
                     f"checkpoint {self._run.own.path(self._step)}. Save it as a later step"
@@ -57,7 +65,7 @@ class StepCommit:
             if metric is None and replaced.facts is not None:
                 metric = replaced.facts.metric
 
-        tenure.check()
+        tenure.check_claim()
         tenure.abandoned.add(self._step)  # until the commit has succeeded
         return StepFacts(
             job=job_name(),
@@ -76,7 +84,7 @@ class StepCommit:
         fingerprint = self._run.own.fingerprint(self._step) or ""
         tenure.saved[self._step] = fingerprint
         try:
-            tenure.check()
+            tenure.check_claim()
         except HyperparError:
             self._withdraw_if_too_late(facts, fingerprint)
             raise
@@ -132,7 +140,7 @@ class StepCommit:
 
     def _remove(self, step: int) -> None:
         tenure = self._tenure
-        tenure.check()
+        tenure.check_claim()
         self._run.own.remove(step)
         tenure.pruned.add(step)
         tenure.saved.pop(step, None)

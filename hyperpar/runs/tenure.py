@@ -5,14 +5,13 @@ It belongs to the process and not to a Checkpointer, because a program may make 
 
 import logging
 import os
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 
 from hyperpar.checkpoint.continuing import Footing, run_key, take_footing
-from hyperpar.errors import AlreadyExistsError, MismatchError, TakenOverError, bullet_list
-from hyperpar.formats.run_record import Claim, StepEntry
+from hyperpar.errors import AlreadyExistsError, bullet_list
+from hyperpar.formats.run_record import Claim
 from hyperpar.runs.catalog import Catalog, Health
-from hyperpar.runs.claims import check_claim, draft_claim, lost_run_error, try_claim
+from hyperpar.runs.claims import check_claim, draft_claim, holds_claim, lost_run_error, try_claim
 from hyperpar.runs.run import Run
 from hyperpar.runs.setting_aside import finish_cut
 
@@ -38,7 +37,6 @@ class Tenure:
         self.saved: dict[int, str] = {}
         self.abandoned: set[int] = set()
         self.pruned: set[int] = set()
-        self.has_lost_run = False
         self._footing = footing
         self._has_cleared_the_way = False
         self._warnings: set[str] = set()
@@ -51,7 +49,7 @@ class Tenure:
             may_exist: Whether it is the step that was last saved or resumed from, which may be saved again.
         """
         self.run.check_is_run()
-        if self.claim is not None and not self.check():
+        if self.claim is not None and not holds_claim(self.run, self.claim):
             self._start_over()
         if self.claim is None:
             self.catalog.list_steps()
@@ -69,24 +67,14 @@ class Tenure:
         self.continues_run = True
         self._has_cleared_the_way = True
 
-    def check(self) -> bool:
-        """As `check_claim`."""
+    def check_claim(self) -> None:
         assert self.claim is not None
-        with self._noting_loss():
-            return check_claim(self.run, self.claim)
+        check_claim(self.run, self.claim)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warnings:
             self._warnings.add(topic)
             _log.warning("%s", message)
-
-    @contextmanager
-    def _noting_loss(self) -> Iterator[None]:
-        try:
-            yield
-        except (TakenOverError, MismatchError):
-            self.has_lost_run = True
-            raise
 
     def _start_over(self) -> None:
         """The record has gone. The directory may now hold another run, so this job prunes only its own steps."""
@@ -104,7 +92,6 @@ class Tenure:
             if self._footing is not None and number < self._footing.claim_number:
                 self._start_over()
             if self._footing is not None and latest is not None and number > self._footing.claim_number:
-                self.has_lost_run = True
                 raise lost_run_error(self.run, latest)
 
             claim = draft_claim(self.run, latest, None if self._footing is None else self._footing.last_step)
@@ -116,24 +103,19 @@ class Tenure:
         """Sets aside what was committed after the step that this job loaded, since that is no longer its history."""
         assert self.claim is not None
         faults = {} if self._footing is None else self._footing.faults
-        damaged = {found.step: fault for found, fault in faults.items() if self.run.is_own(found)}
+        damaged = {found.step for found in faults if self.run.is_own(found)}
         # Once this save has overtaken a damaged step, that is in nobody's way. It is left for someone to repair.
         spared = {other for other in damaged if other < step}
-        with self._noting_loss():
-            moved = finish_cut(self.run, self.claim, spared)
+        moved = finish_cut(self.run, self.claim, spared)
         if moved:
             listed = bullet_list(list(moved.values()))
             _log.warning("these steps came after the one that this job continues from, and are set aside:%s", listed)
 
         self.catalog.list_steps()
-        for other in spared:
-            info = self.catalog.info(other)
-            if info.fingerprint is not None:
-                self.catalog.note(other, StepEntry(info.fingerprint, info.facts, damaged[other]))
         if self._footing is None:
             self._warn_of_other_jobs_steps()
         else:
-            self.abandoned = {other for other in self.catalog.steps if other > self._footing.last_step} - set(damaged)
+            self.abandoned = {other for other in self.catalog.steps if other > self._footing.last_step} - damaged
         self._has_cleared_the_way = True
 
     def _warn_of_other_jobs_steps(self) -> None:
@@ -172,7 +154,7 @@ class Tenure:
                 return
             if other in leaving or not own.is_committed(other):
                 continue
-            self.catalog.recheck(other)
+            self.catalog.refresh(other)
             info = self.catalog.info(other)
             if info.health is Health.MISNAMED:
                 raise AlreadyExistsError(f"cannot save step {step}: {info.fault}")
@@ -189,12 +171,12 @@ class Tenure:
 _tenures: dict[tuple[str, type], Tenure] = {}
 
 
-def tenure_of(run: Run) -> Tenure:
-    """This job's tenure of a run. A resume since its last save begins a new one."""
+def renew_tenure(run: Run) -> Tenure:
+    """Brings this job's tenure of a run up to date with what it has loaded since its last save, and returns it."""
     key = (run_key(run.storage), type(run.own))
     tenure = _tenures.get(key)
     footing = take_footing(run.storage)
-    if tenure is None or (footing is not None and _begins_anew(tenure, footing)):
+    if tenure is None or (footing is not None and not _changes_nothing(tenure, footing)):
         tenure = _tenures[key] = Tenure(run, footing)
     elif footing is not None:
         tenure.continues_run = True
@@ -203,11 +185,10 @@ def tenure_of(run: Run) -> Tenure:
     return tenure
 
 
-def _begins_anew(tenure: Tenure, footing: Footing) -> bool:
-    """A job that loads a step in order to evaluate it must not thereby take back a run that it has lost unawares."""
-    if footing.is_resume or tenure.claim is None or tenure.has_lost_run:
-        return True
-    return bool(footing.faults) and footing.claim_number == tenure.claim.number
+def _changes_nothing(tenure: Tenure, footing: Footing) -> bool:
+    """A job that merely loads one of its own steps, as for an evaluation, needs no new claim."""
+    still_has_run = tenure.claim is not None and footing.claim_number == tenure.claim.number
+    return still_has_run and not footing.is_resume and not footing.faults
 
 
 os.register_at_fork(after_in_child=_tenures.clear)  # a forked process is another job

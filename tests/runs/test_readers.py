@@ -45,9 +45,10 @@ def test_readers_agree_around_a_damaged_step(tmp_path, caplog, damage):
     assert hp.load(run, blank())["step"] == 100
     assert "PASSING OVER" in caplog.text
     assert command("verify", run).exit_code == 1
-    if damage != "a flipped bit":  # only a reader that reads all the data can see that
-        assert step_of_each_reader(run, tmp_path / "before") == {100}
-        assert inspected(run)["steps"][-1]["health"] in ("damaged", "unfinished")
+    if damage == "a flipped bit":  # only a reader that reads all the data can see that, and tell the others
+        hp.Checkpointer(run).resume(blank())
+    assert step_of_each_reader(run, tmp_path / "before") == {100}
+    assert inspected(run)["steps"][-1]["health"] in ("damaged", "unfinished")
 
     train(run, [150])
     assert step_of_each_reader(run, tmp_path / "after") == {150}
@@ -62,6 +63,19 @@ def test_a_later_job_knows_that_a_step_was_found_damaged(tmp_path):
     train(tmp_path, [400], keep=3)
     health = [(found["step"], found["health"]) for found in inspected(tmp_path)["steps"]]
     assert health == [(100, "finite"), (200, "damaged"), (300, "finite"), (400, "finite")]
+
+
+def test_a_step_that_has_been_repaired_is_the_latest_again(tmp_path):
+    run = tmp_path / "run"
+    train(run, [100, 200])
+    shutil.copytree(run / step_name(200), tmp_path / "copy")
+    DAMAGE["a flipped bit"](run / step_name(200))
+    assert hp.Checkpointer(run).resume(blank()).step == 100
+    shutil.copytree(tmp_path / "copy", run / step_name(200), dirs_exist_ok=True)
+    assert inspected(run)["steps"][-1]["health"] == "finite"
+    assert step_of_each_reader(run, tmp_path / "after") == {200}
+    train(run, [300], keep=2)
+    assert steps_in(run) == [200, 300]
 
 
 def test_a_step_under_anothers_name_is_an_error_that_gives_both_numbers(tmp_path):

@@ -18,7 +18,7 @@ from hyperpar.formats.step_names import step_name
 from hyperpar.storage.local import LocalStorage
 from tests.support.puppets import Puppet, state_of
 from tests.support.runs import blank, inspected, steps_in, train
-from tests.support.shards import rows
+from tests.support.shards import data_files, rows
 from tests.support.world import run_world
 
 FLOATS = [name for name in dtypes.DTYPES if "float" in name or "complex" in name]
@@ -132,9 +132,14 @@ def test_a_state_that_always_holds_a_nan_is_guarded_too(tmp_path):
     assert steps_in(tmp_path) == [3, 6]
 
 
-def test_a_finite_step_is_not_replaced_by_one_that_is_not(tmp_path):
+@pytest.mark.parametrize("was_scanned", [True, False])
+def test_a_finite_step_is_not_replaced_by_one_that_is_not(tmp_path, was_scanned):
     checkpoints = hp.Checkpointer(tmp_path)
-    checkpoints.save(1, state_of(1, 1))
+    if was_scanned:
+        checkpoints.save(1, state_of(1, 1))
+    else:
+        hp.save(tmp_path / step_name(1), state_of(1, 1))
+        checkpoints.resume(blank())
     with pytest.raises(InvalidValueError, match="Save it as a later step"):
         checkpoints.save(1, state_of(2, 1, is_finite=False), wait=True)
     checkpoints.save(2, state_of(2, 1, is_finite=False), wait=True)
@@ -244,3 +249,26 @@ def test_the_requests_of_a_save_do_not_grow_with_the_kept_steps(tmp_path, monkey
         return len(looks)
 
     assert looks_in_25_saves(2000) <= 1.05 * looks_in_25_saves(100)
+
+
+def test_a_nan_in_one_ranks_own_value_is_found(tmp_path):
+    def job(rank):
+        with hp.Checkpointer(tmp_path, keep=1) as checkpoints:
+            for step in (1, 2, 3):
+                own = {"odd": np.zeros(3, np.uint8), "none": np.zeros(0), "weight": np.ones(100_000, np.float32)}
+                own["weight"][-1] = np.nan if step > 1 and rank == 1 else 1
+                checkpoints.save(step, {"expert": hp.PerRank(own)})
+
+    run_world(2, job)
+    assert steps_in(tmp_path) == [1, 3]
+
+
+def test_a_step_that_lacks_a_file_is_not_the_last_finite_one(tmp_path, caplog):
+    with hp.Checkpointer(tmp_path, keep=3) as checkpoints:
+        for step in (10, 20, 30):
+            checkpoints.save(step, blank(), wait=True)
+        data_files(tmp_path / step_name(30))[0].unlink()
+        for step in (40, 50, 60):
+            checkpoints.save(step, state_of(step, step, is_finite=False))
+    assert steps_in(tmp_path) == [20, 40, 50, 60]
+    assert caplog.text.count("The last finite step is 20") == 3

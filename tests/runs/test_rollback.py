@@ -196,6 +196,22 @@ def test_a_run_under_cosmos_names_rolls_back(tmp_path):
     assert hp.read(tmp_path)["model.weight"].tolist() == [20, 20]
     assert [hp.read(found["path"])["model.weight"][0] for found in inspected(tmp_path)["set_aside"]] == [3, 2]
 
+    for mark in (21, 22):
+        shutil.rmtree(tmp_path / RECORD_NAME)
+        (tmp_path / LATEST_POINTER).unlink()
+        assert command("rollback", tmp_path, 1).exit_code == 0
+        with checkpointer() as checkpoints:
+            checkpoints.resume(state_at(0))
+            checkpoints.save(2, state_at(mark))
+    marks = [hp.read(found["path"])["model.weight"][0] for found in inspected(tmp_path)["set_aside"]]
+    assert sorted(marks) == [2, 3, 20, 21]
+
+    for file in tmp_path.glob("iter_000000002*"):
+        shutil.copy(file, file.with_name(file.name.replace("002", "005")))
+    (tmp_path / LATEST_POINTER).write_text("iter_000000005.pt")
+    with pytest.raises(MismatchError, match="has the name of step 5, but was saved as step 2"):
+        checkpointer().resume(state_at(0))
+
 
 @pytest.mark.parametrize("way", ["start", "start everything", "pointer", "pointer by number", "delete", "load"])
 def test_the_other_ways_back_name_the_one_that_works(tmp_path, caplog, way):
@@ -250,3 +266,5 @@ def test_another_tools_steps_are_set_aside_where_they_lie(tmp_path, install):
     listing = inspected(tmp_path / "run")
     assert [found["path"] for found in listing["steps"]] == [str(tmp_path / "run" / "round-1")]
     assert sorted(hp.read(found["path"])["step"] for found in listing["set_aside"]) == [-3, 2, 3]
+    assert command("rollback", tmp_path / "run", 2).exit_code == 0
+    assert hp.read(tmp_path / "run")["step"] == 2

@@ -3,17 +3,18 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import hyperpar as hp
-from hyperpar.errors import AlreadyExistsError, InvalidValueError, TakenOverError
+from hyperpar.errors import AlreadyExistsError, DamagedError, InvalidValueError, TakenOverError
 from hyperpar.formats.native.writer import NativeWriter
 from hyperpar.formats.run_record import RECORD_NAME
 from hyperpar.formats.step_names import step_name
 from hyperpar.restart import Wrapper
 from tests.support.puppets import Puppet, state_of
-from tests.support.runs import blank, set_aside_stamps, steps_in, train
+from tests.support.runs import blank, command, set_aside_stamps, steps_in, train
 from tests.support.world import run_world
 
 
@@ -108,14 +109,6 @@ def test_reading_and_a_refused_save_take_nothing_over(tmp_path):
         with pytest.raises(InvalidValueError):
             hp.Checkpointer(tmp_path).save(15, {"file": object()})
         trainer.do("save", 20)
-
-
-def test_an_evaluation_does_not_take_a_lost_run_back(tmp_path):
-    with Puppet(tmp_path) as earlier:
-        earlier.do("save", 10)
-        train(tmp_path, [20])
-        earlier.do("load")
-        assert earlier.ask("save", 30).outcome == "TakenOverError"
 
 
 def test_every_rank_hears_of_a_takeover(tmp_path):
@@ -224,3 +217,57 @@ def test_a_link_to_another_runs_record_does_not_take_that_run_over(tmp_path):
         checkpoints.save(20, blank(), wait=True)
         trainer.do("save", 15)
     assert (steps_in(tmp_path / "base"), steps_in(tmp_path / "run")) == ([10, 15], [10, 20])
+
+
+@pytest.mark.parametrize("rival", ["another job", "the command"])
+@pytest.mark.parametrize("evaluation", ["load", "resume"])
+def test_a_checkpointer_that_has_lost_its_run_stays_so_until_it_resumes_itself(tmp_path, rival, evaluation):
+    checkpoints = hp.Checkpointer(tmp_path, keep=1)
+    checkpoints.save(10, blank(), wait=True)
+    if rival == "another job":
+        train(tmp_path, [15])
+    else:
+        command("rollback", tmp_path, 10)
+    before = steps_in(tmp_path)
+    for step in (20, 30):
+        evaluate = partial(hp.load, tmp_path) if evaluation == "load" else hp.Checkpointer(tmp_path).resume
+        evaluate(blank())
+        with pytest.raises(hp.HyperparError, match=r"took over|was rolled back"):
+            checkpoints.save(step, blank())
+    assert steps_in(tmp_path) == before
+    checkpoints.save(40, checkpoints.resume(blank()).state, wait=True)
+    assert steps_in(tmp_path) == [40]
+
+
+def test_a_program_may_hand_its_run_to_a_subprocess_and_continue_it_afterwards(tmp_path):
+    hp.Checkpointer(tmp_path).save(10, blank(), wait=True)
+    train(tmp_path, [20])
+    hp.Checkpointer(tmp_path, keep=1).save(30, hp.load(tmp_path, blank()), wait=True)
+    assert steps_in(tmp_path) == [30]
+
+
+def test_a_step_that_is_copied_in_after_a_fresh_start_and_loaded_stays(tmp_path):
+    train(tmp_path / "base", [10])
+    checkpoints = hp.Checkpointer(tmp_path / "run")
+    checkpoints.resume(blank())
+    seed = shutil.copytree(tmp_path / "base" / step_name(10), tmp_path / "run" / step_name(10))
+    checkpoints.save(20, hp.load(seed, blank()), wait=True)
+    assert steps_in(tmp_path / "run") == [10, 20]
+
+
+def test_a_takeover_whose_first_save_dies_is_no_fresh_start(tmp_path):
+    with Puppet(tmp_path) as earlier, Puppet(tmp_path) as later:
+        earlier.do("begin_save", 10)
+        later.do("resume")
+        earlier.do("end_save")
+        later.do("begin_save", 5)
+    with pytest.raises(DamagedError, match=r"move one back from .*set_aside"):
+        hp.Checkpointer(tmp_path).resume(blank())
+    assert "Set aside" in command("inspect", tmp_path).stdout
+
+
+def test_whoever_may_write_to_a_run_may_write_to_its_record(tmp_path):
+    tmp_path.chmod(0o777)
+    train(tmp_path, [10])
+    folders = [tmp_path / RECORD_NAME, *(tmp_path / RECORD_NAME).iterdir()]
+    assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o777] * 3

@@ -520,9 +520,9 @@ def _report(place, parent_url, count, first_seed):
 
 if __name__ == "__main__":
     on_disk, on_s3, chosen_seed = [*map(int, sys.argv[1:]), *(5000, 100, 0)[len(sys.argv) - 1 :]]
-    if on_s3:
-        s3.point_at(pytest.MonkeyPatch(), s3.start_server())
-        _report("the S3 server", f"s3://{s3.BUCKET}", on_s3, chosen_seed)
     if on_disk:
         with tempfile.TemporaryDirectory() as scratch:
             _report("a local disk", scratch, on_disk, chosen_seed)
+    if on_s3:
+        s3.point_at(pytest.MonkeyPatch(), s3.start_server())
+        _report("the S3 server", f"s3://{s3.BUCKET}", on_s3, chosen_seed)

@@ -67,7 +67,7 @@ def write_tiles(agreed: AgreedSave, chunks: Chunks, replica_checksums: Checksums
     plan = agreed.save.plan
     non_finite: set[str] = set()
     if agreed.hooks is not None:
-        chunks = finiteness.scanned(plan.written, chunks, non_finite)
+        chunks = finiteness.scanned(plan.written, chunks, agreed.save.record_lengths, non_finite)
     written = agreed.writer.write(agreed.save, chunks)
     checksums = replica_checksums | written.checksums
     report = Report(written.report, replicas.replica_digests(plan, checksums), _as_bits(plan, non_finite))
