@@ -26,6 +26,8 @@ from hyperpar.platform.registry import backends, is_imported, job_platform
 
 # How long a notice waits for the first `maybe_save`. It is below the launchers' usual grace of 30 s.
 _PATIENCE_SECONDS = 20.0
+# How long it waits before it is passed to a framework's handler too, for a loop that asks the framework instead.
+_SHARING_SECONDS = 5.0
 # A launcher passes on a signal that the scheduler may also have sent to the rank. The copy comes within this time.
 _COPY_SECONDS = 0.25
 # A framework that notes SIGTERM in a handler of its own may take this long to tell.
@@ -161,6 +163,8 @@ class _Process:
         self.owes_sigterm = False
         # When a notice that no loop polls for ends the process.
         self.deadline = float("inf")
+        # When it is passed to the framework's handler.
+        self.share_at = float("inf")
         # When to ask the frameworks next whether they have had SIGTERM, and until when.
         self.ask_at = float("inf")
         self.ask_until = 0.0
@@ -252,6 +256,9 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if is_called_by_program and not _process.has_polled:
         return
     _note(number)
+    if _is_unheard() and time.monotonic() >= _process.share_at:
+        _process.share_at = float("inf")
+        handlers.pass_to_native_code(signal.SIGTERM)
     if _is_unheard() and time.monotonic() >= _process.deadline and _process.slow_work_depth <= 0:
         _end_unheard()
 
@@ -304,11 +311,13 @@ def _begin_countdown() -> None:
     # The program may ask its framework about SIGTERM, and then call `save`.
     is_shared_with_framework = (
         _process.notice == signal.SIGTERM
+        and not _process.expects_polls
         and handlers.has_displaced_native_code(signal.SIGTERM)
         and bool(_frameworks_that_note_sigterm())
     )
     if is_shared_with_framework:
-        handlers.pass_to_native_code(signal.SIGTERM)
+        # A loop that is about to poll is spared this, since a framework that hears of it as it shuts down may hang.
+        _process.share_at = time.monotonic() + (0 if _process.has_saved else _SHARING_SECONDS)
     has_yet_to_show = bool(_process.listeners) and not _process.has_saved
     may_yet_save = _process.expects_polls or has_yet_to_show or is_shared_with_framework
     _process.deadline = time.monotonic() + (_PATIENCE_SECONDS if may_yet_save else 0)
@@ -322,13 +331,15 @@ def _count_down() -> None:
     while _is_unheard() and not _process.is_exiting:
         notice = _process.notice
         is_busy = _process.slow_work_depth > 0
+        is_due = time.monotonic() >= min(_process.deadline, _process.share_at)
         if is_busy and not _process.has_saved:
             # The time that a `resume` takes does not count.
             _process.deadline = time.monotonic() + _PATIENCE_SECONDS
-        elif not is_busy and time.monotonic() >= _process.deadline and handlers.is_ours(notice):
+        elif not is_busy and is_due and handlers.is_ours(notice):
             signal.pthread_kill(main_thread, notice)
         time.sleep(_TICK_SECONDS)
     _process.deadline = float("inf")
+    _process.share_at = float("inf")
 
 
 def _end_unheard() -> None:
