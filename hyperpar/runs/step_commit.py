@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from hyperpar.errors import HyperparError, InvalidValueError
 from hyperpar.formats.run_record import StepEntry, StepFacts
-from hyperpar.runs.catalog import Health
+from hyperpar.runs.catalog import Health, StepInfo
 from hyperpar.runs.claims import check_no_rival_since, job_name
 from hyperpar.runs.non_finite import describe_non_finite, way_back
 from hyperpar.runs.retention import Retention
@@ -51,21 +51,21 @@ class StepCommit:
     def before_commit(self, nbytes: int, non_finite: Sequence[str]) -> StepFacts:
         tenure = self._tenure
         assert tenure.claim is not None
-        metric = None if self._metric is None else repr(self._metric)
+        replaced = None
         if self._may_exist:
             tenure.catalog.refresh(self._step)
             replaced = tenure.catalog.info(self._step)
-            has_proved_finite = replaced.health is Health.UNCHECKED and self._step == self._standing.finite_step
-            if non_finite and (replaced.health is Health.FINITE or has_proved_finite):
-                raise InvalidValueError(
-                    f"{describe_non_finite(non_finite, len(non_finite))}, so this state may not replace the finite "
-                    f"checkpoint {self._run.own.path(self._step)}. Save it as a later step"
-                )
-            # A notice of pre-emption saves the last step again, and must not cost it its metric.
-            if metric is None and replaced.facts is not None:
-                metric = replaced.facts.metric
-
         tenure.check_claim()
+        if non_finite and replaced is not None and self._is_finite(replaced):
+            raise InvalidValueError(
+                f"{describe_non_finite(non_finite, len(non_finite))}, so this state may not replace the finite "
+                f"checkpoint {self._run.own.path(self._step)}. Save it as a later step"
+            )
+
+        metric = None if self._metric is None else repr(self._metric)
+        # A notice of pre-emption saves the last step again, and must not cost it its metric.
+        if metric is None and replaced is not None and replaced.facts is not None:
+            metric = replaced.facts.metric
         tenure.abandoned.add(self._step)  # until the commit has succeeded
         return StepFacts(
             job=job_name(),
@@ -101,6 +101,10 @@ class StepCommit:
         except HyperparError as error:
             # If another job has taken over since the pointer moved, the step is still good. The next save will fail.
             _log.warning("step %d is saved, but older ones could not be removed: %s", self._step, error)
+
+    def _is_finite(self, info: StepInfo) -> bool:
+        has_proved_finite = info.health is Health.UNCHECKED and info.step == self._standing.finite_step
+        return info.health is Health.FINITE or has_proved_finite
 
     def _withdraw_if_too_late(self, facts: StepFacts, fingerprint: str) -> None:
         """Another job took over between the last look and the commit, and may have missed this step."""

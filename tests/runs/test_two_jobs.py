@@ -271,3 +271,11 @@ def test_whoever_may_write_to_a_run_may_write_to_its_record(tmp_path):
     train(tmp_path, [10])
     folders = [tmp_path / RECORD_NAME, *(tmp_path / RECORD_NAME).iterdir()]
     assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o777] * 3
+
+
+def test_a_takeover_is_reported_before_any_fault_of_the_state(tmp_path):
+    with Puppet(tmp_path) as earlier:
+        earlier.do("save", 10)
+        earlier.do("begin_save", 10, is_finite=False)
+        train(tmp_path, [20])
+        assert earlier.ask("end_save").outcome == "TakenOverError"

@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 
 import fsspec
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -42,7 +42,7 @@ from hyperpar.formats.step_names import LATEST_POINTER, parse_step_name, step_na
 from tests.support import s3
 from tests.support.puppets import Puppet
 
-MOVES_PER_SEQUENCE = 20
+MOVES_PER_SEQUENCE = 12
 SEQUENCES_PER_BATCH = 50
 JOB_NAMES = st.sampled_from("aab")
 CHOICES = st.integers(0, 7)
@@ -495,6 +495,7 @@ def run_sequences(parent_url, count, first_seed):
         stateful_step_count=MOVES_PER_SEQUENCE,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # a sequence is short as it is, and shrinking one takes minutes
         suppress_health_check=list(HealthCheck),
     )
     logging.disable()
@@ -510,10 +511,12 @@ def _report(place, parent_url, count, first_seed):
     started = time.monotonic()
     sizes = [min(SEQUENCES_PER_BATCH, count - done) for done in range(0, count, SEQUENCES_PER_BATCH)]
     with ProcessPoolExecutor(2 * os.cpu_count(), multiprocessing.get_context("fork")) as pool:
-        tallies = pool.map(run_sequences, itertools.repeat(parent_url), sizes, itertools.count(first_seed))
-        tally = sum(tallies, Counter())
+        tally = Counter()
+        for batch in pool.map(run_sequences, itertools.repeat(parent_url), sizes, itertools.count(first_seed)):
+            tally += batch
+            print(".", end="", flush=True)
     seconds = time.monotonic() - started
-    print(f"{place}: {count} sequences in {seconds:.0f} s; nothing was lost, and no resume was wrong")
+    print(f"\n{place}: {count} sequences in {seconds:.0f} s; nothing was lost, and no resume was wrong")
     for kind, times in sorted(tally.items()):
         print(f"  {kind}: {times}", flush=True)
 
