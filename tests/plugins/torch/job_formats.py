@@ -60,7 +60,8 @@ def cosmos_with_plain_shards():
             original["scheduler"].step()
             checkpoints.save(number, original)
     names = [f"iter_000000002_{key}_mp_{rank}.pt" for key in ("model", "optim", "scheduler") for rank in (0, 1)]
-    assert sorted(path.name for path in folder.iterdir()) == ["iter_000000002.pt", *names, "latest_checkpoint.txt"]
+    expected = ["hyperpar-run", "iter_000000002.pt", *names, "latest_checkpoint.txt"]
+    assert sorted(path.name for path in folder.iterdir()) == expected
     assert (folder / "latest_checkpoint.txt").read_text() == "iter_000000002.pt\n"
     assert torch.load(folder / "iter_000000002.pt")["iteration"] == 2
     by_torch = local(1)
