@@ -163,7 +163,8 @@ def test_two_ranks_continue_a_foreign_run_and_leave_its_files_alone(silo):
     assert first == second == expected
 
     names = json.loads(python(PROGRAMS, "check_the_continued_run"))
-    assert names == ["journal.txt", "latest_checkpoint.txt", "monday", "step_000000022", "tuesday", "wednesday"]
+    foreign_names = {"journal.txt", "monday", "tuesday", "wednesday"}
+    assert set(names) == foreign_names | {"hyperpar-run", "latest_checkpoint.txt", "step_000000022"}
     assert foreign_files.items() <= files_in(silo).items()
 
 
