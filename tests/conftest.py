@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +22,10 @@ for variable in list(os.environ):
     if variable in {*LAUNCHER_NAMES, registry.ENVIRONMENT_VARIABLE} or variable.startswith(LAUNCHER_PREFIXES):
         del os.environ[variable]
 os.environ.update(JAX_PLATFORMS="cpu", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", AWS_EC2_METADATA_DISABLED="true")
+
+# `nohup` and a shell's `&` make every descendant ignore these signals, which the tests send and expect to be heard.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def missing(modules):
