@@ -36,13 +36,15 @@ def test_helpers_from_before_and_after_survive_every_notice_and_obey_their_paren
             shared = manager.list([7])
             starting = context.Process(target=time.sleep, args=(600,))
             starting.start()
-            for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"):
-                os.killpg(0, getattr(signal, name))
+            notices = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+            for notice in notices:
+                os.killpg(0, notice)
             time.sleep(0.2)
             print(early.apply(os.getpid) == early_pid, shared[0], starting.is_alive(), early.apply(run_program))
             starting.terminate()
             starting.join()
-            print(starting.exitcode in (-signal.SIGTERM, -signal.SIGHUP), run.maybe_save(2, {{}}))
+            # The helper ends by the notice that it handled first, which may be any of them.
+            print(-starting.exitcode in notices, run.maybe_save(2, {{}}))
     """
     assert printed(tmp_path, code) == ["True", "7", "True", "-15", "True", "True"]
 
