@@ -15,6 +15,7 @@ from tests.support.jobs import Node, Redis, wait_until
 SCRIPT = """
 import os, pathlib, sys, time
 import hyperpar as hp
+from hyperpar.errors import StorageError
 folder, env = pathlib.Path(sys.argv[1]), dict(os.environ)
 print("world", env["WORLD_SIZE"], "attempt", env["TORCHELASTIC_RESTART_COUNT"])
 os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")  # each saves alone
@@ -22,7 +23,11 @@ while not (folder / "stop").exists():
     if (folder / f"fail{env['TORCHELASTIC_RESTART_COUNT']}-{env['RANK']}").exists():
         raise ValueError("the bug")
     if (folder / f"save{os.getpid()}").exists():
-        hp.save(folder / f"saved{os.getpid()}", {"w": 1})
+        try:
+            hp.save(folder / f"saved{os.getpid()}", {"w": 1})
+        except StorageError as error:
+            (folder / f"refused{os.getpid()}").write_text(str(error))
+            raise
         break
     time.sleep(0.02)
 """
@@ -101,8 +106,8 @@ def test_a_node_that_was_cut_off_cannot_commit(add, tmp_path, how):
     worker = stale.events("worker_started")[-1]["pid"]
     (tmp_path / f"save{worker}").touch()
     wait_until(lambda: all(process.pid != worker for process in stale.family()))
-    assert (tmp_path / f"saved{worker}").exists()
-    assert not (tmp_path / f"saved{worker}/hyperpar-manifest.json").exists()
+    assert "this worker's attempt has ended" in (tmp_path / f"refused{worker}").read_text()
+    assert not (tmp_path / f"saved{worker}").exists()
     send([stale.process], signal.SIGCONT)
     wait_until(lambda: other.events("attempt_started")[-1]["world_size"] == 2)
 
