@@ -13,6 +13,8 @@ from workloads import small_tensors, transformer
 import hyperpar as hp
 from hyperpar.checkpoint.naming import step_name
 
+KEPT_COUNTS = (50, 500, 5000)
+WARM_UP_SAVES = 5
 SAVES = 100
 ROUNDS = 9
 
@@ -33,18 +35,21 @@ def long_run(run: Path, kept_count: int) -> hp.Checkpointer:
 
 
 def growth() -> None:
-    """The two runs take turns, so that both meet the same disk. The mean counts the occasional listing too."""
+    """The runs take turns, so that all meet the same disk. The mean counts the occasional listing too."""
     with tempfile.TemporaryDirectory() as scratch:
-        runs = {count: long_run(Path(scratch, str(count)), count) for count in (50, 5000)}
+        runs = {count: long_run(Path(scratch, str(count)), count) for count in KEPT_COUNTS}
         times: dict[int, list[float]] = {count: [] for count in runs}
-        for number in range(1, SAVES + 6):
+        for number in range(1, WARM_UP_SAVES + SAVES + 1):
             for count, run in runs.items():
                 began = time.perf_counter()
                 run.save(1000 * count + number, {}, metric=1.0, wait=True)
                 times[count].append(time.perf_counter() - began)
-    short, long = (mean(measured[5:]) for measured in times.values())
-    print(f"an empty save: {short * 1000:.1f} ms with 50 kept steps, and {long / short:.2f}x that with 5,000")
-    print(f"once for each job, looking for the best of 5,000: {sum(times[5000][:5]) - 5 * long:.2f} s")
+    means = {count: mean(measured[WARM_UP_SAVES:]) for count, measured in times.items()}
+    print("\n| kept steps | an empty save, ms | over the shortest run's | a job's first saves, extra seconds |")
+    print("|---|---|---|---|")
+    for count, usual in means.items():
+        at_first = sum(times[count][:WARM_UP_SAVES]) - WARM_UP_SAVES * usual
+        print(f"| {count:,} | {usual * 1000:.1f} | {usual / means[KEPT_COUNTS[0]]:.2f}x | {at_first:.2f} |")
 
 
 def checking(state: dict[str, np.ndarray]) -> tuple[float, float]:
