@@ -67,7 +67,7 @@ class Catalog:
         self._saves_since_listing = 0
 
     def list_steps_if_due(self) -> None:
-        """A short run is listed at every save. A long one is listed less often, so the cost per save stays level."""
+        """A short run is listed at every save. A long one is listed less often, so listing costs each save the same."""
         self._saves_since_listing += 1
         if self._saves_since_listing * _STEPS_LISTED_PER_SAVE >= len(self.steps):
             self.list_steps()

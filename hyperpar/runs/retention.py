@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hyperpar.formats.run_record import Direction
 from hyperpar.runs.catalog import Catalog, Health, StepInfo
 
-# However many steps a rule keeps, only this many are looked at again, so that a save's cost does not grow with them.
+# However many steps a rule keeps, only this many are looked at again, so a save's requests do not grow with them.
 _RECHECKED_PER_RULE = 16
 
 

@@ -1,6 +1,8 @@
 """Every private JAX API that the backend uses. Each is here because nothing public does the job."""
 
 import atexit
+import signal
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -43,7 +45,15 @@ def forget_coordinated_place() -> None:
 def leave_job_after_exit_handlers() -> None:
     """JAX leaves the job in an exit handler of its own. In a later one, each rank would save as if it were alone."""
     atexit.unregister(api.clean_up)
-    after_exit_handlers(api.clean_up)
+    after_exit_handlers(_leave_job)
+
+
+def _leave_job() -> None:
+    has_crashed = hasattr(sys, "last_value")
+    if has_crashed:
+        # JAX is about to wait for peers that may be dead, and its handler would swallow the launcher's SIGTERM.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    api.clean_up()
 
 
 def wait_at_coordinator(name: str, process_ids: Sequence[int], timeout: float) -> None:

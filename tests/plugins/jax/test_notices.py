@@ -70,3 +70,26 @@ run.save(step, {"step": step})
 def test_a_notice_to_every_process_under_hyperpar_run(tmp_path):
     with supervised(tmp_path, "jax", "--workers", 1, ranks=2) as job:
         job.give_notice(signal.SIGUSR1).ends_with(138).check_saved()
+
+
+def test_a_rank_that_has_crashed_does_not_swallow_its_launchers_sigterm(tmp_path):
+    code = """
+import os, signal, sys, threading, time
+import hyperpar as hp
+
+def terminate_repeatedly():
+    while True:
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+rank = hp.init("jax").get_rank()
+with hp.Checkpointer(sys.argv[1]) as run:
+    run.maybe_save(1, {})
+    if rank == 1:
+        time.sleep(600)
+    # When the signals come, this rank waits, in JAX's exit handler, for a peer that never comes.
+    threading.Thread(target=terminate_repeatedly, daemon=True).start()
+    raise ValueError("a bug")
+"""
+    with pytest.raises(hp.HyperparError, match="exit status -15"):
+        run_ranks([sys.executable, "-c", code, tmp_path], 2, timeout=40)
