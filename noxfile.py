@@ -133,7 +133,7 @@ def sequences(session: nox.Session) -> None:
     """5,000 random sequences of two jobs and a person in one run. Needs weed. Takes `-- ON_DISK ON_S3 SEED`."""
     session.install("-e", ".[s3]", *nox.project.dependency_groups(PYPROJECT, "test"))
     path = os.pathsep.join([session.bin, os.environ["PATH"], str(ROOT / ".servers" / "bin")])
-    session.run("python", "-m", "tests.support.run_model", *session.posargs, env={"PATH": path})
+    session.run("python", "-m", "tests.support.sequences", *session.posargs, env={"PATH": path})
 
 
 @nox.session(reuse_venv=False)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tests.support.run_model import run_sequences
+from tests.support.sequences import run_sequences
 
 MOST_BATCHES = 8
 

@@ -1,30 +1,17 @@
-"""Drives random sequences of two jobs and a person through one run, and holds each outcome against a model.
+"""The moves that two jobs and a person can make in one run, and a model that says what each outcome should be.
 
 The jobs are real processes, which save, resume, roll back, stall before a commit and crash. The person copies, renames,
 deletes and restores steps, edits the pointer, and loses the run record. After every move, the directory is read afresh.
-
-python -m tests.support.run_model [ON_DISK] [ON_S3] [SEED]
 """
 
 import itertools
 import json
-import logging
 import math
-import multiprocessing
-import os
 import re
-import sys
-import tempfile
-import time
-import uuid
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import fsspec
-import pytest
-from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -32,18 +19,14 @@ from hypothesis.stateful import (
     invariant,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
 import hyperpar as hp
 from hyperpar.formats.native.manifest import MANIFEST_NAME
 from hyperpar.formats.run_record import RECORD_NAME, SET_ASIDE_NAME
 from hyperpar.formats.step_names import LATEST_POINTER, parse_step_name, step_name
-from tests.support import s3
 from tests.support.puppets import Puppet
 
-MOVES_PER_SEQUENCE = 12
-SEQUENCES_PER_BATCH = 50
 JOB_NAMES = st.sampled_from("aab")
 CHOICES = st.integers(0, 7)
 CRASH_POINTS = st.integers(0, 32)
@@ -480,52 +463,3 @@ class RunMachine(RuleBasedStateMachine):
         self.tally[f"person: {how}"] += 1
         self.has_meddled = True
         self.directory.look()
-
-
-def run_sequences(parent_url, count, first_seed):
-    """Returns how often each kind of move and outcome came up."""
-    tally = Counter()
-
-    @seed(first_seed)
-    def machine():
-        return RunMachine(f"{parent_url}/{uuid.uuid4().hex}", tally)
-
-    options = settings(
-        max_examples=count,
-        stateful_step_count=MOVES_PER_SEQUENCE,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],  # a sequence is short as it is, and shrinking one takes minutes
-        suppress_health_check=list(HealthCheck),
-    )
-    logging.disable()
-    try:
-        run_state_machine_as_test(machine, settings=options)
-    finally:
-        logging.disable(logging.NOTSET)
-    return tally
-
-
-def _report(place, parent_url, count, first_seed):
-    """The sequences run in batches, side by side, since each spends much of its time waiting for the storage."""
-    started = time.monotonic()
-    sizes = [min(SEQUENCES_PER_BATCH, count - done) for done in range(0, count, SEQUENCES_PER_BATCH)]
-    with ProcessPoolExecutor(2 * os.cpu_count(), multiprocessing.get_context("fork")) as pool:
-        tally = Counter()
-        for batch in pool.map(run_sequences, itertools.repeat(parent_url), sizes, itertools.count(first_seed)):
-            tally += batch
-            print(".", end="", flush=True)
-    seconds = time.monotonic() - started
-    print(f"\n{place}: {count} sequences in {seconds:.0f} s; nothing was lost, and no resume was wrong")
-    for kind, times in sorted(tally.items()):
-        print(f"  {kind}: {times}", flush=True)
-
-
-if __name__ == "__main__":
-    on_disk, on_s3, chosen_seed = [*map(int, sys.argv[1:]), *(5000, 100, 0)[len(sys.argv) - 1 :]]
-    if on_disk:
-        with tempfile.TemporaryDirectory() as scratch:
-            _report("a local disk", scratch, on_disk, chosen_seed)
-    if on_s3:
-        s3.point_at(pytest.MonkeyPatch(), s3.start_server())
-        _report("the S3 server", f"s3://{s3.BUCKET}", on_s3, chosen_seed)
