@@ -5,16 +5,23 @@ From then on, the standard thread pools take no work. In an exit handler, Python
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-__all__ = ["ThreadPoolExecutor", "after_exit_handlers", "is_exiting"]
+__all__ = ["ThreadPoolExecutor", "after_exit_handlers", "has_crashed", "is_exiting"]
 
 
 def is_exiting() -> bool:
     """Whether the main thread has come to the end of the program."""
     return bool(threading._SHUTTING_DOWN)  # type: ignore[attr-defined]
+
+
+def has_crashed() -> bool:
+    """Whether the program is ending because of an uncaught exception."""
+    # Python sets this attribute when it prints the traceback.
+    return hasattr(sys, "last_value")
 
 
 def after_exit_handlers(function: Callable[[], object]) -> None:

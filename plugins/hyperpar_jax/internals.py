@@ -2,7 +2,6 @@
 
 import atexit
 import signal
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -14,7 +13,7 @@ from jax._src.interpreters import pxla
 from jaxlib import _jax
 
 from hyperpar.dtypes import Array
-from hyperpar.exiting import after_exit_handlers
+from hyperpar.exiting import after_exit_handlers, has_crashed
 from hyperpar.layout import Shape
 
 
@@ -49,8 +48,7 @@ def leave_job_after_exit_handlers() -> None:
 
 
 def _leave_job() -> None:
-    has_crashed = hasattr(sys, "last_value")
-    if has_crashed:
+    if has_crashed():
         # JAX is about to wait for peers that may be dead, and its handler would swallow the launcher's SIGTERM.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     api.clean_up()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hyperpar.errors import PlatformError
-from hyperpar.exiting import after_exit_handlers
+from hyperpar.exiting import after_exit_handlers, has_crashed
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.platform import Group, Launch, ProcessGroups
 from hyperpar_gloo import break_connections
@@ -110,9 +110,9 @@ class Runtime:
     def _stop_at_exit(self) -> None:
         is_forked_copy = self._process_id != os.getpid()
         if self._owns_world() and not is_forked_copy:
-            has_crashed = hasattr(sys, "last_value")
             # After a crash, NCCL would wait for peers that may be stuck.
-            if not has_crashed or groups.mesh_device_type() == "cpu":
+            is_safe_to_stop = not has_crashed() or groups.mesh_device_type() == "cpu"
+            if is_safe_to_stop:
                 self.stop()
         self._gatherer.wait_before_exit()
 

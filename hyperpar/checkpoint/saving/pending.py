@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from hyperpar.checkpoint.saving.background import BackgroundSave
 from hyperpar.errors import HyperparError
-from hyperpar.exiting import after_exit_handlers, is_exiting
+from hyperpar.exiting import after_exit_handlers, has_crashed, is_exiting
 from hyperpar.platform import lifecycle
 
 _log = logging.getLogger("hyperpar")
@@ -184,8 +184,7 @@ def _finish_last() -> None:
 
 def _report(saves: list[Pending]) -> None:
     """Waits for saves about which the program will never ask."""
-    has_crashed = hasattr(sys, "last_value")  # Python sets this when it prints a traceback
-    failures = _failures_of(saves, has_crashed)
+    failures = _failures_of(saves, has_crashed())
     if not failures:
         return
     for failure in failures:
