@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from hyperpar.formats.run_record import Direction
 from hyperpar.runs.catalog import Catalog, Health, StepInfo
 
-# However many steps a rule keeps, only this many are looked at again, so a save's requests do not grow with them.
+# However many steps a rule keeps, only this many are looked at again. So the number of requests that a save makes to
+# the storage does not grow with the run.
 _RECHECKED_PER_RULE = 16
 
 
