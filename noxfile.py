@@ -14,6 +14,7 @@ CONSTRAINTS = {"PIP_CONSTRAINT": str(ROOT / "constraints" / "frameworks.txt")}
 SLOW_TESTS = [
     "plugins",
     "interop",
+    "objects",
     "restart/test_declarations.py",
     "restart/test_nodes.py",
     "restart/test_supervisor.py",

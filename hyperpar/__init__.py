@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from hyperpar.runs.resuming import Resumed
     from hyperpar.runs.starting import StartingPoint
     from hyperpar.state.per_rank import PerRank
+    from hyperpar.state.trainable import Trainable
 else:
 
     def __getattr__(name: str) -> object:
@@ -47,6 +48,7 @@ _ON_FIRST_USE = {
     "PerRank": "state.per_rank",
     "Resumed": "runs.resuming",
     "StartingPoint": "runs.starting",
+    "Trainable": "state.trainable",
     "convert": "checkpoint.convert",
     "load": "checkpoint.api",
     "read": "checkpoint.api",
@@ -67,6 +69,7 @@ __all__ = [
     "Resumed",
     "Sharded",
     "StartingPoint",
+    "Trainable",
     "combine_layout",
     "convert",
     "get_current_layout",

@@ -13,13 +13,15 @@ from hyperpar.platform.process_groups import Group, ProcessGroups
 from hyperpar.platform.protocol import Platform
 from hyperpar.platform.registry import get_platform, init
 from hyperpar.platform.sharded import Sharded
-from hyperpar.platform.views import Branch, Fill, Parts, TensorView
+from hyperpar.platform.views import Branch, Fill, Growing, Kept, Parts, TensorView
 
 __all__ = [
     "Backend",
     "Branch",
     "Fill",
     "Group",
+    "Growing",
+    "Kept",
     "Launch",
     "OptimizerView",
     "ParameterState",

@@ -159,6 +159,18 @@ class Platform(ABC):
         """
         return None
 
+    def expand_trainable(self, model: Any) -> Branch | None:
+        """Takes a model apart for `hyperpar.Trainable`, under the names that `expand` gives.
+
+        Args:
+            model: Any object.
+
+        Returns:
+            The contents of `model`, with a `Kept` around everything but the parameters that train. It is `None` if
+            `model` is not one of this framework's models, or if the framework does not mark what trains.
+        """
+        return None
+
     def abandon(self) -> None:
         """Leaves the job after a fault, so that the other ranks' collectives fail, and frees cached device memory."""
         self.stop()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hyperpar.dtypes import Array, as_raw
@@ -175,10 +176,37 @@ class Branch(NamedTuple):
 
     Attributes:
         children: What the container holds. Each key becomes a part of the leaves' names. A child is anything that a
-            state may hold, or a `TensorView`.
+            state may hold, a `TensorView`, a `Kept` or a `Growing`.
         rebuild: Takes the loaded children under the same keys, and returns the container: the same one, updated, or a
             new one.
     """
 
     children: Mapping[Any, Any]
     rebuild: Callable[[dict[Any, Any]], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """A child of a `Branch` that is never saved, such as a function. A load leaves it as it is, and lists it as kept.
+
+    Args:
+        value: What `rebuild` gets back under the child's key.
+        warning: What a load should warn of, if the program may go wrong because the child is not restored. The
+            children that share a warning are named together, before it.
+    """
+
+    value: Any
+    warning: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Growing:
+    """A child of a `Branch` that may hold more in a running object than in a fresh one, as a metric's list does.
+
+    A load takes the child's structure from the checkpoint, and makes the tensors that are lacking.
+
+    Args:
+        value: What the object holds now. `rebuild` gets its loaded form under the child's key.
+    """
+
+    value: Any

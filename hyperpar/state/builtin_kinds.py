@@ -10,6 +10,7 @@ from hyperpar.platform import Branch
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.state.containers import is_stateful
 from hyperpar.state.kinds import StateKind
+from hyperpar.state.trainable import expand_trainable
 
 
 def _expand_python_generator(value: Any) -> Branch | None:
@@ -58,6 +59,7 @@ def _restored_in_place(owner: Any, key: str, state: Any, set_state: Callable[[An
 STATE_KINDS = [
     StateKind("Python's random generator", _expand_python_generator),
     StateKind("NumPy's random generator", _expand_numpy_generator),
+    StateKind("the part of a model that trains", expand_trainable),
     StateKind("a backend's container", _expand_backend_container),
     StateKind("an object with a state_dict", _expand_stateful, grows=True),
 ]

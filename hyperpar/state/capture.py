@@ -14,6 +14,7 @@ from hyperpar.state.optimizers.places import ParameterFinder
 from hyperpar.state.optimizers.saving import outline_slots, saved_slots
 from hyperpar.state.optimizers.sites import OptimizerSite, Slot
 from hyperpar.state.paths import Position
+from hyperpar.state.slot_nodes import walk_slots
 from hyperpar.state.walker import Walker
 
 
@@ -119,7 +120,7 @@ def _with_slots(captured: Captured, choose_slots: Callable[[OptimizerSite], Sequ
             return node
         try:
             site = site_of(captured, node)
-            return walker.walk_slots(node, site, choose_slots(site))
+            return walk_slots(walker, node, site, choose_slots(site))
         except HyperparError as error:
             walker.note_problem(node.position.name, error)
             return node

@@ -13,6 +13,7 @@ from hyperpar.state.leaves import Leaves, leaves_of
 from hyperpar.state.names import NO_NAMES, NamePredicate
 from hyperpar.state.nodes import Node, OpenNode, OptimizerNode, rewrite
 from hyperpar.state.optimizers.planning import OptimizerPlan, plan_optimizer
+from hyperpar.state.slot_nodes import walk_slots
 from hyperpar.state.stored_structure import StoredStructure
 from hyperpar.state.walker import Walker
 
@@ -64,7 +65,7 @@ def complete(
             return node
         plans.append(plan)
         slots = [slot for parameter in plan.parameters for slot in parameter.slots]
-        return msgspec.structs.replace(walker.walk_slots(node, plan.site, slots), plan=plan)
+        return msgspec.structs.replace(walk_slots(walker, node, plan.site, slots), plan=plan)
 
     with Walker(captured.dispatcher) as walker:
         root = rewrite(captured.root, add_slots, grow)

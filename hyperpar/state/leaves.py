@@ -11,6 +11,7 @@ from hyperpar.state.containers import container_kind
 from hyperpar.state.links import ParameterLink
 from hyperpar.state.nodes import (
     ContainerNode,
+    KeptNode,
     Node,
     OpenNode,
     OptimizerNode,
@@ -32,6 +33,8 @@ class Leaves:
     tensors: Mapping[str, TensorView] = field(default_factory=dict)
     values: Mapping[str, Any] = field(default_factory=dict)
     per_rank: Mapping[str, PerRank] = field(default_factory=dict)
+    kept: Sequence[KeptNode] = ()
+    """What is neither saved nor loaded."""
     originals: Mapping[str, Any] = field(default_factory=dict)
     """The framework's own object for each tensor."""
     links: Mapping[str, ParameterLink] = field(default_factory=dict)
@@ -60,6 +63,7 @@ class _Collector:
         self._tensors: list[TensorNode] = []
         self._values: list[ValueNode] = []
         self._per_rank: list[PerRankNode] = []
+        self._kept: list[KeptNode] = []
         self._unslotted: list[OptimizerNode] = []
         self._slotted: list[SlottedOptimizerNode] = []
         self._links: dict[str, ParameterLink] = {}
@@ -75,6 +79,7 @@ class _Collector:
             tensors={node.name: node.view for node in self._tensors},
             values={node.name: node.original for node in self._values},
             per_rank={node.name: node.original for node in self._per_rank},
+            kept=self._kept,
             originals={node.name: node.original for node in self._tensors},
             links=self._links,
             origins={node.name: node.origin for node in with_origins if node.origin is not None},
@@ -95,6 +100,8 @@ class _Collector:
             self._add(node.inner)
         elif isinstance(node, PerRankNode):
             self._per_rank.append(node)
+        elif isinstance(node, KeptNode):
+            self._kept.append(node)
         elif isinstance(node, PlainOptimizerNode):
             self._links.update(node.links)
             self._add(node.inner)
@@ -136,7 +143,7 @@ def _describe(parent: ParentNode) -> Container:
     kind = container_kind(parent.original) if isinstance(parent, ContainerNode) else "dict"
     own_type = type(parent.original)
     type_name = None if own_type in (dict, list, tuple) else f"{own_type.__module__}.{own_type.__qualname__}"
-    keys = list(parent.children)
+    keys = [key for key, child in parent.children.items() if type(child) is not KeptNode]
     if set(map(type, keys)) != {str}:
         keys = [_recorded_key(key) for key in keys]
     return Container(kind, type_name, keys)

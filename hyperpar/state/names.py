@@ -1,7 +1,7 @@
 """Comparing leaves' names: patterns, wrappers' prefixes and near misses."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import translate
 
 from hyperpar.errors import InvalidValueError
@@ -55,6 +55,12 @@ def suggestion(name: str, candidates: Collection[str]) -> str:
     by_shared_parts = sorted(candidates, key=lambda other: -len(parts.intersection(other.split("."))))
     nearest = get_close_matches(name, by_shared_parts[:_SHORTLIST_LENGTH], n=2, cutoff=0.3)
     return f" (nearest: {', '.join(nearest)})" if nearest else ""
+
+
+def some_names(names: Sequence[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
 def _by_bare_name(names: Iterable[str]) -> dict[str, list[str]]:

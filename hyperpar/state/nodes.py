@@ -35,6 +35,14 @@ class PerRankNode(msgspec.Struct, frozen=True):
     original: PerRank
 
 
+class KeptNode(msgspec.Struct, frozen=True):
+    """Something that is never saved, and that a load leaves as it is."""
+
+    name: str
+    original: Any
+    warning: str | None
+
+
 class ParentNode(msgspec.Struct, frozen=True):
     name: str
     original: Any
@@ -93,6 +101,7 @@ Node: TypeAlias = (
     TensorNode
     | ValueNode
     | PerRankNode
+    | KeptNode
     | ParentNode
     | OpenNode
     | OptimizerNode

@@ -1,28 +1,26 @@
 """Walks a program's objects, and makes a node for each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hyperpar.errors import HyperparError, InvalidValueError, PlatformError
 from hyperpar.metadata import ContainerKind
-from hyperpar.platform import Branch, TensorView, codec
+from hyperpar.platform import Branch, Growing, Kept, TensorView, codec
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.state.containers import container_kind, expand_container, is_one_value, is_vacant
 from hyperpar.state.kinds import StateKind, installed_kinds
 from hyperpar.state.leaves import unusable_state
 from hyperpar.state.nodes import (
     ContainerNode,
+    KeptNode,
     Node,
     ObjectNode,
     OpenNode,
     OptimizerNode,
     PerRankNode,
-    SlottedOptimizerNode,
     TensorNode,
     ValueNode,
 )
-from hyperpar.state.optimizers.record import SHARED
-from hyperpar.state.optimizers.sites import OptimizerSite, Slot
 from hyperpar.state.paths import Position
 from hyperpar.state.per_rank import PerRank
 
@@ -86,29 +84,6 @@ class Walker:
             self._earlier_nodes = {}
         return OpenNode(node.position, node.original, inner)
 
-    def walk_slots(self, node: OptimizerNode, site: OptimizerSite, slots: Sequence[Slot]) -> SlottedOptimizerNode:
-        """Gives an optimizer a node for each of these slots, and one for the state that its parameters share."""
-        own_position = Position(node.position.name, node.position.path)
-        slot_nodes: list[tuple[Slot, Node]] = []
-        links = {}
-        for slot in slots:
-            name = site.leaf_name(slot.key, slot.place)
-            keys = f"{slot.key}.{slot.place.name}".split(".")
-            position = Position(name, (*own_position.path, *(("dict", key) for key in keys)))
-            slot_nodes.append((slot, self._slot_node(slot, position)))
-            if slot.form != "nest":
-                links[name] = slot.place.link(site.prefix(slot.key))
-        shared = dict(site.view.shared)
-        shared_node = self.walk(shared, own_position.child("dict", SHARED)) if shared else None
-        return SlottedOptimizerNode(node.original, slot_nodes, shared_node, links)
-
-    def _slot_node(self, slot: Slot, position: Position) -> Node:
-        if slot.form == "nest":
-            return self.walk_open(slot.value, position)
-        if slot.form == "value":
-            return ValueNode(position.name, slot.value, position.value_origin())
-        return self.walk(slot.value, position)
-
     def _node(self, value: Any, position: Position) -> Node:
         if value is STORED_VALUE:
             return ValueNode(position.name, None, position.value_origin())
@@ -144,6 +119,10 @@ class Walker:
     def _object(self, value: Any, position: Position) -> Node | None:
         if isinstance(value, PerRank):
             return PerRankNode(position.name, value)
+        if isinstance(value, Kept):
+            return KeptNode(position.name, value.value, value.warning)
+        if isinstance(value, Growing):
+            return self.walk_open(value.value, position)
         optimizer = self._optimizer(value, position)
         if optimizer is not None:
             return optimizer

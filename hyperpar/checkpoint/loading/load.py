@@ -7,7 +7,7 @@ import msgspec
 
 from hyperpar.checkpoint.loading.executor import execute
 from hyperpar.checkpoint.loading.planning import RankLoad, plan_load
-from hyperpar.checkpoint.loading.report import LoadReport
+from hyperpar.checkpoint.loading.report import LoadReport, notes_on_kept
 from hyperpar.checkpoint.loading.request import LoadRequest
 from hyperpar.checkpoint.loading.verdict import Findings, Verdict, findings_of, judge
 from hyperpar.errors import MismatchError
@@ -101,6 +101,7 @@ def _report(own: RankLoad, verdict: Verdict) -> LoadReport:
     for alias, name in match.aliases.items():
         if alias not in match.bindings:
             add(alias, match.bindings[name].stored_names)
+    kept = [node for node in own.state.leaves.kept if not own.request.options.ignore(node.name)]
     return LoadReport(
         exact=tuple(exact),
         renamed=renamed,
@@ -108,5 +109,6 @@ def _report(own: RankLoad, verdict: Verdict) -> LoadReport:
         missing=tuple(own.missing),
         unused=tuple(verdict.unused),
         ignored=tuple(name for name in match.ignored if name not in match.aliases),
-        notes=(*verdict.rule_notes, *own.notes),
+        notes=(*verdict.rule_notes, *own.notes, *notes_on_kept(kept)),
+        kept=tuple(node.name for node in kept),
     )

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from hyperpar.errors import bullet_list
+from hyperpar.state.names import some_names
+from hyperpar.state.nodes import KeptNode
 
 _SHOWN_NAMES = 10
 _log = logging.getLogger("hyperpar")
@@ -22,6 +24,7 @@ class LoadReport:
         unused: The stored names that no rank asked for.
         ignored: The leaves that were left as they were, on request.
         notes: Anything else, such as an optimizer's hyperparameters that differ or do not carry over.
+        kept: What is never saved, and so stays as the state had it, such as a module's functions or frozen weights.
     """
 
     exact: tuple[str, ...] = ()
@@ -31,6 +34,7 @@ class LoadReport:
     unused: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         lines_by_title = {
@@ -39,6 +43,7 @@ class LoadReport:
             "missing": list(self.missing),
             "unused": list(self.unused),
             "ignored": list(self.ignored),
+            "kept": list(self.kept),
             "notes": list(self.notes),
         }
         sections = [f"exact: {len(self.exact)}"]
@@ -50,6 +55,15 @@ class LoadReport:
 
 def with_notes(report: LoadReport, notes: Iterable[str]) -> LoadReport:
     return replace(report, notes=(*notes, *report.notes))
+
+
+def notes_on_kept(kept: Iterable[KeptNode]) -> list[str]:
+    """A note for each distinct warning, which names what it is about."""
+    names_by_warning: dict[str, list[str]] = {}
+    for node in kept:
+        if node.warning is not None:
+            names_by_warning.setdefault(node.warning, []).append(node.name)
+    return [f"{some_names(names, _SHOWN_NAMES)}: {warning}" for warning, names in names_by_warning.items()]
 
 
 def warn_of_surprises(path: object, report: LoadReport) -> None:
