@@ -171,6 +171,22 @@ class Platform(ABC):
         """
         return None
 
+    def new_tensor_beside(self, tensor: Any, shape: Shape, dtype: str) -> Any:
+        """Makes an unsharded tensor to load into, on the device of another. By default, it calls `new_tensor`.
+
+        Args:
+            tensor: One of this framework's tensors, of which this process holds the whole.
+            shape: The new tensor's shape.
+            dtype: A canonical name from `hyperpar.dtypes`.
+
+        Returns:
+            One of this framework's tensors, with any contents.
+
+        Raises:
+            HyperparError: The framework cannot hold the dtype exactly.
+        """
+        return self.new_tensor(shape, dtype)
+
     def abandon(self) -> None:
         """Leaves the job after a fault, so that the other ranks' collectives fail, and frees cached device memory."""
         self.stop()

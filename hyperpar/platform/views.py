@@ -207,6 +207,9 @@ class Growing:
 
     Args:
         value: What the object holds now. `rebuild` gets its loaded form under the child's key.
+        any_shape: Whether its tensors take the stored shape, as a per-channel scale does. Otherwise only an empty
+            tensor does. A tensor of another shape is replaced by a new one on the same device.
     """
 
     value: Any
+    any_shape: bool = False

@@ -49,7 +49,7 @@ def complete(
 
     def grow(node: OpenNode) -> OpenNode:
         try:
-            grown = grower.grown(node.original, node.position)
+            grown = grower.grown(node.original, node.position, any_shape=node.any_shape)
             return node if grown is node.original else walker.walk_completed(grown, node)
         except HyperparError as error:
             walker.note_problem(node.position.name, error)

@@ -9,8 +9,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+from hyperpar.layout import Box
 from hyperpar.metadata import Metadata
-from hyperpar.platform import get_platform
+from hyperpar.platform import TensorView, get_platform
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.state.containers import is_plain
 from hyperpar.state.names import NamePredicate
@@ -46,17 +47,22 @@ class Grower:
         self._structure = structure
         self._dispatcher = dispatcher
         self._ignore = ignore
+        self._always_adopts_shapes = adopts_shapes
         self._adopts_shapes = adopts_shapes
+        """Whether the tensors of the place that is being grown do."""
         self._scalars_by_identity: dict[Hashable, dict[str, Any]] = {}
         """For each scalar of the state, the tensor that takes each stored one that is meant for it."""
 
-    def grown(self, own: Any, position: Position) -> Any:
+    def grown(self, own: Any, position: Position, *, any_shape: bool = False) -> Any:
         """`own` with a place for everything that is stored at its position; `own` itself if it needs none."""
         name = position.name
         if name and self._ignore(name):
             return own
         if name in self._metadata.values and is_plain(own):
             return STORED_VALUE if position.in_object else own
+        self._adopts_shapes = any_shape or self._always_adopts_shapes
+        if name in self._metadata.tensors and position.in_object:
+            return self._leaf(own, name)
         # Outside an object, the program says where it wants tensors, and on which device.
         stored = self._structure.under(name, with_tensors=position.in_object)
         if not stored.children:
@@ -122,7 +128,8 @@ class Grower:
             return own
         if view.shape != stored.shape:
             # A fresh object may hold an empty tensor where a running one has collected something.
-            return self._new_tensor(own, name) if self._adopts_shapes or 0 in view.shape else own
+            may_adopt_shape = self._adopts_shapes or 0 in view.shape
+            return self._replacement(own, view, name) if may_adopt_shape else own
 
         # A fresh object may also hold one zero in two places, where a running one has two numbers.
         may_be_shared_scalar = not view.shape and view.identity is not None and not view.immutable
@@ -131,8 +138,17 @@ class Grower:
         stored_name = self._metadata.ties.get(name, name)
         scalars = self._scalars_by_identity.setdefault(view.identity, {stored_name: own})
         if stored_name not in scalars:
-            scalars[stored_name] = self._new_tensor(own, name)
+            scalars[stored_name] = self._replacement(own, view, name)
         return scalars[stored_name]
+
+    def _replacement(self, own: Any, view: TensorView, name: str) -> Any:
+        """A tensor like the stored one, on the device of `own`; `own` itself if either is sharded."""
+        platform = self._dispatcher.owner(own)
+        is_whole = 0 in view.shape or view.boxes == (Box.whole(view.shape),)
+        if platform is None or not is_whole or name in self._metadata.sharded:
+            return own
+        shape, dtype = self._metadata.tensors[name]
+        return platform.new_tensor_beside(own, shape, dtype)
 
 
 def _ordered_like(own: Any, stored: StoredNode) -> StoredNode:

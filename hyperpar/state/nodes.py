@@ -69,6 +69,8 @@ class OpenNode(msgspec.Struct, frozen=True):
     position: Position
     original: Any
     inner: "Node"
+    any_shape: bool = False
+    """Whether its tensors take the stored shape."""
 
 
 class OptimizerNode(msgspec.Struct, frozen=True):

@@ -65,11 +65,11 @@ class Walker:
             self.note_problem(position.name, error)
             return ValueNode(position.name, None)
 
-    def walk_open(self, value: Any, position: Position) -> OpenNode:
+    def walk_open(self, value: Any, position: Position, *, any_shape: bool = False) -> OpenNode:
         """For the contents of an object that grows."""
         position = Position(position.name, position.path, in_object=True)
         self._unsettled_count += 1
-        return OpenNode(position, value, self.walk(value, position))
+        return OpenNode(position, value, self.walk(value, position), any_shape)
 
     def walk_completed(self, completed: Any, node: OpenNode) -> OpenNode:
         """For an open place that a load has given more structure. Its objects are not captured again."""
@@ -82,7 +82,7 @@ class Walker:
                 inner = self._value_or_container(completed, node.position)
         finally:
             self._earlier_nodes = {}
-        return OpenNode(node.position, node.original, inner)
+        return OpenNode(node.position, node.original, inner, node.any_shape)
 
     def _node(self, value: Any, position: Position) -> Node:
         if value is STORED_VALUE:
@@ -122,7 +122,7 @@ class Walker:
         if isinstance(value, Kept):
             return KeptNode(position.name, value.value, value.warning)
         if isinstance(value, Growing):
-            return self.walk_open(value.value, position)
+            return self.walk_open(value.value, position, any_shape=value.any_shape)
         optimizer = self._optimizer(value, position)
         if optimizer is not None:
             return optimizer

@@ -113,6 +113,14 @@ class JaxPlatform(Platform):
         """A load builds a new array, so the target needs no memory of its own."""
         return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype))  # type: ignore[no-untyped-call]
 
+    def new_tensor_beside(self, tensor: Any, shape: Shape, dtype: str) -> Any:
+        sharding = getattr(tensor, "sharding", None)
+        if isinstance(sharding, jax.sharding.NamedSharding):  # its spec may not suit the new shape
+            sharding = sharding.update(spec=jax.sharding.PartitionSpec())
+        elif not getattr(tensor, "committed", True):
+            sharding = None
+        return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype), sharding=sharding)  # type: ignore[no-untyped-call]
+
     def devices(self) -> list[str]:
         return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.local_devices()]
 

@@ -78,6 +78,10 @@ class TorchPlatform(Platform):
             raise InvalidValueError(f"PyTorch {torch.__version__} has no dtype {dtype}; upgrade it")
         return torch.empty(shape, dtype=native_dtype, device="cpu")
 
+    def new_tensor_beside(self, tensor: Any, shape: Shape, dtype: str) -> torch.Tensor:
+        new = self.new_tensor(shape, dtype)
+        return new if tensor.is_meta else torch.empty_like(new, device=tensor.device)
+
     def devices(self) -> list[str]:
         descriptions = ["cpu"]
         for index in range(torch.cuda.device_count()):
