@@ -16,15 +16,31 @@ class DType(NamedTuple):
     """What hyperpar knows of one dtype.
 
     Attributes:
-        itemsize: The number of bytes in an element.
+        itemsize: The number of bytes in an element. An element of fewer than eight bits takes a whole byte.
         safetensors: Its name in a safetensors file, or `None` unless every supported release of safetensors has one.
-        in_numpy: Whether NumPy has it. If not, it comes from ml_dtypes.
+        in_numpy: Whether NumPy has it. If not, it comes from ml_dtypes, unless it is one of `PACKED`.
     """
 
     itemsize: int
     safetensors: str | None
     in_numpy: bool = True
 
+    # This is no field, because programs unpack the tuple.
+    @property
+    def feature(self) -> str | None:
+        """What a checkpoint that holds this dtype requires of its reader, or `None` if every release reads it."""
+        return None
+
+
+class _NarrowDType(DType):
+    """A dtype of one byte or less that the first release did not have."""
+
+    @property
+    def feature(self) -> str | None:
+        return "narrow_dtypes"
+
+
+_NARROW = _NarrowDType(1, None, in_numpy=False)
 
 DTYPES = {
     "bool": DType(1, "BOOL"),
@@ -47,8 +63,21 @@ DTYPES = {
     "float8_e4m3fnuz": DType(1, None, in_numpy=False),
     "float8_e5m2fnuz": DType(1, None, in_numpy=False),
     "float8_e8m0fnu": DType(1, None, in_numpy=False),
+    "float8_e3m4": _NARROW,
+    "float8_e4m3": _NARROW,
+    "float8_e4m3b11fnuz": _NARROW,
+    "float4_e2m1fn": _NARROW,
+    "int4": _NARROW,
+    "uint4": _NARROW,
+    "int2": _NARROW,
+    "uint2": _NARROW,
+    "float4_e2m1fn_x2": _NARROW,
+    "qint4x2": _NARROW,
 }
 """Every supported dtype, by its canonical name."""
+
+PACKED = frozenset({"float4_e2m1fn_x2", "qint4x2"})
+"""The dtypes of which an element is a byte that holds two values. A shape counts the bytes."""
 
 _NAMES_WITHOUT_UNDERSCORES = {name.replace("_", ""): name for name in DTYPES}
 
@@ -78,12 +107,19 @@ def canonical(dtype: object) -> str:
         >>> canonical(np.dtype("f4")), canonical("toy.BFloat16")
         ('float32', 'bfloat16')
     """
-    text = dtype.name if isinstance(dtype, np.dtype) else str(dtype)
+    text = _name_of_numpy_dtype(dtype) if isinstance(dtype, np.dtype) else str(dtype)
     _, _, without_module = text.rpartition(".")
     name = _NAMES_WITHOUT_UNDERSCORES.get(without_module.lower().replace("_", ""))
     if name is None:
         raise InvalidValueError(f"dtype {text} is not supported; convert to one of: {', '.join(DTYPES)}")
     return name
+
+
+def _name_of_numpy_dtype(dtype: np.dtype[Any]) -> str:
+    for name in PACKED:
+        if dtype.names == (name,) and dtype == numpy_dtype(name):
+            return name
+    return dtype.name
 
 
 def itemsize(name: str) -> int:
@@ -105,10 +141,13 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         name: A canonical name.
 
     Returns:
-        NumPy's own dtype, or else that of ml_dtypes.
+        NumPy's own dtype, or else that of ml_dtypes. Neither has a packed dtype. That is a structure of one byte,
+        whose field has the dtype's name, so that an array of it is never taken for numbers.
     """
     if DTYPES[name].in_numpy:
         return np.dtype(name)
+    if name in PACKED:
+        return np.dtype([(name, np.uint8)])
 
     import ml_dtypes  # This import is slow.
 

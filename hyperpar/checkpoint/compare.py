@@ -65,10 +65,13 @@ def _tensor_difference(reader_a: Reader, reader_b: Reader, name: str) -> str | N
             largest_gap = float(np.maximum(largest_gap, _largest_gap(bits_a[differs], bits_b[differs], dtype)))
     if not count:
         return None
-    return f"{count} of {whole.volume} elements differ, first at {first_index}, by at most {largest_gap:.3g}"
+    summary = f"{count} of {whole.volume} elements differ, first at {first_index}"
+    return summary if dtype in dtypes.PACKED else f"{summary}, by at most {largest_gap:.3g}"
 
 
 def _largest_gap(bits_a: Array, bits_b: Array, dtype: str) -> float:
+    if dtype in dtypes.PACKED:
+        return np.nan  # an element is two numbers
     numpy_dtype = dtypes.numpy_dtype(dtype)
     wide: Any = np.float64
     if dtype.endswith("int64"):

@@ -27,6 +27,8 @@ class _Infinity(NamedTuple):
 
 
 _INFINITIES = {
+    "float8_e3m4": _Infinity(1, 0x70),
+    "float8_e4m3": _Infinity(1, 0x78),
     "float8_e5m2": _Infinity(1, 0x7C),
     "float16": _Infinity(2, 0x7C00),
     "bfloat16": _Infinity(2, 0x7F80),
@@ -39,12 +41,14 @@ _INFINITIES = {
 _NAN_BYTES = {
     "float8_e4m3fn": (0x7F, 0xFF),
     "float8_e4m3fnuz": (0x80,),
+    "float8_e4m3b11fnuz": (0x80,),
     "float8_e5m2fnuz": (0x80,),
     "float8_e8m0fnu": (0xFF,),
 }
 
 
 def is_float(dtype: str) -> bool:
+    """Whether a dtype is worth scanning. A 4-bit float is not, since it has neither a NaN nor an infinity."""
     return dtype in _INFINITIES or dtype in _NAN_BYTES
 
 

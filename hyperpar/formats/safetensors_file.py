@@ -13,6 +13,8 @@ from hyperpar.formats.files import Files, check_metadata_size, decode_json, trun
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.safetensors_header import LENGTH_BYTES
 from hyperpar.formats.tiles import TiledReader, TileTable
+from hyperpar.layout import Shape
+from hyperpar.metadata import StoredTensor
 from hyperpar.reshard.tiling import Count
 
 DTYPE_CODES = {name: info.safetensors for name, info in dtypes.DTYPES.items() if info.safetensors} | {
@@ -20,9 +22,14 @@ DTYPE_CODES = {name: info.safetensors for name, info in dtypes.DTYPES.items() if
     "float8_e8m0fnu": "F8_E8M0",
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float4_e2m1fn_x2": "F4",
 }
 METADATA_KEY = "__metadata__"
 _DTYPES_BY_CODE = {code: name for name, code in DTYPE_CODES.items()}
+# hyperpar's shapes count the bytes of a packed dtype, as PyTorch's do. A header counts the values of these.
+_COUNTED_IN_VALUES = ("float4_e2m1fn_x2",)
+# MindSpore writes a qint4x2 tensor as int8, with this note under its name.
+_MINDSPORE_PACKED_INT4 = "Int4"
 _UNCHECKED = "safetensors has no checksums, so a changed value would not be noticed"
 
 
@@ -55,10 +62,13 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
         dtype = _DTYPES_BY_CODE.get(entry.dtype)
         if dtype is None:
             raise UnsupportedFormatError(f"{key!r} in {file.path} has the dtype {entry.dtype}, which hyperpar lacks")
-        nbytes = prod(entry.shape) * dtypes.itemsize(dtype)
+        if dtype == "int8" and isinstance(notes, dict) and notes.get(key) == _MINDSPORE_PACKED_INT4:
+            dtype = "qint4x2"
+        shape = _in_bytes(entry.shape, key, file.path) if dtype in _COUNTED_IN_VALUES else entry.shape
+        nbytes = prod(shape) * dtypes.itemsize(dtype)
         if entry.data_offsets != (data_bytes, data_bytes + nbytes):
             raise DamagedError(f"{file.path} is damaged: the offsets of {key!r} do not fit its shape and neighbours")
-        table.add_array(key, FileArray(partial(files.open, name), data_start + data_bytes, entry.shape, dtype), name)
+        table.add_array(key, FileArray(partial(files.open, name), data_start + data_bytes, shape, dtype), name)
         data_bytes += nbytes
 
     expected_size = data_start + data_bytes
@@ -69,6 +79,21 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
     if isinstance(notes, dict):
         _add_ties(table, notes)
     return TiledReader(table, format="hf", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED)
+
+
+def header_shape(name: str, tensor: StoredTensor) -> Shape:
+    """The shape that a header gives a tensor. Raises an `UnsupportedFormatError` if it cannot describe the tensor."""
+    if tensor.dtype not in _COUNTED_IN_VALUES:
+        return tensor.shape
+    if not tensor.shape:
+        raise UnsupportedFormatError(f"safetensors cannot hold a {tensor.dtype} scalar, as {name} is; leave it out")
+    return (*tensor.shape[:-1], 2 * tensor.shape[-1])
+
+
+def _in_bytes(shape: Shape, key: str, path: str) -> Shape:
+    if not shape or shape[-1] % 2:
+        raise UnsupportedFormatError(f"{key!r} in {path} has 4-bit rows that are not whole bytes: {list(shape)}")
+    return (*shape[:-1], shape[-1] // 2)
 
 
 def _add_ties(table: TileTable, notes: dict[str, Any]) -> None:

@@ -13,6 +13,9 @@ SLAB_ELEMENTS = 1 << 20
 # The checks make several temporary arrays. At this size, they stay in the processor's cache.
 _ELEMENTS_CHECKED_AT_ONCE = 1 << 16
 
+# These dtypes have neither an infinity nor a NaN, so a cast saturates. From this magnitude on, that is no rounding.
+_SATURATES_FROM = {"float4_e2m1fn": 7.0}
+
 
 def family(dtype: str) -> str:
     """The family of a canonical dtype: `float`, `int`, `complex` or `bool`."""
@@ -37,8 +40,16 @@ def cast(raw: Array, source: str, target: str, name: str) -> Array:
         A new array, of the raw dtype for `target`.
 
     Raises:
-        MismatchError: A value does not fit `target`, or only one of the dtypes is complex.
+        MismatchError: A value does not fit `target`, only one of the dtypes is complex, or one is packed.
     """
+    for dtype in (source, target):
+        if dtype in dtypes.PACKED and source != target:
+            raise MismatchError(
+                f"{name} cannot be cast from {source} to {target}, since an element of {dtype} holds two values; "
+                f"keep it as {source}"
+            )
+    if source == target:
+        return dtypes.as_raw(raw).copy()
     source_is_complex = family(source) == "complex"
     target_is_complex = family(target) == "complex"
     if source_is_complex != target_is_complex:
@@ -58,6 +69,8 @@ def _cast_slab(raw: Array, source: str, target: str, name: str) -> Array:
         after = _in_numpy_dtype(result, target)
         compare = _is_only_rounded if is_rounding(source, target) else _is_unchanged
         fits = compare(before, after)
+        if target in _SATURATES_FROM:
+            fits = fits & (np.abs(before) < _SATURATES_FROM[target])
     if not fits.all():
         misfit = before[~fits].flat[0]
         raise MismatchError(f"{name} holds the {source} value {misfit}, which does not fit {target}; use a wider dtype")

@@ -14,6 +14,8 @@ from hyperpar.testing.expect import expect_equal
 
 _REQUIRED_DTYPES = ("float32", "int32")
 _SHAPES: tuple[Shape, ...] = ((3, 5), (), (0, 4))
+# A framework may drop the bits of a byte that such a dtype does not use.
+_VALID_BITS = {"bool": 0x01, "int2": 0x03, "uint2": 0x03, "int4": 0x0F, "uint4": 0x0F, "float4_e2m1fn": 0x0F}
 
 
 def check_tensors(platform: Platform) -> list[str]:
@@ -60,7 +62,7 @@ def random_values(shape: Shape, dtype: str) -> Array:
     """
     byte_count = prod(shape) * dtypes.itemsize(dtype)
     random_bytes = np.frombuffer(np.random.default_rng(0).bytes(byte_count), np.uint8)
-    valid_bits = 1 if dtype == "bool" else 0xFF
+    valid_bits = _VALID_BITS.get(dtype, 0xFF)
     return (random_bytes & valid_bits).view(dtypes.numpy_dtype(dtype)).reshape(shape)
 
 
@@ -137,6 +139,11 @@ def _accepts(platform: Platform, dtype: str) -> bool:
         tensor = platform.new_tensor((2,), dtype)
         view_of(platform, tensor).check_loadable()
     except HyperparError:
+        return False
+    except Exception:
+        # A plugin that is older than a dtype cannot be asked to refuse it politely.
+        if dtypes.DTYPES[dtype].feature is None:
+            raise
         return False
     return True
 

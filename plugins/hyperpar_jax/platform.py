@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from hyperpar import dtypes
-from hyperpar.errors import MismatchError
+from hyperpar.errors import InvalidValueError, MismatchError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
 from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
@@ -111,6 +111,8 @@ class JaxPlatform(Platform):
 
     def new_tensor(self, shape: Shape, dtype: str) -> Any:
         """A load builds a new array, so the target needs no memory of its own."""
+        if dtype in dtypes.PACKED:
+            raise InvalidValueError(f"JAX has no dtype {dtype}; read the tensor's bytes with hyperpar.read")
         return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype))  # type: ignore[no-untyped-call]
 
     def new_tensor_beside(self, tensor: Any, shape: Shape, dtype: str) -> Any:

@@ -31,7 +31,11 @@ def native_dtype(name: str) -> Any:
 
 def dtype_name(dtype: Any) -> str:
     """The canonical name of one of MindSpore's dtypes. Raises an `InvalidValueError` if it has none."""
-    return _NAMES_BY_DTYPE_ID.get(id(dtype)) or dtypes.canonical(str(dtype))
+    name = _NAMES_BY_DTYPE_ID.get(id(dtype))
+    if name is not None:
+        return name
+    # This one prints as `Int4`, though it has two values in an element.
+    return "qint4x2" if dtype == ms.qint4x2 else dtypes.canonical(str(dtype))
 
 
 def allocate(shape: Shape, dtype: str) -> Any:

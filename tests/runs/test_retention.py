@@ -21,7 +21,7 @@ from tests.support.runs import blank, inspected, steps_in, train
 from tests.support.shards import data_files, rows
 from tests.support.world import run_world
 
-FLOATS = [name for name in dtypes.DTYPES if "float" in name or "complex" in name]
+FLOATS = [name for name in dtypes.DTYPES if name.startswith(("float", "bfloat", "complex")) and "float4" not in name]
 
 
 @pytest.mark.parametrize(("best", "kept"), [("min", [2, 5, 7]), ("max", [1, 4, 7])])

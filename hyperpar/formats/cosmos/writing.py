@@ -14,8 +14,10 @@ from pathlib import Path
 from hyperpar.files import sync_directory
 from hyperpar.formats.cosmos.naming import TRAINER_KEY, CosmosFile
 from hyperpar.formats.cosmos.reading import cosmos_files
+from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.native.reader import NativeReader
 from hyperpar.formats.native.writer import NativeWriter
+from hyperpar.formats.pytorch.names import DTYPES
 from hyperpar.formats.pytorch.pickling import Tensor, torch_save
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import slabs_of
@@ -57,6 +59,7 @@ class CosmosWriter(NativeWriter):
     def commit(self, save: Save, reports: Sequence[bytes]) -> None:
         super().commit(save, reports)
         reader = NativeReader(self.storage)
+        check_dtypes(reader.metadata, lambda dtype: dtype in DTYPES.values(), "PyTorch has no")
         trees = stored_tree(reader.metadata, saved_order(reader.metadata), partial(_streamed_tensor, reader))
         hidden = Path(self.storage.location)
         with storage_errors("write", self._run.path(self._file_name(TRAINER_KEY))):

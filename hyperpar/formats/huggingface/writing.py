@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hyperpar.dtypes import itemsize
-from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.blocks import bytes_of
+from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import Export
-from hyperpar.formats.safetensors_file import DTYPE_CODES, METADATA_KEY
+from hyperpar.formats.safetensors_file import DTYPE_CODES, METADATA_KEY, header_shape
 from hyperpar.formats.safetensors_header import encode_header
 from hyperpar.formats.source import Source
 from hyperpar.formats.tiles import slabs_of
@@ -39,9 +39,7 @@ def export_notes(metadata: Metadata) -> list[str]:
 
 def write(export: Export) -> None:
     reader = export.reader
-    for name, tensor in reader.metadata.tensors.items():
-        if tensor.dtype not in DTYPE_CODES:
-            raise UnsupportedFormatError(f"safetensors has no {tensor.dtype}, as {name} is")
+    check_dtypes(reader.metadata, lambda dtype: dtype in DTYPE_CODES, "safetensors has no")
     dropped = _tied_output_layers(reader.metadata.ties) if _ties_embeddings(export.path / "config.json") else {}
     tensors = {name: tensor for name, tensor in reader.metadata.tensors.items() if name not in dropped}
     groups = _group_into_files(tensors, export.shard_bytes)
@@ -103,7 +101,8 @@ def _write_file(reader: Reader, names: Sequence[str], dropped: Mapping[str, str]
     for name in widest_first:
         tensor = tensors[name]
         end = start + tensor.nbytes
-        header[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+        shape = header_shape(name, tensor)
+        header[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": shape, "data_offsets": (start, end)}
         start = end
     with open(path, "xb") as file:
         file.write(encode_header(header))

@@ -14,6 +14,9 @@ from hyperpar.layout import Shape
 from hyperpar.reshard.tiling import MAX_DIMS
 from hyperpar.storage import RangeReader
 
+PACKED_INT4 = "Int4"
+"""What MindSpore calls `qint4x2`. It has two values in an element, so it is not the `int4` of other frameworks."""
+
 CRC_MARK = b"crc_num"
 CRC_BYTES = 10
 MAX_TEXT_BYTES = 16 << 20

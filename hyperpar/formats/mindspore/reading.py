@@ -14,6 +14,7 @@ from hyperpar.formats.mindspore.protobuf import (
     CRC_BYTES,
     CRC_MARK,
     MAX_TEXT_BYTES,
+    PACKED_INT4,
     Value,
     ValueParser,
     starts_with_value,
@@ -76,7 +77,7 @@ def _text(file: RangeReader, value: Value, check: Check | None) -> str:
 
 def _array(open_file: OpenFile, values: Sequence[Value], check: Check | None) -> FileArray:
     first = values[0]
-    dtype = dtypes.canonical(first.type_name)
+    dtype = "qint4x2" if first.type_name == PACKED_INT4 else dtypes.canonical(first.type_name)
     nbytes = sum(value.length for value in values)
     is_old_scalar = first.dims == (0,) and nbytes > 0  # older releases of MindSpore wrote a scalar with this shape
     shape = () if is_old_scalar else first.dims

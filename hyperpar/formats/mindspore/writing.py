@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hyperpar import dtypes
-from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.blocks import bytes_of
-from hyperpar.formats.mindspore.protobuf import CRC_BYTES, CRC_MARK, value_header
+from hyperpar.formats.export_dtypes import check_dtypes
+from hyperpar.formats.mindspore.protobuf import CRC_BYTES, CRC_MARK, PACKED_INT4, value_header
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import Export
 from hyperpar.formats.source import Source
@@ -17,9 +17,9 @@ from hyperpar.formats.tiles import slabs_of
 
 _TYPE_NAMES = {
     name: name.capitalize().replace("Uint", "UInt").replace("Bfloat", "BFloat")
-    for name in dtypes.DTYPES
-    if not name.startswith(("float8", "complex"))
-}
+    for name, info in dtypes.DTYPES.items()
+    if (info.in_numpy or name == "bfloat16") and not name.startswith("complex")
+} | {"qint4x2": PACKED_INT4}
 
 
 def cannot_store(source: Source) -> list[str]:
@@ -28,9 +28,7 @@ def cannot_store(source: Source) -> list[str]:
 
 def write(export: Export) -> None:
     reader = export.reader
-    for name, tensor in reader.metadata.tensors.items():
-        if tensor.dtype not in _TYPE_NAMES:
-            raise UnsupportedFormatError(f"a .ckpt cannot hold {tensor.dtype}, as {name} is; cast it with a rule")
+    check_dtypes(reader.metadata, lambda dtype: dtype in _TYPE_NAMES, "a .ckpt cannot hold")
     crc = 0
     with open(export.path, "xb") as file:
         for data in _encode(reader):

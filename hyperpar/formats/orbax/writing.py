@@ -10,6 +10,7 @@ import numpy as np
 
 from hyperpar import dtypes
 from hyperpar.errors import StorageError, UnsupportedFormatError
+from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.orbax.arrays import array_spec, reason_of, tensorstore
 from hyperpar.formats.orbax.tree_metadata import CHECKPOINT_FILE, DICT_KEY, SEQUENCE_KEY, STRINGS_FILE, TREE_FILE
 from hyperpar.formats.reader import Reader
@@ -40,6 +41,7 @@ def cannot_store(source: Source) -> list[str]:
 
 def write(export: Export) -> None:
     reader = export.reader
+    check_dtypes(reader.metadata, _has_dtype, "Orbax cannot hold")
     for name, tensor in reader.metadata.tensors.items():
         if not tensor.nbytes:
             raise UnsupportedFormatError(f"Orbax cannot hold a tensor with no elements, as {name} is; leave it out")
@@ -58,6 +60,11 @@ def write(export: Export) -> None:
             "value_metadata": {"value_type": value_type, "skip_deserialize": value_type in _EMPTY_TYPES.values()},
         }
     _write_metadata(export.path, described, strings)
+
+
+def _has_dtype(dtype: str) -> bool:
+    """Whether the installed TensorStore has a dtype. Later releases have more."""
+    return hasattr(tensorstore(), dtype)
 
 
 def _write_array(reader: Reader, leaf: Any, directory: Path, name: str) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from hyperpar.errors import UnsupportedFormatError
-from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO
+from hyperpar.formats.export_dtypes import check_dtypes
+from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO, DTYPES
 from hyperpar.formats.pytorch.pickling import Call, Items, Name, Pickler, Tensor, torch_save
 from hyperpar.formats.reader import Reader, read_box
 from hyperpar.formats.registry import Export
@@ -28,6 +29,7 @@ def cannot_store(source: Source) -> list[str]:
 def write(export: Export) -> None:
     reader = export.reader
     metadata = reader.metadata
+    check_dtypes(metadata, lambda dtype: dtype in DTYPES.values(), "PyTorch has no")
     entries = {}
     keys_by_name = {}
     archives: list[tuple[Call, Call]] = []

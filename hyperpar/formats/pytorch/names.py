@@ -17,7 +17,19 @@ STORAGE_DTYPES = {
     "torch.ComplexDoubleStorage": "complex128",
 }
 UNTYPED_STORAGE = "torch.storage.UntypedStorage"
-DTYPES = {f"torch.{name}": name for name in dtypes.DTYPES}
+# PyTorch has the names of the narrow integers, but can do nothing with such a tensor, nor save it.
+_LACKING = {
+    "int2",
+    "uint2",
+    "int4",
+    "uint4",
+    "qint4x2",
+    "float4_e2m1fn",
+    "float8_e3m4",
+    "float8_e4m3",
+    "float8_e4m3b11fnuz",
+}
+DTYPES = {f"torch.{name}": name for name in dtypes.DTYPES if name not in _LACKING}
 
 DCP_METADATA_FILE = ".metadata"
 DCP_MODULE = "torch.distributed.checkpoint.metadata"

@@ -159,7 +159,7 @@ def test_what_has_no_data_is_refused(platform, mesh, tmp_path):
         (deleted_key, "donated"),
         (jax.ShapeDtypeStruct((3,), "float32"), "no data"),
         (partial, "partial sums"),
-        (jnp.zeros(2, jnp.int4), "int4"),
+        (jax.ShapeDtypeStruct((2,), jnp.float6_e2m3fn), "float6_e2m3fn"),
     ]:
         with pytest.raises(hp.HyperparError, match=f"(?s)culprit.*{reason}"):
             hp.save(tmp_path / "c", {"culprit": value})

@@ -10,7 +10,9 @@ from hyperpar.layout import Box
 from hyperpar_mindspore import memory, tensors
 
 PLATFORM = hp.get_platform("mindspore")
-MISSING = {"float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"}
+MISSING = {"float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"} | {
+    name for name, info in dtypes.DTYPES.items() if info.feature and name != "qint4x2"
+}
 ROWS = np.arange(12, dtype="f4").reshape(3, 4)
 
 

@@ -5,6 +5,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
+from hyperpar.formats.pytorch.names import DTYPES as SAVED_BY_TORCH
 from hyperpar.layout import Box
 from hyperpar_torch import splits, transfer
 from hyperpar_torch.holdings import Holding
@@ -60,7 +61,7 @@ def test_reads_and_loads_in_place(kind, load):
     np.testing.assert_array_equal(bits(tensor), bits(other))
 
 
-@pytest.mark.parametrize("name", dtypes.DTYPES)
+@pytest.mark.parametrize("name", [name for name in dtypes.DTYPES if f"torch.{name}" in SAVED_BY_TORCH])
 def test_every_bit_pattern_survives_both_paths(name):
     generator = torch.Generator().manual_seed(0)
     raw = torch.randint(2 if name == "bool" else 256, (64, 8 * dtypes.itemsize(name)), generator=generator)
