@@ -192,11 +192,12 @@ class Kept:
     Args:
         value: What `rebuild` gets back under the child's key.
         warning: What a load should warn of, if the program may go wrong because the child is not restored. The
-            children that share a warning are named together, before it.
+            children that share a warning are named together, before it. If that is slow to find out, give a function
+            that returns the warning or None. Only a load calls it, at its end.
     """
 
     value: Any
-    warning: str | None = None
+    warning: str | Callable[[], str | None] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +207,9 @@ class Growing:
     A load takes the child's structure from the checkpoint, and makes the tensors that are lacking.
 
     Args:
-        value: What the object holds now. `rebuild` gets its loaded form under the child's key.
+        value: What the object holds now. `rebuild` gets its loaded form under the child's key. A `Kept` around
+            an empty tensor stands for a place that holds nothing yet. It is not saved, and it takes a tensor on the
+            same device if one is stored.
         any_shape: Whether its tensors take the stored shape, as a per-channel scale does. Otherwise only an empty
             tensor does. A tensor of another shape is replaced by a new one on the same device.
     """

@@ -28,6 +28,7 @@ class Captured:
     sites: Mapping[str, OptimizerSite]
     """Each optimizer with the places of its parameters, by name. Ignored optimizers are left out."""
     dispatcher: Dispatcher
+    ignore: NamePredicate = NO_NAMES
 
     def platform_name(self) -> str | None:
         """The platforms that own the tensors, such as `numpy+torch`."""
@@ -39,7 +40,7 @@ def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False
 
     Args:
         state: What the program passed.
-        ignore: Names that a load leaves out. An ignored optimizer need not have its parameters in the state.
+        ignore: Names that are left out. They need not be saveable, nor need an optimizer's parameters be in the state.
         grows: Treat the whole state as an object's `state_dict`, so that every tensor's path is recorded, and a
             load takes the structure from the checkpoint.
 
@@ -47,7 +48,7 @@ def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False
         InvalidValueError: If the state holds anything that cannot be saved. The error lists all such things.
     """
     dispatcher = Dispatcher()
-    with Walker(dispatcher) as walker:
+    with Walker(dispatcher, ignore) as walker:
         root = walker.walk_open(state, Position()) if grows else walker.walk(state, Position())
     leaves = leaves_of(root)
 
@@ -61,7 +62,7 @@ def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False
                     sites[name] = OptimizerSite(name, node.view, finder.places(name, node.view.parameters), dispatcher)
             except HyperparError as error:
                 walker.note_problem(name, error)
-    return Captured(state, root, leaves, sites, dispatcher)
+    return Captured(state, root, leaves, sites, dispatcher, ignore)
 
 
 def saved_leaves(captured: Captured) -> Leaves:
@@ -125,7 +126,7 @@ def _with_slots(captured: Captured, choose_slots: Callable[[OptimizerSite], Sequ
             walker.note_problem(node.position.name, error)
             return node
 
-    with Walker(captured.dispatcher) as walker:
+    with Walker(captured.dispatcher, captured.ignore) as walker:
         root = rewrite(captured.root, add_slots)
     return leaves_of(root)
 

@@ -67,7 +67,7 @@ def complete(
         slots = [slot for parameter in plan.parameters for slot in parameter.slots]
         return msgspec.structs.replace(walk_slots(walker, node, plan.site, slots), plan=plan)
 
-    with Walker(captured.dispatcher) as walker:
+    with Walker(captured.dispatcher, ignore) as walker:
         root = rewrite(captured.root, add_slots, grow)
     leaves = captured.leaves if root is captured.root else leaves_of(root)
     return Completed(root, leaves, plans, structure)

@@ -11,7 +11,7 @@ from typing import Any
 
 from hyperpar.layout import Box
 from hyperpar.metadata import Metadata
-from hyperpar.platform import TensorView, get_platform
+from hyperpar.platform import Kept, TensorView, get_platform
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.state.containers import is_plain
 from hyperpar.state.names import NamePredicate
@@ -67,9 +67,9 @@ class Grower:
         stored = self._structure.under(name, with_tensors=position.in_object)
         if not stored.children:
             return own
-        return self._merge(own, stored, is_outermost=True)
+        return self._merge(own, stored, name, is_outermost=True)
 
-    def _merge(self, own: Any, stored: StoredNode, *, is_outermost: bool = False) -> Any:
+    def _merge(self, own: Any, stored: StoredNode, name: str, *, is_outermost: bool = False) -> Any:
         if stored.leaf_name is not None:
             return self._leaf(own, stored.leaf_name)
 
@@ -84,12 +84,14 @@ class Grower:
 
         merged = {}
         for key, stored_child in stored.children.items():
-            child = self._merge(own_children.get(key, _ABSENT), stored_child)
+            child = self._merge(own_children.get(key, _ABSENT), stored_child, _child_name(name, key))
             if child is not _ABSENT:
                 merged[key] = child
         # What only the state has stays, to be reported as missing, unless it is just part of a nested plain value.
         for key, child in own_children.items():
-            if key not in stored.children and (is_outermost or not is_plain(child)):
+            if key in stored.children:
+                continue
+            if is_outermost or not is_plain(child) or self._holds_ignored(child, _child_name(name, key)):
                 merged[key] = child
 
         if stored.kind == "dict":
@@ -100,15 +102,30 @@ class Grower:
         sequence = as_sequence(stored.kind, merged)
         return own if sequence is None else sequence
 
+    def _holds_ignored(self, own: Any, name: str) -> bool:
+        """A save may have left out a plain value on request. That does not mean that the object had dropped it."""
+        children = own.items() if type(own) in _DICTS else ()
+        return self._ignore(name) or any(self._holds_ignored(child, _child_name(name, key)) for key, child in children)
+
     def _leaf(self, own: Any, name: str) -> Any:
         if self._ignore(name):
             return own
+        if isinstance(own, Kept):
+            return self._first_tensor(own, name)
         is_tensor_or_object = own is not _ABSENT and not is_plain(own)
         if is_tensor_or_object:
             return self._fitting_tensor(own, name)
         if name in self._metadata.values:
             return STORED_VALUE
         return self._new_tensor(own, name)
+
+    def _first_tensor(self, place: Kept, name: str) -> Any:
+        """A tensor like the stored one, for a place that holds none yet; `place` itself if none can be made."""
+        view = self._dispatcher.view_tensor(place.value)
+        if view is None or name not in self._metadata.tensors:
+            return place
+        tensor = self._replacement(place.value, view, name)
+        return place if tensor is place.value else tensor
 
     def _new_tensor(self, own: Any, name: str) -> Any:
         """A tensor like the stored one; `own` if the checkpoint does not say how to make one."""
@@ -149,6 +166,10 @@ class Grower:
             return own
         shape, dtype = self._metadata.tensors[name]
         return platform.new_tensor_beside(own, shape, dtype)
+
+
+def _child_name(name: str, key: Any) -> str:
+    return f"{name}.{key_text(key)}" if name else key_text(key)
 
 
 def _ordered_like(own: Any, stored: StoredNode) -> StoredNode:

@@ -40,7 +40,7 @@ class KeptNode(msgspec.Struct, frozen=True):
 
     name: str
     original: Any
-    warning: str | None
+    warning: str | Callable[[], str | None] | None
 
 
 class ParentNode(msgspec.Struct, frozen=True):

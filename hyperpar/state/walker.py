@@ -10,6 +10,7 @@ from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.state.containers import container_kind, expand_container, is_one_value, is_vacant
 from hyperpar.state.kinds import StateKind, installed_kinds
 from hyperpar.state.leaves import unusable_state
+from hyperpar.state.names import NO_NAMES, NamePredicate
 from hyperpar.state.nodes import (
     ContainerNode,
     KeptNode,
@@ -35,11 +36,14 @@ class TooDeep(Exception):
 class Walker:
     """Makes nodes, and notes every problem on the way so that one error can list them all.
 
-    Use it in a `with` block, whose end raises those problems.
+    Use it in a `with` block, whose end raises those problems. Whatever `ignore` names need not be saveable.
     """
 
-    def __init__(self, dispatcher: Dispatcher, *, finds_optimizers: bool = True) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, ignore: NamePredicate = NO_NAMES, *, finds_optimizers: bool = True
+    ) -> None:
         self._dispatcher = dispatcher
+        self._ignore = ignore
         self._finds_optimizers = finds_optimizers
         self._problems: list[str] = []
         self._unsettled_count = 0
@@ -61,7 +65,13 @@ class Walker:
     def walk(self, value: Any, position: Position) -> Node:
         try:
             return self._node(value, position)
-        except HyperparError as error:
+        except TooDeep:
+            raise
+        except Exception as error:
+            if position.name and self._ignore(position.name):
+                return KeptNode(position.name, value, None)
+            if not isinstance(error, HyperparError):
+                raise
             self.note_problem(position.name, error)
             return ValueNode(position.name, None)
 

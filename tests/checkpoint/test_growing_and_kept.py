@@ -60,6 +60,29 @@ def test_children_grow_or_are_kept(tmp_path, make, wrap):
     assert {type(tensor) for tensor in tensors} == {type(make([0.0]))}
 
 
+def test_a_place_that_holds_nothing_yet_takes_a_stored_tensor(tmp_path):
+    vacant = Growing(Kept(torch.empty(0)))
+    hp.save(tmp_path / "c", Holder(first=np.ones(2), second=vacant))
+    loaded = hp.load(tmp_path / "c", Holder(first=vacant, second=vacant))
+    assert list(hp.read(tmp_path / "c")) == ["first"]
+    assert torch.equal(loaded.children["first"], torch.ones(2, dtype=torch.float64))
+    assert loaded.children["second"] is vacant.value.value
+
+
+def test_only_a_load_asks_for_a_warning_and_only_of_what_it_has_not_loaded(tmp_path):
+    asked, reports, tensor = [], [], np.ones(2)
+
+    def warning():
+        asked.append(True)
+        return "is stale"
+
+    state = {"own": hp.PerRank(Holder(cache=Kept(len, warning))), "a": Holder(b=Kept(tensor, warning)), "b": tensor}
+    hp.save(tmp_path / "c", state)
+    assert not asked
+    hp.load(tmp_path / "c", state, on_report=reports.append)
+    assert (reports[0].kept, reports[0].notes) == (("own.cache",), ("own.cache: is stale",))
+
+
 def test_a_shape_is_strict_unless_any_is_allowed(tmp_path):
     hp.save(tmp_path / "c", Holder(scale=Growing(np.ones(3))))
     with pytest.raises(MismatchError, match="scale"):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from hyperpar.checkpoint.loading.executor import execute
+from hyperpar.checkpoint.loading.kept import kept_nodes
 from hyperpar.checkpoint.loading.planning import RankLoad, plan_load
 from hyperpar.checkpoint.loading.report import LoadReport, notes_on_kept
 from hyperpar.checkpoint.loading.request import LoadRequest
@@ -101,14 +102,20 @@ def _report(own: RankLoad, verdict: Verdict) -> LoadReport:
     for alias, name in match.aliases.items():
         if alias not in match.bindings:
             add(alias, match.bindings[name].stored_names)
-    kept = [node for node in own.state.leaves.kept if not own.request.options.ignore(node.name)]
+    ignored = [name for name in match.ignored if name not in match.aliases]
+    kept = []
+    for node in kept_nodes(own):
+        if own.request.options.ignore(node.name):
+            ignored.append(node.name)
+        else:
+            kept.append(node)
     return LoadReport(
         exact=tuple(exact),
         renamed=renamed,
         cast=cast,
         missing=tuple(own.missing),
         unused=tuple(verdict.unused),
-        ignored=tuple(name for name in match.ignored if name not in match.aliases),
+        ignored=tuple(ignored),
         notes=(*verdict.rule_notes, *own.notes, *notes_on_kept(kept)),
         kept=tuple(node.name for node in kept),
     )

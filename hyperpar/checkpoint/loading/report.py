@@ -61,8 +61,9 @@ def notes_on_kept(kept: Iterable[KeptNode]) -> list[str]:
     """A note for each distinct warning, which names what it is about."""
     names_by_warning: dict[str, list[str]] = {}
     for node in kept:
-        if node.warning is not None:
-            names_by_warning.setdefault(node.warning, []).append(node.name)
+        warning = node.warning() if callable(node.warning) else node.warning
+        if warning is not None:
+            names_by_warning.setdefault(warning, []).append(node.name)
     return [f"{some_names(names, _SHOWN_NAMES)}: {warning}" for warning, names in names_by_warning.items()]
 
 
