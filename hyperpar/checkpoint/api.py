@@ -12,6 +12,7 @@ from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.locate import open_joined
 from hyperpar.checkpoint.occupied import CarefulWriter
 from hyperpar.checkpoint.saving.committing import write_and_commit
+from hyperpar.checkpoint.saving.ignoring import Ignore
 from hyperpar.checkpoint.saving.pending import PendingSave
 from hyperpar.checkpoint.saving.preparing import PreparedSave, prepare_save
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
@@ -31,6 +32,7 @@ def save(
     state: Any,
     *,
     overwrite: bool = False,
+    ignore: Iterable[str] = (),
     rules: RulesLike = None,
     first_replica: Iterable[str] = (),
     group: Group | None = None,
@@ -41,6 +43,8 @@ def save(
         path: A directory on storage that the ranks share, or its URL.
         state: Tensors, models, optimizers and plain values, in any containers.
         overwrite: Whether to replace a checkpoint that is already there. That stays whole until the new one is.
+        ignore: Patterns of names to leave out, by the state's names or by those that `rules` give them. They need not
+            be saveable. Pass the same patterns to `load`.
         rules: How the state's tensors relate to the stored ones: a list of rules, or a TOML file of them.
         first_replica: Patterns of names that may differ between ranks. The lowest rank's copy of those is saved.
         group: The ranks that save together, if not the whole job. Only they call it.
@@ -59,7 +63,7 @@ def save(
         >>> sorted(hp.read("checkpoint"))
         ['epoch', 'weight']
     """
-    write_and_commit(_prepare(plain_saver(group), path, state, overwrite, rules, first_replica))
+    write_and_commit(_prepare(plain_saver(group), path, state, overwrite, ignore, rules, first_replica))
 
 
 @garbage_collection_paused()
@@ -68,6 +72,7 @@ def save_async(
     state: Any,
     *,
     overwrite: bool = False,
+    ignore: Iterable[str] = (),
     rules: RulesLike = None,
     first_replica: Iterable[str] = (),
     group: Group | None = None,
@@ -81,6 +86,7 @@ def save_async(
         path: As for `save`.
         state: As for `save`.
         overwrite: As for `save`.
+        ignore: As for `save`.
         rules: As for `save`.
         first_replica: As for `save`.
         group: As for `save`.
@@ -102,7 +108,7 @@ def save_async(
         array([1., 1., 1.])
     """
     saver = plain_saver(group)
-    prepared = _prepare(saver, path, state, overwrite, rules, first_replica)
+    prepared = _prepare(saver, path, state, overwrite, ignore, rules, first_replica)
     return saver.start(prepared, prepared.agreed.writer.location)
 
 
@@ -189,12 +195,13 @@ def _prepare(
     path: str | os.PathLike[str],
     state: Any,
     overwrite: bool,
+    ignore: Iterable[str],
     rules: RulesLike,
     first_replica: Iterable[str],
 ) -> PreparedSave:
     def make_request() -> SaveRequest:
-        options = SaveOptions(overwrite, NameFilter(first_replica), as_rules(rules))
+        options = SaveOptions(overwrite, NameFilter(first_replica), as_rules(rules), ignore=Ignore(NameFilter(ignore)))
         writer = CarefulWriter(open_storage(path))
-        return request_save(capture(state), writer, options)
+        return request_save(capture(state, options.ignore), writer, options)
 
     return prepare_save(saver.begin("save", path), make_request)

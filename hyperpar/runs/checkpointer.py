@@ -13,6 +13,7 @@ from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.saving.committing import write_and_commit
+from hyperpar.checkpoint.saving.ignoring import Ignore
 from hyperpar.checkpoint.saving.preparing import prepare_save
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest
 from hyperpar.checkpoint.saving.saver import Saver
@@ -29,7 +30,13 @@ from hyperpar.runs.rollback import was_rolled_back_to
 from hyperpar.runs.run import open_run
 from hyperpar.runs.schedule import News, Schedule, Status, confer
 from hyperpar.runs.standing import Standing
-from hyperpar.runs.starting import StartingPoint, check_start_has_rules, report_unused_start, start_from
+from hyperpar.runs.starting import (
+    StartingPoint,
+    check_start_has_rules,
+    report_lost_start,
+    report_unused_start,
+    start_from,
+)
 from hyperpar.runs.step_commit import StepCommit
 from hyperpar.state.names import NameFilter
 from hyperpar.storage import open_storage
@@ -55,6 +62,8 @@ class Checkpointer:
             SIGHUP. With `"exit"`, it saves and ends the process. With `"continue"`, it saves and sets
             `stop_requested`. None leaves all signals alone.
         check_every: The ranks compare clocks and signals at multiples of this step, in one small collective.
+        ignore: Patterns of names that every save leaves out, and so do `resume` and `roll_back`. They do not apply
+            to a `start`.
         rules: How the state's tensors relate to the stored ones, for saving and resuming.
         first_replica: As for `hyperpar.save`.
         naming: Keep the run as `torch.save` files under these Cosmos names.
@@ -96,6 +105,7 @@ class Checkpointer:
         every_seconds: float | None = None,
         on_sigterm: Literal["exit", "continue"] | None = "exit",
         check_every: int = 1,
+        ignore: Iterable[str] = (),
         rules: RulesLike = None,
         first_replica: Iterable[str] = (),
         naming: CosmosNaming | None = None,
@@ -118,6 +128,7 @@ class Checkpointer:
             best=best,
         )
         self._schedule = Schedule(every_steps, every_seconds, check_every)
+        self._ignore = NameFilter(ignore)
         self._rules = as_rules(rules)
         self._first_replica = NameFilter(first_replica)
         self._on_sigterm = on_sigterm
@@ -211,7 +222,7 @@ class Checkpointer:
             start: What to load while the run has no checkpoint. If you pass a path, hyperpar loads its weights into
                 `state["model"]`. A `StartingPoint` gives more choices.
             strict: As for `hyperpar.load`. It applies to the run's own checkpoints, not to `start`.
-            ignore: Likewise.
+            ignore: Likewise. These patterns apply beside the Checkpointer's own.
 
         Returns:
             The step and the loaded state.
@@ -225,7 +236,7 @@ class Checkpointer:
             start = StartingPoint(start)
         start_paths = [] if start is None else [start.path]
         ranks = self._saver.begin("load", self._storage, *start_paths)
-        return self._resume(ranks, state, LoadOptions(strict, NameFilter(ignore), self._rules), start)
+        return self._resume(ranks, state, self._load_options(strict, ignore), start)
 
     @garbage_collection_paused()
     def roll_back(self, state: State, step: int, *, strict: bool = True, ignore: Iterable[str] = ()) -> Resumed[State]:
@@ -238,7 +249,7 @@ class Checkpointer:
             state: What to load into, as for `hyperpar.load`.
             step: The step to go back to.
             strict: As for `hyperpar.load`.
-            ignore: Likewise.
+            ignore: Likewise. These patterns apply beside the Checkpointer's own.
 
         Returns:
             The step and the loaded state.
@@ -262,7 +273,7 @@ class Checkpointer:
         self._listener.listen()
         ranks = self._saver.begin("load", self._storage)
         step, _ = agree_on(ranks, step, metric=None)
-        options = LoadOptions(strict, NameFilter(ignore), self._rules)
+        options = self._load_options(strict, ignore)
         if from_rank_0(ranks, lambda: was_rolled_back_to(self._run, step), bool):
             note = (
                 f"the run has been rolled back to step {step} before, so roll_back resumes from its latest step. "
@@ -303,7 +314,7 @@ class Checkpointer:
             _log.warning("the ranks passed different metrics, and the lowest rank's counts; reduce them first")
         commit = StepCommit(self._run, self._standing, self._retention, step, metrics[0] if metrics else None)
         may_exist = step == self._schedule.own_step
-        options = SaveOptions(may_exist, self._first_replica, self._rules, step, commit)
+        options = SaveOptions(may_exist, self._first_replica, self._rules, step, commit, Ignore(self._ignore))
         request = self._run.own.request_save(ranks, step, state, options)
 
         def make_way() -> SaveRequest:
@@ -317,6 +328,10 @@ class Checkpointer:
             write_and_commit(prepared)
         else:
             self._saver.start(prepared, self._storage.location)
+
+    def _load_options(self, strict: bool, ignore: Iterable[str]) -> LoadOptions:
+        patterns = (*self._ignore.patterns, *NameFilter(ignore).patterns)
+        return LoadOptions(strict, NameFilter(patterns), self._rules)
 
     def _may_replace(self, step: int) -> bool:
         return from_rank_0(self._saver.ranks(), lambda: self._run.own.may_replace(step), bool)
@@ -335,7 +350,10 @@ class Checkpointer:
         outcome = resume_newest(ranks, self._run, self._standing, state, options)
         if isinstance(outcome, Resumed):
             self._schedule.note_own_step(outcome.step)
-            return outcome if start is None else report_unused_start(ranks, self._run, start, outcome)
+            if start is None:
+                return outcome
+            outcome = report_unused_start(ranks, self._run, start, outcome)
+            return report_lost_start(ranks, start, outcome, self._ignore)
 
         resumed = Resumed(None, state, LoadReport())
         if start is not None:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from hyperpar.checkpoint.loading.request import LoadOptions, LoadRequest, captured
+from hyperpar.checkpoint.saving.ignoring import find_omitted, without
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
 from hyperpar.checkpoint.step_store import AS_FOUND
 from hyperpar.errors import InvalidValueError, MismatchError
@@ -98,22 +100,27 @@ class CosmosStore(OwnStepStore):
         move_files(self.storage, folder, names, self.name(step), guard)
 
     def request_save(self, ranks: Collectives, step: int, state: Any, options: SaveOptions) -> SaveRequest:
-        def request_own_files() -> SaveRequest:
+        def request_own_files() -> tuple[SaveRequest, Leaves]:
             if self.storage.remote:
                 raise InvalidValueError(
                     f"Cosmos names need a local or shared file system, found {self.storage.location}"
                 )
-            trees = {key: _as_tree(value) for key, value in _checked(state).items()}
+            trees = {key: _as_tree(value, key, options.ignore) for key, value in _checked(state).items()}
             trees[TRAINER_KEY] = {**trees.get(TRAINER_KEY, {}), _ITERATION: step}
             self._saved_keys |= trees.keys()
+            keys = {self._file_key(key): key for key in trees}
+            ignore = replace(options.ignore, program_name=partial(_program_name, keys))
             # The files are rebuilt from every tensor's path, which is recorded only for a state that grows.
-            by_file_key = capture({self._file_key(key): tree for key, tree in trees.items()}, grows=True)
-            return request_save(by_file_key, CosmosWriter(self.storage, step, self._saved_keys), options)
+            by_file_key = capture({file_key: trees[key] for file_key, key in keys.items()}, ignore, grows=True)
+            writer = CosmosWriter(self.storage, step, self._saved_keys)
+            request = request_save(by_file_key, writer, replace(options, ignore=ignore))
+            omitted = find_omitted(request.leaves, options.rules, ignore)
+            return request, without(request.leaves, omitted.state_names)
 
-        request = ranks.together(request_own_files)
-        rules = (self._crop(ranks, request.leaves), *options.rules)
+        request, stored = ranks.together(request_own_files)
+        rules = (self._crop(ranks, stored), *options.rules)
         # What is overwritten is the hidden directory of a save that did not finish.
-        return replace(request, options=replace(options, overwrite=True, rules=rules))
+        return replace(request, options=replace(request.options, overwrite=True, rules=rules))
 
     def request_load(self, ranks: Collectives, reader: Reader, state: Any, options: LoadOptions) -> LoadRequest:
         """Each rank reads its own files if the job has the groups that saved them. Otherwise rules must merge them."""
@@ -128,8 +135,10 @@ class CosmosStore(OwnStepStore):
         wanted = {file_key for message in messages for file_key in msgspec.msgpack.decode(message)}
         stored = {key_with_ranks(file) for file in reader.files if file.key in entries}
         if _have_same_groups(stored, wanted):
-            renames = [Rename(f"^{key}", file_key) for key, file_key in file_keys.items() if key != file_key]
-            rules = (self._crop(ranks, target.leaves), *options.rules, *renames)
+            renamed_keys = [key for key, file_key in file_keys.items() if key != file_key and not options.ignore(key)]
+            renames = [Rename(f"^{key}", file_keys[key]) for key in renamed_keys]
+            ignored = {name for name in target.leaves.per_rank if options.ignore(name)}
+            rules = (self._crop(ranks, without(target.leaves, ignored)), *options.rules, *renames)
             return LoadRequest(reader, target, replace(options, rules=rules))
 
         is_split = any(map(_RANKS_POSTFIX.search, stored))
@@ -190,6 +199,14 @@ def _for_file_keys(options: LoadOptions, reader: IterationReader, entries: Mappi
     return replace(options, ignore=without_ranks(is_ignored), ignore_stored=without_ranks(options.ignore_stored))
 
 
+def _program_name(keys: Mapping[str, str], name: str) -> str | None:
+    """A leaf's name with the state's key in place of the file key. The iteration is not the program's to ignore."""
+    if name in (TRAINER_KEY, f"{TRAINER_KEY}.{_ITERATION}"):
+        return None
+    file_key, dot, rest = name.partition(".")
+    return keys.get(file_key, file_key) + dot + rest
+
+
 def _bounding_box(boxes: Collection[Box]) -> Box:
     starts = tuple(map(min, zip(*(box.offset for box in boxes), strict=True)))
     ends = tuple(map(max, zip(*(box.end for box in boxes), strict=True)))
@@ -204,8 +221,10 @@ def _checked(state: Any) -> Mapping[str, Any]:
     return state
 
 
-def _as_tree(value: Any) -> Any:
+def _as_tree(value: Any, name: str, ignore: NamePredicate) -> Any:
     """What the tools that read these files pass to `load_state_dict`."""
     if isinstance(value, dict):
-        return {key: _as_tree(item) for key, item in value.items()}
-    return value.state_dict() if is_stateful(value) else value
+        return {key: _as_tree(item, f"{name}.{key}", ignore) for key, item in value.items()}
+    if not is_stateful(value):
+        return value
+    return {} if ignore(name) else value.state_dict()

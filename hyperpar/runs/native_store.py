@@ -73,7 +73,8 @@ class NativeStore(OwnStepStore):
         move_directory(self._folder(step), folder.child(step_name(step)), MANIFEST_NAME, guard)
 
     def request_save(self, ranks: Collectives, step: int, state: Any, options: SaveOptions) -> SaveRequest:
-        return ranks.together(lambda: request_save(capture(state), NativeWriter(self._folder(step)), options))
+        writer = NativeWriter(self._folder(step))
+        return ranks.together(lambda: request_save(capture(state, options.ignore), writer, options))
 
     def _folder(self, step: int) -> Storage:
         return self.storage.child(step_name(step))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeVar
 
+import msgspec
+
 from hyperpar.checkpoint.broadcast import from_rank_0
 from hyperpar.checkpoint.continuing import run_key
 from hyperpar.checkpoint.loading.load import run_load
@@ -24,7 +26,7 @@ from hyperpar.runs.run import Run
 from hyperpar.runs.standing import Standing
 from hyperpar.state.capture import Captured, capture
 from hyperpar.state.containers import expand_container
-from hyperpar.state.names import NameFilter, match_unwrapped
+from hyperpar.state.names import NameFilter, match_unwrapped, some_names
 from hyperpar.storage import Storage, open_storage
 
 State = TypeVar("State")
@@ -92,6 +94,26 @@ def report_unused_start(ranks: Collectives, run: Run, start: StartingPoint, resu
 
     note = from_rank_0(ranks, make_note, str)
     return with_warning(ranks, resumed, note) if note else resumed
+
+
+def report_lost_start(
+    ranks: Collectives, start: StartingPoint, resumed: Resumed[State], run_ignore: NameFilter
+) -> Resumed[State]:
+    """What a run leaves out of its checkpoints gets its values from `start` in the first job, but in no later one."""
+    from_start = NameFilter("*" if start.everything else start.weights)
+    start_ignore = NameFilter(start.ignore)
+    left_out = resumed.report.ignored if run_ignore else ()
+    own_names = [name for name in left_out if from_start(name) and not start_ignore(name)]
+    messages = ranks.gather(msgspec.msgpack.encode(own_names))
+    names = list(dict.fromkeys(name for message in messages for name in msgspec.msgpack.decode(message)))
+    if not names:
+        return resumed
+    note = (
+        f"{some_names(names)}: left out by ignore=, and start= is not used now that the run has checkpoints, so they "
+        f"are as the program built them. If they should come from {os.fspath(start.path)}, load that with "
+        "hyperpar.load before every resume, instead of passing start="
+    )
+    return with_warning(ranks, resumed, note)
 
 
 def _own_step_at(run: Run, location: Storage) -> int | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from hyperpar.checkpoint.saving.ignoring import find_omitted, without
 from hyperpar.checkpoint.saving.plain_state import encode_plain_state, merge_plain_states
 from hyperpar.checkpoint.saving.request import CommitHooks, SaveRequest
 from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
@@ -86,7 +87,10 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
     described, offer_messages = ranks.exchange(lambda: _describe(local, record_lengths, ranks.rank))
     offers = [msgspec.msgpack.decode(message, type=Offer) for message in offer_messages]
     if len({offer.options_digest for offer in offers}) > 1:
-        raise InvalidValueError("the ranks passed different step, overwrite or first_replica arguments; pass the same")
+        raise InvalidValueError(
+            "the ranks passed different step, overwrite or first_replica arguments, or different patterns to ignore; "
+            "pass the same"
+        )
     inventories = ranks.share(described.inventory, [offer.inventory_digest for offer in offers])
     plain_states = ranks.share(described.plain_state, [offer.plain_state_digest for offer in offers])
 
@@ -115,9 +119,12 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
 
 def _apply_rules(request: SaveRequest, rank: int) -> tuple[_Local, bytes]:
     """Also returns the lengths of this rank's records, for the others."""
-    _check_readable(request.leaves.tensors)
+    omitted = find_omitted(request.leaves, request.options.rules, request.options.ignore)
+    _check_readable(without(request.leaves, omitted.state_names).tensors)
     leaves, usage = stored_leaves(request.leaves, request.options.rules)
-    for note in idle_rule_notes([usage]):
+    leaves = without(leaves, omitted.stored_names)
+    on_patterns = [f"the ignore pattern {pattern!r} matches nothing in the state" for pattern in omitted.idle_patterns]
+    for note in [*idle_rule_notes([usage]), *on_patterns]:
         _log.info("rank %d: %s", rank, note)  # not a warning, since the rule may be meant for another rank's tensors
     records = {name: pack_record(name, per_rank.value) for name, per_rank in leaves.per_rank.items()}
     lengths = {name: len(record) for name, record in records.items()}
@@ -158,7 +165,7 @@ def _describe(local: _Local, record_lengths: Mapping[str, Sequence[int]], rank: 
         inventory_digest=digest(holdings.inventory),
         plain_state_digest=digest(plain_state),
         shards=holdings.shards,
-        options_digest=digest(repr((options.step, options.overwrite, options.first_replica.patterns)).encode()),
+        options_digest=digest(repr(options.shared()).encode()),
         save_id=os.urandom(8).hex(),
     )
     return _Described(views, holdings.inventory, plain_state), msgspec.msgpack.encode(offer)

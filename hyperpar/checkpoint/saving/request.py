@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from hyperpar.checkpoint.saving.ignoring import Ignore
 from hyperpar.formats.run_record import StepFacts
 from hyperpar.formats.writer import Writer
 from hyperpar.rules import Rules
@@ -35,6 +36,11 @@ class SaveOptions:
     step: int | None = None
     hooks: CommitHooks | None = None
     """Every rank has these for a step of a run. Only such a save looks for non-finite tensors."""
+    ignore: Ignore = field(default_factory=Ignore)
+
+    def shared(self) -> tuple[object, ...]:
+        """What every rank must have passed alike."""
+        return self.step, self.overwrite, self.first_replica.patterns, sorted(self.ignore.names.patterns)
 
 
 @dataclass(frozen=True)
