@@ -7,6 +7,7 @@ framework's objects to the core as a `TensorView`, a `Branch` or an `OptimizerVi
 from hyperpar.hooks import hookimpl
 from hyperpar.launchers import Launch
 from hyperpar.platform.backend import Backend
+from hyperpar.platform.nested import nested_parameters
 from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored
 from hyperpar.platform.padding import gather_padded
 from hyperpar.platform.process_groups import Group, ProcessGroups
@@ -36,4 +37,5 @@ __all__ = [
     "get_platform",
     "hookimpl",
     "init",
+    "nested_parameters",
 ]

@@ -1,5 +1,7 @@
 """Describes how a model's parameters are sharded."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -7,17 +9,19 @@ import msgspec
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout.entries import Entry, make_entry
 from hyperpar.layout.files import Layout
+from hyperpar.platform import codec
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.dispatch import Dispatcher
+from hyperpar.platform.nested import is_nested, nested_items
 from hyperpar.platform.registry import get_platform, job_platform
-from hyperpar.platform.views import Branch, TensorView
+from hyperpar.platform.views import TensorView
 
 
 def get_current_layout(model: Any) -> Layout:
     """Describes the shards of a model's parameters that this rank holds. It does not communicate.
 
     Args:
-        model: A model of any framework, or nested dicts and lists of NumPy arrays.
+        model: A model of any framework, or nested dicts, lists and tuples of its tensors and models.
 
     Returns:
         `{"<rank>": {"<parameter>": entry}}`, with this rank only.
@@ -41,7 +45,7 @@ def get_global_layout(model: Any) -> Layout:
     """Describes the shards of a model's parameters that each rank holds. It is a collective of the whole job.
 
     Args:
-        model: A model of any framework, or nested dicts and lists of NumPy arrays.
+        model: A model of any framework, or nested dicts, lists and tuples of its tensors and models.
 
     Returns:
         `{"<rank>": {"<parameter>": entry}}`, with every rank, on every rank.
@@ -67,27 +71,54 @@ def _entries(model: Any, world_size: int) -> dict[str, Entry]:
         raise InvalidValueError(f"expected a model, found the text {model!r}")
 
     dispatcher = Dispatcher()
-    branch = dispatcher.expand(model)
+    views = _views_from_models(model, dispatcher)
     entries: dict[str, Entry] = {}
-    for name, parameter in get_platform(model).named_parameters(model):
+    for name, parameter in _named_parameters(model, dispatcher):
         if name in entries:
             raise InvalidValueError(f"two parameters are both called {name!r}; rename one")
-        try:
-            view = _view_parameter(name, parameter, branch, dispatcher)
+        with _naming(name):
+            view = views.get(name) or dispatcher.view_tensor(parameter)
+            if view is None:
+                raise InvalidValueError(f"expected a tensor, found a {type(parameter).__name__}")
             entries[name] = make_entry(view.dtype, view.shape, view.boxes, view.mesh_layout(), world_size)
-        except InvalidValueError as error:
-            raise InvalidValueError(f"parameter {name!r}: {error}") from error
     return entries
 
 
-def _view_parameter(name: str, parameter: Any, model_branch: Branch | None, dispatcher: Dispatcher) -> TensorView:
-    # In some frameworks the model knows the sharding and its parameters do not. Its branch then holds their views.
-    if model_branch is not None:
-        child = model_branch.children.get(name)
-        if isinstance(child, TensorView):
-            return child
+def _named_parameters(model: Any, dispatcher: Dispatcher) -> Iterable[tuple[str, Any]]:
+    """A plugin's `named_parameters` may take only models, so it is not asked about a dict of nothing but tensors."""
+    if not is_nested(model):
+        return get_platform(model).named_parameters(model)
+    parameters = []
+    seen_ids = set()
+    for name, item in nested_items(model):
+        if type(item) in codec.SCALARS:
+            continue
+        with _naming(name):
+            view = dispatcher.view_tensor(item)
+        if view is None:
+            return get_platform(model).named_parameters(model)
+        if view.immutable or id(item) not in seen_ids:
+            seen_ids.add(id(item))
+            parameters.append((name, item))
+    return parameters
 
-    view = dispatcher.view_tensor(parameter)
-    if view is None:
-        raise InvalidValueError(f"expected a tensor, found a {type(parameter).__name__}")
-    return view
+
+def _views_from_models(model: Any, dispatcher: Dispatcher) -> dict[str, TensorView]:
+    """In some frameworks the model knows the sharding and its parameters do not. Its branch then holds their views."""
+    views = {}
+    for name, item in nested_items(model):
+        branch = dispatcher.expand(item)
+        prefix = f"{name}." if name else ""
+        if branch is not None:
+            views |= {
+                f"{prefix}{key}": child for key, child in branch.children.items() if isinstance(child, TensorView)
+            }
+    return views
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidValueError as error:
+        raise InvalidValueError(f"parameter {name!r}: {error}") from error

@@ -1,6 +1,6 @@
 """The built-in platform: NumPy arrays in one process."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -12,9 +12,9 @@ from hyperpar.errors import InvalidValueError, PlatformError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.launchers import Launch
 from hyperpar.layout import Box, Shape
+from hyperpar.platform.nested import is_nested, nested_parameters
 from hyperpar.platform.process_groups import Group, ProcessGroups
 from hyperpar.platform.protocol import Platform
-from hyperpar.platform.sharded import Sharded
 from hyperpar.platform.views import Branch, Fill, Parts, TensorView
 
 
@@ -112,13 +112,9 @@ class NumpyPlatform(Platform):
 
     def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
         """Lists the arrays of a model, which consists of nested dicts, lists and tuples."""
-        if not isinstance(model, Mapping | list | tuple):
+        if not is_nested(model):
             raise InvalidValueError(f"expected a dict, list or tuple of arrays, found a {type(model).__name__}")
-        seen_ids: set[int] = set()
-        for name, array in _named_arrays(model, prefix=""):
-            if id(array) not in seen_ids:
-                seen_ids.add(id(array))
-                yield name, array
+        return nested_parameters(model)
 
     def view_tensor(self, value: Any) -> TensorView | None:
         """Returns a view of `value` if it is a NumPy array."""
@@ -167,12 +163,3 @@ def _can_fill_directly(array: Array) -> bool:
 def _is_broadcast(array: Array) -> bool:
     """Says whether several elements may lie at one address."""
     return 0 in array.strides
-
-
-def _named_arrays(container: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    items = container.items() if isinstance(container, Mapping) else enumerate(container)
-    for key, item in items:
-        if isinstance(item, np.ndarray | Sharded):
-            yield f"{prefix}{key}", item
-        elif isinstance(item, Mapping | list | tuple):
-            yield from _named_arrays(item, f"{prefix}{key}.")

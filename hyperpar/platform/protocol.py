@@ -97,7 +97,8 @@ class Platform(ABC):
         """Lists a model's parameters. A tied parameter appears once.
 
         Args:
-            model: One of this framework's models.
+            model: One of this framework's models, or nested dicts, lists and tuples of its tensors and models.
+                `nested_parameters` names those as every other platform does.
 
         Returns:
             Pairs of a name and a tensor. The names lack the prefixes that wrappers add.

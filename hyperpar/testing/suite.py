@@ -43,6 +43,8 @@ def check_platform(platform: str | Platform, directory: str | os.PathLike[str], 
         communication.check_groups(platform)
     with _check(platform, "tensors"):
         supported_dtypes = tensors.check_tensors(platform)
+    with _check(platform, "a dict of tensors"):
+        tensors.check_nested_tensors(platform)
     if model is not None:
         with _check(platform, "named_parameters"):
             tensors.check_parameters(platform, model)

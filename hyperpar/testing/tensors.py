@@ -10,6 +10,7 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import HyperparError
 from hyperpar.layout import Box, Shape
 from hyperpar.platform import Platform, TensorView
+from hyperpar.platform.layouts import get_current_layout, get_global_layout
 from hyperpar.testing.expect import expect_equal
 
 _REQUIRED_DTYPES = ("float32", "int32")
@@ -53,6 +54,22 @@ def check_parameters(platform: Platform, model: Any) -> None:
         whole = Box.whole(view.shape)
         if not all(whole.contains(box) for box in view.boxes if box.volume):
             raise AssertionError(f"{name}: expected boxes within the shape {list(view.shape)}, found {view.boxes}")
+
+
+def check_nested_tensors(platform: Platform) -> None:
+    """Checks that a dict of tensors has the names and the layout that it has on every other platform. Collective."""
+    values = {"head": random_values((3, 5), "float32"), "blocks.0.bias": random_values((4,), "int32")}
+    head, bias = (tensor_of(platform, array) for array in values.values())
+    model = {"head": head, "blocks": [{"bias": bias, "absent": None}], "depth": 1}
+    expect_equal("get_current_layout()", get_current_layout(model), get_current_layout(values))
+    expect_equal("get_global_layout()", get_global_layout(model), get_global_layout(values))
+    try:
+        parameters = list(platform.named_parameters(model))
+    except (HyperparError, AttributeError, TypeError):
+        return  # at first, a platform had to take only its own models
+    expect_equal("the names of named_parameters()", [name for name, _ in parameters], list(values))
+    for name, tensor in parameters:
+        expect_values(platform, name, tensor, values[name])
 
 
 def random_values(shape: Shape, dtype: str) -> Array:

@@ -1,6 +1,6 @@
 """The MindSpore platform."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mindspore as ms
@@ -9,7 +9,16 @@ from mindspore.parallel import Layout
 from hyperpar.errors import InvalidValueError, PlatformError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
+from hyperpar.platform import (
+    Branch,
+    Group,
+    Launch,
+    OptimizerView,
+    Platform,
+    ProcessGroups,
+    TensorView,
+    nested_parameters,
+)
 from hyperpar_mindspore import cells, groups, memory, objects, runtime
 from hyperpar_mindspore.optimizers import MindSporeOptimizer
 from hyperpar_mindspore.tensors import view_of
@@ -63,9 +72,13 @@ class MindSporePlatform(Platform):
         return ProcessGroups(resolved, own_groups, mesh)
 
     def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
-        if not isinstance(model, ms.nn.Cell):
-            raise InvalidValueError(f"expected a mindspore.nn.Cell, found a {type(model).__name__}")
-        return cells.named_parameters(model)
+        if isinstance(model, ms.nn.Cell):
+            return cells.named_parameters(model)
+        if not isinstance(model, Mapping | list | tuple):
+            raise InvalidValueError(
+                f"expected a mindspore.nn.Cell or a dict of tensors, found a {type(model).__name__}"
+            )
+        return nested_parameters(model, ms.Tensor, ms.nn.Cell, cells.named_parameters)
 
     def view_tensor(self, value: Any) -> TensorView | None:
         return view_of(value, self.get_rank) if isinstance(value, ms.Tensor) else None

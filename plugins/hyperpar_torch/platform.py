@@ -1,6 +1,6 @@
 """The `Platform` for PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,16 @@ from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
-from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
+from hyperpar.platform import (
+    Branch,
+    Group,
+    Launch,
+    OptimizerView,
+    Platform,
+    ProcessGroups,
+    TensorView,
+    nested_parameters,
+)
 from hyperpar_torch import dtensors, internals, modules, optimizers, tensors
 from hyperpar_torch.runtime import Runtime
 
@@ -49,9 +58,11 @@ class TorchPlatform(Platform):
         return self._runtime.build_groups(resolved)
 
     def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
-        if not isinstance(model, torch.nn.Module):
-            raise InvalidValueError(f"expected a torch.nn.Module, found a {type(model).__name__}")
-        return modules.named_parameters(model)
+        if isinstance(model, torch.nn.Module):
+            return modules.named_parameters(model)
+        if not isinstance(model, Mapping | list | tuple):
+            raise InvalidValueError(f"expected a torch.nn.Module or a dict of tensors, found a {type(model).__name__}")
+        return nested_parameters(model, torch.Tensor, torch.nn.Module, modules.named_parameters)
 
     def view_tensor(self, value: Any) -> TensorView | None:
         if internals.is_dtensor(value):

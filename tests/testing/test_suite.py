@@ -52,7 +52,14 @@ class RefusesEverything(NumpyPlatform):
 
 class RepeatsTiedParameters(NumpyPlatform):
     def named_parameters(self, model):
+        if "embedding" not in model:
+            return super().named_parameters(model)
         return iter([("embedding", model["embedding"]), ("head", model["head"])])
+
+
+class JoinsNamesWithSlashes(NumpyPlatform):
+    def named_parameters(self, model):
+        return ((name.replace(".", "/"), array) for name, array in super().named_parameters(model))
 
 
 class ExpandsAnything(NumpyPlatform):
@@ -100,6 +107,7 @@ def viewing_with(view):
         (Narrows, "'tensors'.*int64.*int32"),
         (RefusesEverything, "'tensors'.*no tensors"),
         (ExpandsAnything, "'tensors'.*expand"),
+        (JoinsNamesWithSlashes, "a dict of tensors"),
         (RepeatsTiedParameters, "'named_parameters'.*tied"),
         (viewing_with(RoundsOnRead), "'tensors'.*float64.*bits"),
         (viewing_with(IgnoresTheBox), r"'tensors'.*read\(\) of the box"),

@@ -42,7 +42,7 @@ def test_names_are_attribute_paths():
     assert branch.rebuild(dict(branch.children)) is net
     assert PLATFORM.expand({}) is None
     with pytest.raises(hp.HyperparError, match="Cell"):
-        PLATFORM.named_parameters({})
+        PLATFORM.named_parameters(3)
 
 
 def test_wrappers_add_no_prefix():

@@ -97,8 +97,8 @@ def test_names_that_collide_without_wrappers_are_refused():
 
 
 def test_parameters_need_a_module():
-    with pytest.raises(InvalidValueError, match="found a dict"):
-        PLATFORM.named_parameters({})
+    with pytest.raises(InvalidValueError, match="found a int"):
+        PLATFORM.named_parameters(3)
 
 
 class Counters:
