@@ -52,7 +52,7 @@ def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False
         root = walker.walk_open(state, Position()) if grows else walker.walk(state, Position())
     leaves = leaves_of(root)
 
-    finder = ParameterFinder(leaves.tensors, leaves.originals, dispatcher)
+    finder = ParameterFinder(leaves.possible_parameters(), leaves.originals, dispatcher)
     sites = {}
     with Walker(dispatcher) as walker:
         for node in leaves.optimizers:
@@ -101,7 +101,7 @@ def site_of(captured: Captured, node: OptimizerNode) -> OptimizerSite:
     name = node.position.name
     if name in captured.sites:
         return captured.sites[name]
-    finder = ParameterFinder(captured.leaves.tensors, captured.leaves.originals, captured.dispatcher)
+    finder = ParameterFinder(captured.leaves.possible_parameters(), captured.leaves.originals, captured.dispatcher)
     return OptimizerSite(name, node.view, finder.places(name, node.view.parameters), captured.dispatcher)
 
 

@@ -7,10 +7,12 @@ from typing import Any
 from hyperpar.errors import InvalidValueError, bullet_list
 from hyperpar.metadata import Container, Origin
 from hyperpar.platform import TensorView
+from hyperpar.platform.encodings import Encoding
 from hyperpar.state.containers import container_kind
 from hyperpar.state.links import ParameterLink
 from hyperpar.state.nodes import (
     ContainerNode,
+    EncodingNode,
     KeptNode,
     Node,
     OpenNode,
@@ -35,6 +37,8 @@ class Leaves:
     per_rank: Mapping[str, PerRank] = field(default_factory=dict)
     kept: Sequence[KeptNode] = ()
     """What is neither saved nor loaded."""
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)
+    """For each tensor that is stored as several, by the name of the plain value that a load only compares."""
     originals: Mapping[str, Any] = field(default_factory=dict)
     """The framework's own object for each tensor."""
     links: Mapping[str, ParameterLink] = field(default_factory=dict)
@@ -43,6 +47,11 @@ class Leaves:
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
     optimizers: Sequence[OptimizerNode] = ()
     """The optimizers whose slots have not been chosen, and which therefore have no leaves yet."""
+
+    def possible_parameters(self) -> Mapping[str, TensorView]:
+        """The tensors, and the outline of each that is stored as several."""
+        outlines = {name.rpartition(".")[0]: encoding.tensor for name, encoding in self.encodings.items()}
+        return {**self.tensors, **outlines} if outlines else self.tensors
 
 
 def leaves_of(root: Node) -> Leaves:
@@ -64,6 +73,7 @@ class _Collector:
         self._values: list[ValueNode] = []
         self._per_rank: list[PerRankNode] = []
         self._kept: list[KeptNode] = []
+        self._encodings: dict[str, Encoding] = {}
         self._unslotted: list[OptimizerNode] = []
         self._slotted: list[SlottedOptimizerNode] = []
         self._links: dict[str, ParameterLink] = {}
@@ -80,6 +90,7 @@ class _Collector:
             values={node.name: node.original for node in self._values},
             per_rank={node.name: node.original for node in self._per_rank},
             kept=self._kept,
+            encodings=self._encodings,
             originals={node.name: node.original for node in self._tensors},
             links=self._links,
             origins={node.name: node.origin for node in with_origins if node.origin is not None},
@@ -102,6 +113,10 @@ class _Collector:
             self._per_rank.append(node)
         elif isinstance(node, KeptNode):
             self._kept.append(node)
+        elif isinstance(node, EncodingNode):
+            self._encodings[node.name] = node.original
+            if node.original.settings is not None:
+                self._values.append(ValueNode(node.name, node.original.text()))
         elif isinstance(node, PlainOptimizerNode):
             self._links.update(node.links)
             self._add(node.inner)

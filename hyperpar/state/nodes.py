@@ -10,6 +10,7 @@ import msgspec
 
 from hyperpar.metadata import Origin
 from hyperpar.platform import OptimizerView, TensorView
+from hyperpar.platform.encodings import Encoding
 from hyperpar.state.links import ParameterLink
 from hyperpar.state.optimizers.planning import OptimizerPlan
 from hyperpar.state.optimizers.sites import Slot
@@ -41,6 +42,13 @@ class KeptNode(msgspec.Struct, frozen=True):
     name: str
     original: Any
     warning: str | Callable[[], str | None] | None
+
+
+class EncodingNode(msgspec.Struct, frozen=True):
+    """Says how its siblings make up one tensor, whose name is that of their parent."""
+
+    name: str
+    original: Encoding
 
 
 class ParentNode(msgspec.Struct, frozen=True):
@@ -104,6 +112,7 @@ Node: TypeAlias = (
     | ValueNode
     | PerRankNode
     | KeptNode
+    | EncodingNode
     | ParentNode
     | OpenNode
     | OptimizerNode

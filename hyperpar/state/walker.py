@@ -7,12 +7,14 @@ from hyperpar.errors import HyperparError, InvalidValueError, PlatformError
 from hyperpar.metadata import ContainerKind
 from hyperpar.platform import Branch, Growing, Kept, TensorView, codec
 from hyperpar.platform.dispatch import Dispatcher
+from hyperpar.platform.encodings import Encoding
 from hyperpar.state.containers import container_kind, expand_container, is_one_value, is_vacant
 from hyperpar.state.kinds import StateKind, installed_kinds
 from hyperpar.state.leaves import unusable_state
 from hyperpar.state.names import NO_NAMES, NamePredicate
 from hyperpar.state.nodes import (
     ContainerNode,
+    EncodingNode,
     KeptNode,
     Node,
     ObjectNode,
@@ -131,6 +133,8 @@ class Walker:
             return PerRankNode(position.name, value)
         if isinstance(value, Kept):
             return KeptNode(position.name, value.value, value.warning)
+        if isinstance(value, Encoding):
+            return EncodingNode(position.name, value)
         if isinstance(value, Growing):
             return self.walk_open(value.value, position, any_shape=value.any_shape)
         optimizer = self._optimizer(value, position)

@@ -62,10 +62,13 @@ def is_repeatable_partial(placement: Any) -> bool:
     return type(placement).__name__ in ("Partial", "_NormPartial")
 
 
+def is_pending_collective(tensor: object) -> bool:
+    return _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
 def awaited(tensor: Any) -> torch.Tensor:
     """The result, if `tensor` stands for a collective that may still be running."""
-    is_pending = _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-    result: torch.Tensor = tensor.wait() if is_pending else tensor
+    result: torch.Tensor = tensor.wait() if is_pending_collective(tensor) else tensor
     return result
 
 

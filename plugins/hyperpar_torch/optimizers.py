@@ -10,7 +10,7 @@ from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, TensorView
-from hyperpar_torch import hyperparameters, internals
+from hyperpar_torch import composites, hyperparameters, internals
 
 ViewTensor = Callable[[Any], TensorView | None]
 
@@ -104,7 +104,9 @@ class TorchOptimizer(OptimizerView):
         tensor = self._tensors[position].detach()
         native_dtype = tensor.dtype if dtype is None else getattr(torch, dtype)
         if shape is None:
-            return torch.empty_like(tensor, dtype=native_dtype)
+            # A quantized parameter may know only the call with which optimizers make their slots.
+            make_like = torch.zeros_like if composites.is_composite(tensor) else torch.empty_like
+            return make_like(tensor, dtype=native_dtype)
         # The optimizers themselves make a factored slot of a DTensor a DTensor too, and a scalar slot a plain tensor.
         if shape:
             return tensor.new_zeros(shape, dtype=native_dtype)

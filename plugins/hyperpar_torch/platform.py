@@ -19,7 +19,7 @@ from hyperpar.platform import (
     TensorView,
     nested_parameters,
 )
-from hyperpar_torch import dtensors, internals, modules, optimizers, tensors
+from hyperpar_torch import composites, dtensors, internals, modules, optimizers, tensors
 from hyperpar_torch.runtime import Runtime
 
 
@@ -65,22 +65,33 @@ class TorchPlatform(Platform):
         return nested_parameters(model, torch.Tensor, torch.nn.Module, modules.named_parameters)
 
     def view_tensor(self, value: Any) -> TensorView | None:
+        if type(value) in tensors.ORDINARY_TYPES:
+            return tensors.view(value)
+        if not isinstance(value, torch.Tensor) or composites.is_composite(value):
+            return None
         if internals.is_dtensor(value):
             return dtensors.view(value)
-        if isinstance(value, torch.Tensor):
-            return tensors.view(value)
-        return None
+        return tensors.view(value)
+
+    def _view_parameter(self, value: Any) -> TensorView | None:
+        """A composite is no leaf, so an optimizer knows it by its outline."""
+        view = self.view_tensor(value)
+        if view is None and composites.is_composite(value):
+            return composites.outline(value)
+        return view
 
     def expand(self, value: Any) -> Branch | None:
         if isinstance(value, torch.Generator):
             return _expand_generator(value)
         if isinstance(value, torch.nn.Module):
             return modules.expand(value)
+        if composites.is_composite(value):
+            return composites.expand(value)
         return None
 
     def view_optimizer(self, value: Any) -> OptimizerView | None:
         if isinstance(value, torch.optim.Optimizer):
-            return optimizers.view(value, self.view_tensor)
+            return optimizers.view(value, self._view_parameter)
         return None
 
     def new_tensor(self, shape: Shape, dtype: str) -> torch.Tensor:

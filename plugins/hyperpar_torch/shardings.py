@@ -51,6 +51,7 @@ class Sharding(Holding):
         local_shape: The shape that the local tensor should have.
         key: Equal for equal shardings, and the same on every rank.
         mesh_layout: The sharding in mesh notation, if that can express it.
+        description: How each dim is cut, in words. It leaves out the replicas, and is the same on every rank.
     """
 
     def __init__(self, shape: Shape, mesh: MeshPosition, placements: tuple[Any, ...], order: ShardOrder | None) -> None:
@@ -62,6 +63,7 @@ class Sharding(Holding):
         spans_by_dim = [splits.held_spans(length, splits_by_dim[dim]) for dim, length in enumerate(shape)]
         self.local_shape = tuple(splits.total_length(spans) for spans in spans_by_dim)
         self.mesh_layout = None if self.is_partial else _mesh_layout(shape, mesh, splits_by_dim)
+        self.description = _describe(splits_by_dim)
         super().__init__(shape, splits.local_boxes(spans_by_dim) if self.is_member else {})
 
 
@@ -143,6 +145,16 @@ def _sorted_by_axis(dim_splits: Sequence[Split], axes: Sequence[int]) -> list[Sp
 
 def _is_strided(splits_by_dim: Sequence[Sequence[Split]]) -> bool:
     return any(split.factor != 1 for dim_splits in splits_by_dim for split in dim_splits)
+
+
+def _describe(splits_by_dim: Sequence[Sequence[Split]]) -> str:
+    cuts = []
+    for dim, dim_splits in enumerate(splits_by_dim):
+        for split in dim_splits:
+            stripes = f" of {split.factor} stripes" if split.factor > 1 else ""
+            if split.parts > 1:
+                cuts.append(f"dim {dim} in {split.parts} parts{stripes}")
+    return ", ".join(cuts)
 
 
 def _mesh_layout(shape: Shape, mesh: MeshPosition, splits_by_dim: Sequence[Sequence[Split]]) -> MeshLayout | None:

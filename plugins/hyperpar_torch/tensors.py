@@ -22,7 +22,7 @@ from hyperpar_torch import internals, transfer
 from hyperpar_torch.holdings import Holding
 from hyperpar_torch.transfer import DeviceCopier, as_array
 
-_ORDINARY_TYPES = (torch.Tensor, nn.Parameter)
+ORDINARY_TYPES = (torch.Tensor, nn.Parameter)
 _MAX_CACHED_SHAPES = 4096
 
 
@@ -167,7 +167,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
             "a DeepSpeed ZeRO-3 parameter is not supported: its data is a placeholder, not the tensor. Describe its "
             "partition with hyperpar.Sharded, or save a gathered copy"
         )
-    if type(tensor) not in _ORDINARY_TYPES:
+    if type(tensor) not in ORDINARY_TYPES:
         tensor = _without_subclass(tensor)
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise InvalidValueError(

@@ -26,6 +26,8 @@ def check_data(reader: Reader, leaves: Leaves, match: Match) -> Checked:
     for name, stored_names in match.value_names.items():
         try:
             values[name] = _agreed_value(reader, stored_names, leaves.values[name])
+            if name in leaves.encodings:
+                leaves.encodings[name].check_same(values[name])
         except MismatchError as error:
             problems.append(f"{name}: {error}")
     if not problems:  # otherwise a comparison could meet the same cast

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
@@ -95,7 +95,7 @@ class ParameterFinder:
 
     def _place(self, prefix: str, name: str) -> Place:
         view = self._tensors[prefix + name]
-        original = self._originals[prefix + name]
+        original = self._originals.get(prefix + name)
         return Place(prefix, name, view.shape, view, original if _is_one_shard(original) else None)
 
     def _shape_from_slots(self, state: ParameterState) -> Shape:
@@ -106,7 +106,7 @@ class ParameterFinder:
     def _names_by_identity(self) -> dict[Hashable, list[str]]:
         names: dict[Hashable, list[str]] = {}
         for name, leaf_view in self._tensors.items():
-            original = self._originals[name]
+            original = self._originals.get(name)
             # The optimizer knows the local tensor, not the wrapper around it.
             view = self._dispatcher.view_tensor(original.local) if _is_one_shard(original) else leaf_view
             if view is not None and view.identity is not None:
@@ -155,7 +155,7 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
         rest = rest.partition(".")[2]
 
 
-def _is_one_shard(tensor: Any) -> bool:
+def _is_one_shard(tensor: Any) -> TypeGuard[Sharded]:
     return isinstance(tensor, Sharded) and not isinstance(tensor.local, list | tuple)
 
 

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.testing._internal.two_tensor import TwoTensor
 
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
@@ -154,7 +153,6 @@ REFUSED = {
     "sparse_csr": lambda: torch.eye(2).to_sparse_csr(),
     "quantized": lambda: torch.quantize_per_tensor(torch.eye(2), 0.1, 0, torch.qint8),
     "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
-    "TwoTensor": lambda: TwoTensor(torch.ones(2), torch.ones(2)),
     "lazy": torch.nn.UninitializedParameter,
     "complex32": lambda: torch.empty(2, dtype=torch.complex32),
 }

@@ -1,0 +1,135 @@
+"""One rank of a job that saves or loads DTensors of torchao's tensor subclasses: `job_composites.py PHASE FOLDER`."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.two_tensor import TwoTensor
+from torchao import quantization
+from torchao.float8.float8_training_tensor import LinearMMConfig
+from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
+from torchao.optim.subclass_4bit import OptimState4bit
+from torchao.optim.subclass_8bit import OptimState8bit
+from torchao.optim.subclass_fp8 import OptimStateFp8
+from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight, int8_weight_only_quantized_training
+from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
+
+import hyperpar as hp
+from hyperpar.errors import MismatchError
+from hyperpar_torch import flattening
+
+# On two ranks, a shard of 8-bit state has 256 scales, which is also the length of its lookup table.
+SHAPE = (256, 512)
+
+
+def as_float8_training(tensor):
+    return WeightWithDynamicFloat8CastTensor(tensor, LinearMMConfig(), torch.float8_e4m3fn)
+
+
+KINDS = {
+    "adam8": lambda plain: OptimState8bit.zeros(plain.shape).copy_(plain),
+    "adam4": lambda plain: OptimState4bit.zeros(plain.shape).copy_(plain),
+    "adam fp8": lambda plain: OptimStateFp8.zeros(plain.shape).copy_(plain),
+    "int8 rows": lambda plain: quantization.Int8Tensor.from_hp(plain, quantization.PerRow()),
+    "int4 groups": lambda plain: quantization.IntxUnpackedToInt8Tensor.from_hp(plain, (1, 32), torch.int4),
+    "int8 training": Int8QuantizedTrainingLinearWeight.from_float,
+    "float8 training": as_float8_training,
+    "nested": lambda plain: TwoTensor(KINDS["int8 training"](plain), KINDS["int8 training"](-plain)),
+    "nf4": lambda plain: to_nf4(plain, 64, 16),
+}
+RESHARDABLE = [(kind, 0) for kind in KINDS if kind != "nf4"] + [("int4 groups", 1), ("float8 training", 1)]
+BY_SHARD = [("adam8", 1), ("adam4", 1), ("nf4", 1)]
+
+
+def weight(seed, shape=SHAPE):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_same(found, expected):
+    found_inner = flattening.inner_tensors(found)
+    expected_inner = flattening.inner_tensors(expected)
+    assert found_inner.keys() == expected_inner.keys()
+    for path, tensor in found_inner.items():
+        assert torch.equal(tensor.double(), expected_inner[path].double()), path
+
+
+def sharded(kind, dim, seed, mesh, shape=SHAPE):
+    """Each rank quantizes its own shard, as the low-bit optimizers do."""
+    plain = weight(seed, shape)
+    length = -(-shape[dim] // mesh.size())
+    start = min(length * mesh.get_local_rank(), shape[dim])
+    shard = plain.narrow(dim, start, min(length, shape[dim] - start)).clone()
+    # from_local needs a view of the shard, which some of these classes cannot make.
+    spec = DTensor.from_local(shard, mesh, [Shard(dim)], shape=plain.shape, stride=plain.stride())._spec
+    return DTensor(KINDS[kind](shard), spec, requires_grad=False)
+
+
+def trainer(seed, mesh=None):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16), torch.nn.Linear(16, 8))
+    quantization.quantize_(model, int8_weight_only_quantized_training())
+    if mesh is not None:
+        fully_shard(model, mesh=mesh)
+    return model, torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0, foreach=False)
+
+
+def train(model, optimizer, steps):
+    losses = []
+    for step in steps:
+        torch.manual_seed(step)
+        loss = model(torch.randn(4, 32)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def assert_loads(folder, kind, dim, mesh, shape=SHAPE):
+    target = sharded(kind, dim, 1, mesh, shape)
+    hp.load(folder, {"w": target})
+    assert_same(target._local_tensor, sharded(kind, dim, 0, mesh, shape)._local_tensor)
+
+
+def save(folder, mesh):
+    for kind, dim in RESHARDABLE + BY_SHARD:
+        hp.save(folder / f"{kind}-{dim}", {"w": sharded(kind, dim, 0, mesh)})
+        assert_loads(folder / f"{kind}-{dim}", kind, dim, mesh)
+    hp.save(folder / "uneven", {"w": sharded("int8 training", 0, 0, mesh, (5, 8))})
+
+    model, optimizer = trainer(0, mesh)
+    train(model, optimizer, range(2))
+    hp.save(folder / "run", {"model": model, "optimizer": optimizer})
+    fresh_model, fresh_optimizer = trainer(1, mesh)
+    hp.load(folder / "run", {"model": fresh_model, "optimizer": fresh_optimizer})
+    assert train(fresh_model, fresh_optimizer, range(2, 4)) == train(model, optimizer, range(2, 4))
+
+
+def load(folder, mesh):
+    for kind, dim in RESHARDABLE:
+        assert_loads(folder / f"{kind}-{dim}", kind, dim, mesh)
+    for kind, dim in BY_SHARD:
+        state = {"w": sharded(kind, dim, 1, mesh)}
+        with pytest.raises(MismatchError, match=r"cannot be resharded.*dim 1 in 2 parts"):
+            hp.load(folder / f"{kind}-{dim}", state, strict=False)
+
+    # Five rows on four ranks leave one with a single row, and one with none.
+    assert_loads(folder / "uneven", "int8 training", 0, mesh, (5, 8))
+    hp.save(folder / "uneven again", {"w": sharded("int8 training", 0, 0, mesh, (5, 8))})
+    assert_loads(folder / "uneven again", "int8 training", 0, mesh, (5, 8))
+
+    model, optimizer = trainer(1, mesh)
+    hp.load(folder / "run", {"model": model, "optimizer": optimizer})
+    plain_model, plain_optimizer = trainer(2)
+    hp.load(folder / "run", {"model": plain_model, "optimizer": plain_optimizer})
+    assert train(model, optimizer, [2]) == train(plain_model, plain_optimizer, [2])
+
+
+if __name__ == "__main__":
+    platform = hp.init("torch")
+    groups = platform.build_groups(hp.ProcessGroupConfig.flat(dp=-1))
+    {"save": save, "load": load}[sys.argv[1]](Path(sys.argv[2]), groups.mesh["dp"])
+    print("passed")
