@@ -6,6 +6,7 @@ slot. Any other Parameter that is not a setting is a counter if it holds one num
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import mindspore as ms
@@ -15,6 +16,7 @@ from hyperpar import dtypes
 from hyperpar.dtypes import Array
 from hyperpar.layout import Box
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, TensorView
+from hyperpar.platform.beta_powers import BETA_NAMES, STEP_IS_LOWER_BOUND, UpdateCount, count_updates
 from hyperpar_mindspore import internals, placements
 from hyperpar_mindspore.aliases import ALIASES
 from hyperpar_mindspore.tensors import MindSporeView
@@ -50,7 +52,6 @@ _SETTING_NAMES = {
 }
 """The common name of each attribute in which an optimizer of `mindspore.nn` keeps a setting."""
 
-_BETA_NAMES = ("beta1", "beta2")
 _STEP_COUNTERS = ("state_step", "step_t", "global_step")
 
 _PLAIN_RATE = "lr_float"
@@ -101,13 +102,15 @@ class MindSporeOptimizer(OptimizerView):
         return {name: _plain(value) for name, value in self._settings[group].items()}
 
     def progress(self, position: int) -> Progress:
-        details = {}
+        details: dict[str, Any] = {}
         if self._not_started is not None:
             details[_NOT_STARTED] = float(_first_element(self._not_started[position]))
-        for name in _STEP_COUNTERS:
-            if name in self._counters:
-                return Progress(int(_first_element(self._counters[name])), details)
-        return Progress(None, details)
+        count = self._update_count
+        if count is None:
+            return Progress(None, details)
+        if not count.is_exact:
+            details[STEP_IS_LOWER_BOUND] = True
+        return Progress(count.step, details)
 
     def counters(self) -> Mapping[str, Any]:
         return {name: _first_element(counter) for name, counter in self._counters.items()}
@@ -141,11 +144,23 @@ class MindSporeOptimizer(OptimizerView):
         if step is None:
             return {}
         counters: dict[str, Any] = dict.fromkeys(_STEP_COUNTERS, step)
-        settings = self.hyperparameters(0)
-        for beta in _BETA_NAMES:
-            if beta in settings:
-                counters[f"{beta}_power"] = float(settings[beta]) ** step
+        for name, beta in self._betas().items():
+            # The optimizer multiplies by a float32, and the powers are later read as a count.
+            counters[f"{name}_power"] = float(np.float32(beta)) ** step
         return counters
+
+    @cached_property
+    def _update_count(self) -> UpdateCount | None:
+        """Every optimizer inherits a `global_step`, but it has to advance that itself, and not all do."""
+        counters = self.counters()
+        for name in _STEP_COUNTERS:
+            if name in counters:
+                return count_updates(int(counters[name]), counters, self._betas())
+        return None
+
+    def _betas(self) -> dict[str, float]:
+        settings = _settings_of_param_group({"betas": getattr(self._optimizer, "betas", None)}) | self._settings[0]
+        return {name: float(_plain(settings[name])) for name in BETA_NAMES if name in settings}
 
 
 def _kind_of(optimizer: Any) -> str:
@@ -180,7 +195,7 @@ def _read_groups(optimizer: Any, weight_count: int) -> tuple[list[Settings], lis
 def _settings_of_param_group(group: Mapping[str, Any]) -> Settings:
     settings = {name: value for name, value in group.items() if name != "params" and _is_setting(value)}
     if isinstance(group.get("betas"), tuple | list):
-        settings.update(zip(_BETA_NAMES, group["betas"], strict=False))
+        settings.update(zip(BETA_NAMES, group["betas"], strict=False))
     return settings
 
 

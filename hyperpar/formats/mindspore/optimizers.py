@@ -5,8 +5,9 @@ from math import prod
 
 from hyperpar.formats.optimizers import ForeignOptimizer, OptimizerQuery
 from hyperpar.formats.reader import read_tensor
+from hyperpar.platform.beta_powers import count_updates
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT
-from hyperpar.state.optimizers.record import RECORD, STEP, OptimizerRecord, encode_each, record_text
+from hyperpar.state.optimizers.record import RECORD, STEP, OptimizerRecord, decode_each, encode_each, record_text
 
 _SLOT_KEYS = {
     "moment1": FIRST_MOMENT,
@@ -17,7 +18,9 @@ _SLOT_KEYS = {
 }
 _SLOT = re.compile(rf"(?P<slot>{'|'.join(_SLOT_KEYS)})\.(?P<parameter>.+)")
 _STEP_COUNTER = "global_step"
-_COUNTERS = (_STEP_COUNTER, "beta1_power", "beta2_power")
+_POWERS = ("beta1_power", "beta2_power")
+_COUNTERS = (_STEP_COUNTER, *_POWERS)
+_USUAL_BETAS = {"beta1": 0.9, "beta2": 0.999}
 _SETTINGS = {"learning_rate": "lr", "momentum": "momentum"}
 
 
@@ -27,8 +30,9 @@ def find_mindspore_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
     if not matches:
         return None
     metadata = query.reader.metadata
-    record = record_text(_record(query, [_SLOT_KEYS[match["slot"]] for match in matches.values()]))
-    step = query.read_count(_STEP_COUNTER) if _STEP_COUNTER in metadata else None
+    own_record = _record(query, [_SLOT_KEYS[match["slot"]] for match in matches.values()])
+    record = record_text(own_record)
+    step = _step(query, own_record) if _STEP_COUNTER in metadata else None
 
     slots = {}
     values: dict[str, str | int] = {}
@@ -39,6 +43,19 @@ def find_mindspore_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
         if step is not None:
             values[query.stored_name(STEP, parameter)] = step
     return ForeignOptimizer(slots, values, consumed=(*_COUNTERS, *_SETTINGS))
+
+
+def _step(query: OptimizerQuery, record: OptimizerRecord) -> int:
+    """Some optimizers advance only their betas' powers. The file lacks the betas, so a guess must fit both powers."""
+    counted = query.read_count(_STEP_COUNTER)
+    if counted:
+        return counted
+    counters = decode_each(record.counters)
+    for betas in (query.site.view.hyperparameters(0), _USUAL_BETAS):
+        alone = [count_updates(0, {key: counters[key]}, betas) for key in _POWERS if key in counters]
+        if len(alone) == len(_POWERS) and alone[0] == alone[1] and alone[0].is_exact:
+            return alone[0].step
+    return counted
 
 
 def _slot_matches(query: OptimizerQuery) -> dict[str, re.Match[str]]:

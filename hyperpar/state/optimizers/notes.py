@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hyperpar.platform.beta_powers import STEP_IS_LOWER_BOUND
+from hyperpar.platform.optimizers import FIRST_MOMENT
 from hyperpar.state.optimizers.comparing import remarks
 from hyperpar.state.optimizers.planning import OptimizerPlan
 from hyperpar.state.optimizers.record import STEP, decode_each
@@ -20,7 +22,7 @@ def optimizer_notes(plan: OptimizerPlan, values: Mapping[str, Any]) -> list[str]
     if plan.is_same_kind or not plan.finds_slots:
         notes = _notes_on_group_order(plan)
     else:
-        notes = [*_notes_on_hyperparameters(plan), *_notes_on_progress(plan, values)]
+        notes = [*_notes_on_hyperparameters(plan), *_notes_on_count(plan, values), *_notes_on_progress(plan, values)]
     return [f"{plan.site.name or 'the optimizer'}: {note}" for note in dict.fromkeys(notes)]
 
 
@@ -46,6 +48,25 @@ def _notes_on_hyperparameters(plan: OptimizerPlan) -> Iterator[str]:
         if record is not None and parameter.loads_record and pair not in compared:
             compared.add(pair)
             yield from remarks(decode_each(record.hyperparameters), view.hyperparameters(parameter.group))
+
+
+def _notes_on_count(plan: OptimizerPlan, values: Mapping[str, Any]) -> Iterator[str]:
+    """Not every optimizer counts its updates, but the bias correction of the one that takes its moments needs that."""
+    for parameter in plan.parameters:
+        record = parameter.record
+        step = values.get(plan.site.leaf_name(STEP, parameter.place))
+        if record is None or step is None or FIRST_MOMENT not in record.slots:
+            continue
+        if step == 0:
+            yield (
+                "the stored step count is 0. If the saved optimizer had trained without counting its steps, the bias "
+                "correction and any schedule here start again, unless you set the count"
+            )
+        elif STEP_IS_LOWER_BOUND in record.details:
+            yield (
+                f"the saved optimizer did not count its steps, and the powers of its betas show only that it took at "
+                f"least {step}. That suits the bias correction, but set the count if a schedule depends on it"
+            )
 
 
 def _notes_on_progress(plan: OptimizerPlan, values: Mapping[str, Any]) -> Iterator[str]:
