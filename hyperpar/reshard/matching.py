@@ -14,7 +14,7 @@ from hyperpar.rules.mapping import Target, Usage, map_leaves, targets_by_state_n
 from hyperpar.rules.routes import LeafKind
 from hyperpar.state.completion import Completed
 from hyperpar.state.containers import is_vacant
-from hyperpar.state.names import NO_NAMES, NamePredicate, match_unwrapped
+from hyperpar.state.names import NO_NAMES, NamePredicate, match_unwrapped, one_spelling_each
 
 _LEAF_ERRORS = (MismatchError, InvalidValueError, PlatformError)
 
@@ -160,7 +160,8 @@ class _Matcher:
     def _match_absent(self, absent: Sequence[str], spare_names: Sequence[str]) -> None:
         """Tries again past wrappers' prefixes, and then says what is wrong with each leaf that is left."""
         wanted = dict.fromkeys(stored for name in absent for stored in self._stored_names(name))
-        spellings = match_unwrapped([name for name in wanted if name not in self._metadata], spare_names)
+        not_stored = [name for name in wanted if name not in self._metadata]
+        spellings = match_unwrapped(not_stored, one_spelling_each(spare_names, self._metadata.ties), self._used)
         for name in absent:
             if self._match_leaf(name, spellings) or self._may_stay_vacant(name):
                 continue

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hyperpar.platform import Backend, Platform, hookimpl
+from hyperpar_mindspore.names import unwrap_name
 from hyperpar_mindspore.variables import job_variables
 
 
@@ -16,6 +17,7 @@ def hyperpar_backend() -> Backend:
         create=_create,
         service="hyperpar_mindspore.service",
         variables=job_variables,
+        unwrap_name=unwrap_name,
         import_time_variables=("MS_*", "GLOG_*", "ASCEND_*"),
         device_list_variables=("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
         prepare_for_notices=_prepare_for_notices,

@@ -1,34 +1,26 @@
 """A Cell's parameters and buffers, named by attribute path."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 from mindspore import nn
 from mindspore.experimental import optim
-from mindspore.parallel import nn as parallel_nn
-from mindspore.parallel.auto_parallel import AutoParallel
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import Branch
 from hyperpar_mindspore import auto_parallel, internals
+from hyperpar_mindspore.names import WRAPPED_ATTRIBUTES
+from hyperpar_mindspore.wrappers import is_built_in_wrapper
 
 _EXTRA_STATE = "_extra_state"
 
-# A wrapper keeps the real network in one of these attributes, which adds nothing to a path.
-_WRAPPED_ATTRIBUTES = ("network", "_network", "_backbone")
-_WRAPPERS = (
-    nn.TrainOneStepCell,
-    nn.WithLossCell,
-    nn.WithEvalCell,
-    AutoParallel,
-    parallel_nn.Pipeline,
-    parallel_nn.GradAccumulation,
-    parallel_nn.MicroBatchInterleaved,
-)
 
-PrefixedCells = list[tuple[str, Any]]
-"""Cells, each with the prefix of its tensors' paths."""
+class _Placed(NamedTuple):
+    prefix: str
+    """What the paths of the Cell's tensors start with."""
+    cell: Any
+    is_wrapper: bool
 
 
 def is_optimizer(value: Any) -> bool:
@@ -38,10 +30,15 @@ def is_optimizer(value: Any) -> bool:
 def named_parameters(root: Any) -> Iterator[tuple[str, Any]]:
     """Each parameter of a Cell once, under the first of its paths."""
     seen_ids: set[int] = set()
-    for path, tensor in _tensors_by_path(list(_walk(root, ""))).items():
+    for path, tensor in tensors_of(root).items():
         if isinstance(tensor, ms.Parameter) and id(tensor) not in seen_ids:
             seen_ids.add(id(tensor))
             yield path, tensor
+
+
+def tensors_of(root: Any) -> dict[str, Any]:
+    """A Cell's parameters and persistent buffers, under each of their paths."""
+    return _tensors_by_path(list(_walk(root, "")))
 
 
 def expand(root: Any, rank: int, world_size: int) -> Branch:
@@ -61,17 +58,15 @@ def expand(root: Any, rank: int, world_size: int) -> Branch:
     cells = list(_walk(root, ""))
     children = _tensors_by_path(cells)
     has_buffers = not all(isinstance(tensor, ms.Parameter) for tensor in children.values())
-    compiled_cells = [cell for _, cell in cells if cell.parameter_layout_dict]
+    compiled_cells = [cell for _, cell, _ in cells if cell.parameter_layout_dict]
     if compiled_cells:
         children.update(auto_parallel.views(children, compiled_cells, rank, world_size))
 
-    extra_state_owners = {prefix + _EXTRA_STATE: cell for prefix, cell in cells if _has_extra_state(cell)}
+    extra_state_owners = {prefix + _EXTRA_STATE: cell for prefix, cell, _ in cells if _has_extra_state(cell)}
     for path, cell in extra_state_owners.items():
         children[path] = cell.get_extra_state()
-    for prefix, cell in cells:
-        for name, child in internals.own_cells(cell).items():
-            if is_optimizer(child):
-                children[prefix + name] = child
+    for prefix, cell, _ in cells:
+        children.update({prefix + name: optimizer for name, optimizer in held_optimizers(cell).items()})
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
         for path, cell in extra_state_owners.items():
@@ -85,24 +80,53 @@ def expand(root: Any, rank: int, world_size: int) -> Branch:
     return Branch(children, rebuild)
 
 
+def held_optimizers(cell: Any) -> dict[str, Any]:
+    """The optimizers that are a Cell's children, and any others that it keeps in a plain list or tuple."""
+    optimizers = {name: child for name, child in internals.own_cells(cell).items() if is_optimizer(child)}
+    for name, items in vars(cell).items():
+        if type(items) in (list, tuple) and items and is_optimizer(items[0]):
+            for position, item in enumerate(items):
+                if is_optimizer(item) and not any(item is known for known in optimizers.values()):
+                    optimizers[f"{name}.{position}"] = item
+    return optimizers
+
+
 def _has_extra_state(cell: Any) -> bool:
     return type(cell).get_extra_state is not nn.Cell.get_extra_state
 
 
-def _walk(cell: Any, prefix: str, ancestor_ids: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """A Cell and all inside it but optimizers, with their prefixes. A shared Cell appears under each of its paths."""
+def _walk(cell: Any, prefix: str, ancestor_ids: tuple[int, ...] = ()) -> Iterator[_Placed]:
+    """A Cell and all inside it but optimizers. A shared Cell appears under each of its paths."""
     if id(cell) in ancestor_ids:
         return
-    yield prefix, cell
+    wrapped = _wrapped_names(cell, ancestor_ids)
+    yield from _walk_with(cell, prefix, ancestor_ids, wrapped)
+
+
+def _walk_with(cell: Any, prefix: str, ancestor_ids: tuple[int, ...], wrapped: set[str]) -> Iterator[_Placed]:
+    """`wrapped` names the children that add nothing to a path."""
+    yield _Placed(prefix, cell, is_wrapper=bool(wrapped))
     for name, child in internals.own_cells(cell).items():
-        if is_optimizer(child):
-            continue
-        is_wrapped = name in _WRAPPED_ATTRIBUTES and isinstance(cell, _WRAPPERS)
-        child_prefix = prefix if is_wrapped else f"{prefix}{name}."
-        yield from _walk(child, child_prefix, (*ancestor_ids, id(cell)))
+        if not is_optimizer(child):
+            child_prefix = prefix if name in wrapped else f"{prefix}{name}."
+            yield from _walk(child, child_prefix, (*ancestor_ids, id(cell)))
 
 
-def _tensors_by_path(cells: PrefixedCells) -> dict[str, Any]:
+def _wrapped_names(cell: Any, ancestor_ids: tuple[int, ...]) -> set[str]:
+    """The names of the children that the Cell only wraps."""
+    candidates = {name for name in internals.own_cells(cell) if name in WRAPPED_ATTRIBUTES}
+    built_in = {name for name in candidates if is_built_in_wrapper(cell, name)}
+    # A program's own wrapper says what it is with `auto_prefix=False`, as MindSpore asks it to.
+    if candidates == built_in or internals.adds_prefixes(cell):
+        return built_in
+    try:
+        _tensors_by_path(list(_walk_with(cell, "", ancestor_ids, candidates)))
+    except InvalidValueError:
+        return built_in  # only the child's name tells two tensors apart
+    return candidates
+
+
+def _tensors_by_path(cells: list[_Placed]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
 
     def add(path: str, tensor: Any) -> None:
@@ -111,11 +135,10 @@ def _tensors_by_path(cells: PrefixedCells) -> dict[str, Any]:
 
     # These count only if no ordinary Cell has registered the same tensor.
     candidates: list[tuple[str, Any]] = []
-    for prefix, cell in cells:
-        # A wrapper registers the weights of the network that it wraps a second time.
-        is_wrapper = isinstance(cell, _WRAPPERS)
+    for prefix, cell, is_wrapper in cells:
         registered = {**internals.own_parameters(cell), **internals.own_persistent_buffers(cell)}
         for name, tensor in registered.items():
+            # A wrapper registers the weights of the network that it wraps a second time.
             if is_wrapper:
                 candidates.append((prefix + name, tensor))
             else:
@@ -130,9 +153,14 @@ def _tensors_by_path(cells: PrefixedCells) -> dict[str, Any]:
 
 
 def _listed_parameters(cell: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Parameters in a plain list or tuple attribute. MindSpore computes with them, but does not register them."""
+    """Parameters in a list or tuple attribute, with which MindSpore computes although it has not registered them.
+
+    It registers those of a `ParameterTuple`, but by their own names, so that one may push out another.
+    """
     for name, items in vars(cell).items():
-        if type(items) in (list, tuple) and items and isinstance(items[0], ms.Parameter):
+        if isinstance(items, list | tuple) and items and isinstance(items[0], ms.Parameter):
+            is_plain = type(items) in (list, tuple)
+            registered_ids = set() if is_plain else set(map(id, internals.own_parameters(cell).values()))
             for position, item in enumerate(items):
-                if isinstance(item, ms.Parameter):
+                if isinstance(item, ms.Parameter) and id(item) not in registered_ids:
                     yield f"{prefix}{name}.{position}", item

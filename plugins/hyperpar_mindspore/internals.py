@@ -84,6 +84,11 @@ def own_cells(cell: Any) -> Mapping[str, Any]:
     return {name: item for name, item in cell._cells.items() if item is not None}
 
 
+def adds_prefixes(cell: Any) -> bool:
+    """The `auto_prefix` that a Cell was made with: whether its attributes' names go into its parameters' names."""
+    return bool(cell._auto_prefix)
+
+
 def declared_shape(parameter: Any) -> tuple[int, ...]:
     """The shape that the parameter was created with, before auto-parallel sliced it."""
     return tuple(parameter.param_info.parameter_shape)

@@ -19,7 +19,7 @@ from hyperpar.platform import (
     TensorView,
     nested_parameters,
 )
-from hyperpar_mindspore import cells, groups, memory, objects, runtime
+from hyperpar_mindspore import cells, groups, memory, objects, runtime, trainable
 from hyperpar_mindspore.optimizers import MindSporeOptimizer
 from hyperpar_mindspore.tensors import view_of
 
@@ -90,6 +90,11 @@ class MindSporePlatform(Platform):
         if isinstance(value, ms.nn.Cell):
             return cells.expand(value, self.get_rank(), self.get_world_size())
         return objects.expand(value)
+
+    def expand_trainable(self, model: Any) -> Branch | None:
+        if not isinstance(model, ms.nn.Cell):
+            return None
+        return trainable.expand(model, cells.expand(model, self.get_rank(), self.get_world_size()))
 
     def new_tensor(self, shape: Shape, dtype: str) -> Any:
         return memory.allocate(shape, dtype)

@@ -18,7 +18,7 @@ class StoredOptimizer:
 
     def find(self, places: Sequence[Place]) -> tuple[Place, OptimizerRecord | None]:
         """A parameter's record, and the place whose name it is stored under. A tied parameter has several."""
-        for place in places:
+        for place in map(_with_model_key, places) if self._has_model_keys else places:
             name = self.stored_name(RECORD, place)
             if name is not None:
                 return place, self._record(name)
@@ -44,6 +44,31 @@ class StoredOptimizer:
         return self._records_by_text[text]
 
     @cached_property
+    def _has_model_keys(self) -> bool:
+        """Whether the slots' names keep the model's key. They do if a wrapper's name was left out in its place."""
+        places = self._all_places()
+        return not self._finds_any(places) and self._finds_any(list(map(_with_model_key, places)))
+
+    @cached_property
     def _wrapped_records(self) -> dict[str, str]:
-        wanted = [self._site.leaf_name(RECORD, place) for places in self._site.places for place in places]
+        places = self._all_places()
+        return self._match_records(list(map(_with_model_key, places)) if self._has_model_keys else places)
+
+    def _all_places(self) -> list[Place]:
+        return [place for places in self._site.places for place in places]
+
+    def _finds_any(self, places: Sequence[Place]) -> bool:
+        has_exact_name = any(self._site.leaf_name(RECORD, place) in self._metadata for place in places)
+        return has_exact_name or bool(self._match_records(places))
+
+    def _match_records(self, places: Sequence[Place]) -> dict[str, str]:
+        wanted = [self._site.leaf_name(RECORD, place) for place in places]
         return match_unwrapped(wanted, [name for name in self._metadata.values if RECORD in name])
+
+
+def _with_model_key(place: Place) -> Place:
+    """The same place, with the last part of the model's prefix moved into the parameter's name."""
+    if not place.model_prefix:
+        return place
+    outer, dot, key = place.model_prefix.removesuffix(".").rpartition(".")
+    return place._replace(model_prefix=outer + dot, name=f"{key}.{place.name}")

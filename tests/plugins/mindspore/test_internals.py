@@ -67,3 +67,8 @@ def test_no_other_module_reaches_into_mindspore():
 def test_the_entry_module_does_not_import_mindspore():
     code = "import sys, hyperpar_mindspore as m; m.hyperpar_backend(); sys.exit('mindspore' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
+
+
+def test_auto_prefix():
+    assert internals.adds_prefixes(nn.Cell())
+    assert not internals.adds_prefixes(nn.Cell(auto_prefix=False))
