@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from hyperpar.checkpoint.convert import Conversion, convert
     from hyperpar.checkpoint.loading.report import LoadReport
     from hyperpar.checkpoint.saving.pending import PendingSave
+    from hyperpar.platform.trainable import Trainable
     from hyperpar.replanning import replan
     from hyperpar.runs.checkpointer import Checkpointer
     from hyperpar.runs.resuming import Resumed
     from hyperpar.runs.starting import StartingPoint
     from hyperpar.state.per_rank import PerRank
-    from hyperpar.state.trainable import Trainable
 else:
 
     def __getattr__(name: str) -> object:
@@ -48,7 +48,7 @@ _ON_FIRST_USE = {
     "PerRank": "state.per_rank",
     "Resumed": "runs.resuming",
     "StartingPoint": "runs.starting",
-    "Trainable": "state.trainable",
+    "Trainable": "platform.trainable",
     "convert": "checkpoint.convert",
     "load": "checkpoint.api",
     "read": "checkpoint.api",

@@ -99,7 +99,7 @@ class Dispatcher:
             The contents of `value`, or `None` if no platform takes it for one of its containers.
         """
         for platform in self.platforms:
-            branch = platform.expand(value)
+            branch = platform.expand_state(value)
             if branch is not None:
                 return branch
         return None

@@ -14,14 +14,16 @@ from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.nested import is_nested, nested_items
 from hyperpar.platform.registry import get_platform, job_platform
-from hyperpar.platform.views import TensorView
+from hyperpar.platform.trainable import Trainable, trainable_part
+from hyperpar.platform.views import Kept, TensorView
 
 
 def get_current_layout(model: Any) -> Layout:
     """Describes the shards of a model's parameters that this rank holds. It does not communicate.
 
     Args:
-        model: A model of any framework, or nested dicts, lists and tuples of its tensors and models.
+        model: A model of any framework, or nested dicts, lists and tuples of its tensors and models. A
+            `Trainable` stands for the parameters that train.
 
     Returns:
         `{"<rank>": {"<parameter>": entry}}`, with this rank only.
@@ -45,7 +47,8 @@ def get_global_layout(model: Any) -> Layout:
     """Describes the shards of a model's parameters that each rank holds. It is a collective of the whole job.
 
     Args:
-        model: A model of any framework, or nested dicts, lists and tuples of its tensors and models.
+        model: A model of any framework, or nested dicts, lists and tuples of its tensors and models. A
+            `Trainable` stands for the parameters that train.
 
     Returns:
         `{"<rank>": {"<parameter>": entry}}`, with every rank, on every rank.
@@ -71,9 +74,15 @@ def _entries(model: Any, world_size: int) -> dict[str, Entry]:
         raise InvalidValueError(f"expected a model, found the text {model!r}")
 
     dispatcher = Dispatcher()
+    frozen = set()
+    if isinstance(model, Trainable):
+        model = model.model
+        frozen = {name for name, child in trainable_part(model).children.items() if isinstance(child, Kept)}
     views = _views_from_models(model, dispatcher)
     entries: dict[str, Entry] = {}
     for name, parameter in _named_parameters(model, dispatcher):
+        if name in frozen:
+            continue
         if name in entries:
             raise InvalidValueError(f"two parameters are both called {name!r}; rename one")
         with _naming(name):

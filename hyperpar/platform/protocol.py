@@ -160,6 +160,19 @@ class Platform(ABC):
         """
         return None
 
+    def expand_state(self, value: Any) -> Branch | None:
+        """Takes a container apart for a save or a load. By default, it is `expand`.
+
+        Override it to mark children with `Kept` or `Growing`, if programs rely on `expand` for the bare contents.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            The contents of `value`, or `None` if it is not one of this framework's containers.
+        """
+        return self.expand(value)
+
     def expand_trainable(self, model: Any) -> Branch | None:
         """Takes a model apart for `hyperpar.Trainable`, under the names that `expand` gives.
 

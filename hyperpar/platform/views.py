@@ -194,10 +194,13 @@ class Kept:
         warning: What a load should warn of, if the program may go wrong because the child is not restored. The
             children that share a warning are named together, before it. If that is slow to find out, give a function
             that returns the warning or None. Only a load calls it, at its end.
+        error: For a child that must be restored and cannot be, why not and what to do. A save or a load is then
+            refused, unless it ignores the child.
     """
 
     value: Any
     warning: str | Callable[[], str | None] | None = None
+    error: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,6 +132,8 @@ class Walker:
         if isinstance(value, PerRank):
             return PerRankNode(position.name, value)
         if isinstance(value, Kept):
+            if value.error is not None and not self._ignore(position.name):
+                raise InvalidValueError(value.error)
             return KeptNode(position.name, value.value, value.warning)
         if isinstance(value, Encoding):
             return EncodingNode(position.name, value)
