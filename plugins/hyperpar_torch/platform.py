@@ -89,6 +89,12 @@ class TorchPlatform(Platform):
             return composites.expand(value)
         return None
 
+    def expand_state(self, value: Any) -> Branch | None:
+        return modules.expand_state(value) if isinstance(value, torch.nn.Module) else self.expand(value)
+
+    def expand_trainable(self, model: Any) -> Branch | None:
+        return modules.expand_trainable(model) if isinstance(model, torch.nn.Module) else None
+
     def view_optimizer(self, value: Any) -> OptimizerView | None:
         if isinstance(value, torch.optim.Optimizer):
             return optimizers.view(value, self._view_parameter)
