@@ -43,7 +43,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     """The platform that owned the tensor."""
 
 
-class Container(msgspec.Struct, frozen=True, array_like=True):
+class Container(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """One container or object of the state that was saved."""
 
     kind: ContainerKind
@@ -51,6 +51,8 @@ class Container(msgspec.Struct, frozen=True, array_like=True):
     """Its class, unless that is the kind itself. The name is only ever compared, never imported."""
     keys: list[Any]
     """Its children's keys, encoded and in order."""
+    static: dict[str, str] = {}
+    """The text of each value that is built into it. These are only ever compared, never restored."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hyperpar.dtypes import Array, as_raw
@@ -219,3 +220,21 @@ class Growing:
 
     value: Any
     any_shape: bool = False
+
+
+class ProgramBranch(Branch):
+    """A `Branch` of a container that mixes state with parts of the program, such as functions and static sizes."""
+
+    static: Mapping[str, Any] = MappingProxyType({})
+    """Values that are built into the container, and that `repr` shows in full. A load warns if one has changed."""
+
+    def keep(self, value: Any) -> Kept | None:
+        """Decides about an object that cannot be stored, among the children or in their dicts, lists and tuples.
+
+        Args:
+            value: The object.
+
+        Returns:
+            The object as a `Kept`, or `None` to refuse it.
+        """
+        return None

@@ -60,9 +60,23 @@ def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False
             try:
                 if not ignore(name):
                     sites[name] = OptimizerSite(name, node.view, finder.places(name, node.view.parameters), dispatcher)
+                    _check_trains_nothing_kept(sites[name], leaves, ignore)
             except HyperparError as error:
                 walker.note_problem(name, error)
     return Captured(state, root, leaves, sites, dispatcher, ignore)
+
+
+def _check_trains_nothing_kept(site: OptimizerSite, leaves: Leaves, ignore: NamePredicate) -> None:
+    """Where a backend can only guess what trains, an optimizer that has state for a kept parameter proves it wrong."""
+    absent = {places[0].name for places in site.places if places[0].view is None}
+    for node in leaves.kept if absent else ():
+        parts = node.name.split(".")
+        endings = {".".join(parts[start:]) for start in range(len(parts))}
+        if endings & absent and not ignore(node.name):
+            raise InvalidValueError(
+                f"the optimizer trains {node.name}, which hyperpar.Trainable takes for frozen and would not store. Put "
+                "the whole model in the state, and leave the frozen weights out with ignore="
+            )
 
 
 def saved_leaves(captured: Captured) -> Leaves:

@@ -15,6 +15,7 @@ from hyperpar.state.nodes import (
     EncodingNode,
     KeptNode,
     Node,
+    ObjectNode,
     OpenNode,
     OptimizerNode,
     ParentNode,
@@ -161,7 +162,7 @@ def _describe(parent: ParentNode) -> Container:
     keys = [key for key, child in parent.children.items() if type(child) is not KeptNode]
     if set(map(type, keys)) != {str}:
         keys = [_recorded_key(key) for key in keys]
-    return Container(kind, type_name, keys)
+    return Container(kind, type_name, keys, parent.static if isinstance(parent, ObjectNode) else {})
 
 
 def _recorded_key(key: Any) -> Any:

@@ -63,6 +63,8 @@ class ParentNode(msgspec.Struct, frozen=True):
 class ObjectNode(ParentNode, frozen=True):
     """An object that a kind of state has taken apart."""
 
+    static: dict[str, str] = {}
+
 
 class ContainerNode(ParentNode, frozen=True):
     """One of Python's own containers."""

@@ -8,6 +8,7 @@ from hyperpar.metadata import ContainerKind
 from hyperpar.platform import Branch, Growing, Kept, TensorView, codec
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.encodings import Encoding
+from hyperpar.platform.views import ProgramBranch
 from hyperpar.state.containers import container_kind, expand_container, is_one_value, is_vacant
 from hyperpar.state.kinds import StateKind, installed_kinds
 from hyperpar.state.leaves import unusable_state
@@ -26,6 +27,7 @@ from hyperpar.state.nodes import (
 )
 from hyperpar.state.paths import Position
 from hyperpar.state.per_rank import PerRank
+from hyperpar.state.static import static_texts
 
 STORED_VALUE = object()
 """Stands for a plain value that only the checkpoint has."""
@@ -49,6 +51,7 @@ class Walker:
         self._finds_optimizers = finds_optimizers
         self._problems: list[str] = []
         self._unsettled_count = 0
+        self._enclosing_branch: Branch | None = None
         self._tensor_viewers: dict[type, Callable[[Any], TensorView | None]] = {}
         self._earlier_nodes: dict[tuple[str, int], Node] = {}
 
@@ -159,22 +162,34 @@ class Walker:
         if not isinstance(branch, Branch):
             raise PlatformError(f"the kind of state {kind.name!r} gave {branch!r:.60}; expected a Branch or None")
         unsettled_before = self._unsettled_count
-        if kind.grows or "" in branch.children:
-            walk = self.walk_open if kind.grows else self.walk
-            children: dict[Any, Node] = {}
-            for key, child in branch.children.items():
-                _check_depth(position)
-                children[key] = walk(child, position if key == "" else position.child("dict", key))
-        else:
-            children = self._children(branch.children, "dict", position)
+        outer_branch = self._enclosing_branch
+        self._enclosing_branch = branch
+        try:
+            children = self._object_children(kind, branch, position)
+        finally:
+            self._enclosing_branch = outer_branch
         is_settled = self._unsettled_count == unsettled_before
-        return ObjectNode(position.name, value, children, branch.rebuild, is_settled)
+        static = static_texts(branch.static) if isinstance(branch, ProgramBranch) else {}
+        return ObjectNode(position.name, value, children, branch.rebuild, is_settled, static)
+
+    def _object_children(self, kind: StateKind, branch: Branch, position: Position) -> dict[Any, Node]:
+        if not kind.grows and "" not in branch.children:
+            return self._children(branch.children, "dict", position)
+        walk = self.walk_open if kind.grows else self.walk
+        children: dict[Any, Node] = {}
+        for key, child in branch.children.items():
+            _check_depth(position)
+            children[key] = walk(child, position if key == "" else position.child("dict", key))
+        return children
 
     def _value_or_container(self, value: Any, position: Position) -> Node:
         if is_one_value(value):
             return ValueNode(position.name, value, position.value_origin())
         branch = expand_container(value)
         if branch is None:
+            kept = self._enclosing_branch.keep(value) if isinstance(self._enclosing_branch, ProgramBranch) else None
+            if kept is not None:
+                return KeptNode(position.name, kept.value, kept.warning)
             raise InvalidValueError(
                 f"found a {type(value).__module__}.{type(value).__qualname__}; expected a tensor, a model, a plain "
                 "value, a container of those, or an object with state_dict and load_state_dict. Convert it, since "

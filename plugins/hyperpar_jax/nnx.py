@@ -1,7 +1,7 @@
 """Flax NNX objects, which are updated in place. Flax is never imported here: without it, none can exist."""
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from hyperpar.platform import Branch, TensorView
 from hyperpar_jax.arrays import is_array, is_key, view_array
 from hyperpar_jax.keys import expand_key
+from hyperpar_jax.static import NodeBranch
 
 
 def is_variable(value: Any) -> bool:
@@ -18,6 +19,10 @@ def is_variable(value: Any) -> bool:
 
 def is_parameter(value: Any) -> bool:
     return _is_instance(value, "Param")
+
+
+def is_adapter(value: Any) -> bool:
+    return _is_instance(value, "LoRAParam")
 
 
 def is_optimizer(value: Any) -> bool:
@@ -35,7 +40,9 @@ def expand(value: Any) -> Branch | None:
     if is_variable(value):
         return _expand_variable(value)
     if is_module(value):
-        return _updated_in_place(value, vars(value), _stateful_attributes(value))
+        branch = _updated_in_place(value, vars(value), _stateful_attributes(value))
+        branch.static = _static_numbers(value, branch.children)
+        return branch
     if _is_instance(value, "State"):
         return _updated_in_place(value, value.raw_mapping, dict(value.raw_mapping))
     return None
@@ -77,14 +84,20 @@ def _expand_content(value: Any, cell: Hashable) -> Branch:
     return Branch({"": value if view is None else view}, rebuild)
 
 
-def _updated_in_place(owner: Any, contents: dict[Any, Any], children: dict[Any, Any]) -> Branch:
+def _updated_in_place(owner: Any, contents: dict[Any, Any], children: dict[Any, Any]) -> NodeBranch:
     """A branch that puts its loaded children back into `contents`, the dict in which `owner` keeps them."""
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
         contents.update({key: loaded[key] for key in children})
         return owner
 
-    return Branch(children, rebuild)
+    return NodeBranch(children, rebuild)
+
+
+def _static_numbers(module: Any, children: Container[str]) -> dict[str, Any]:
+    """A program may count in a plain attribute. Flags are left out, since `train` and `eval` switch them."""
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+    return {name: value for name, value in numbers.items() if name not in children and not name.startswith("_")}
 
 
 def _stateful_attributes(module: Any) -> dict[str, Any]:

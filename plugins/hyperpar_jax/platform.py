@@ -12,7 +12,7 @@ from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
 from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
 from hyperpar_gloo import break_connections
-from hyperpar_jax import internals, meshes, optimizers, pytrees, runtime
+from hyperpar_jax import internals, meshes, optimizers, pytrees, runtime, trainable
 from hyperpar_jax.arrays import view_array
 from hyperpar_jax.gather import Gatherer
 from hyperpar_jax.shardings import placement_of
@@ -108,6 +108,9 @@ class JaxPlatform(Platform):
 
     def expand(self, value: Any) -> Branch | None:
         return pytrees.expand(value)
+
+    def expand_trainable(self, model: Any) -> Branch | None:
+        return trainable.expand(model)
 
     def new_tensor(self, shape: Shape, dtype: str) -> Any:
         """A load builds a new array, so the target needs no memory of its own."""

@@ -14,6 +14,7 @@ from hyperpar.platform import Branch, Sharded
 from hyperpar_jax import nnx
 from hyperpar_jax.arrays import is_array, is_key
 from hyperpar_jax.keys import expand_key
+from hyperpar_jax.static import NodeBranch, static_values
 
 _LEFT_TO_THE_CORE = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple, OrderedDict, defaultdict})
 
@@ -26,14 +27,15 @@ def expand(value: Any) -> Branch | None:
         return nnx.expand_ref(value)
     if is_array(value):
         return expand_key(value) if is_key(value) else None
-    return nnx.expand(value) or expand_node(value)
+    return nnx.expand(value) or expand_node(value, describes_static=True)
 
 
-def expand_node(node: Any) -> Branch | None:
+def expand_node(node: Any, *, describes_static: bool = False) -> Branch | None:
     """Takes one level of a pytree apart.
 
     Args:
         node: Any object.
+        describes_static: Whether the branch is to list the node's static values.
 
     Returns:
         Its children, and a function that builds a new node from them. None if JAX takes the object for a leaf.
@@ -56,12 +58,17 @@ def expand_node(node: Any) -> Branch | None:
     def rebuild(loaded: dict[Any, Any]) -> Any:
         return jax.tree_util.tree_unflatten(structure, [loaded[key] for key in keys])
 
-    return Branch(dict(zip(keys, children, strict=True)), rebuild)
+    branch = NodeBranch(dict(zip(keys, children, strict=True)), rebuild)
+    # A box's static data is its sharding, which may well differ from the saved one.
+    if describes_static and not is_transparent:
+        _, auxiliary = structure.node_data()
+        branch.static = static_values(node, keys, auxiliary)
+    return branch
 
 
 def named_parameters(model: Any) -> Iterator[tuple[str, Any]]:
     """Every array of a pytree except PRNG keys, with its name. Of NNX's variables, only each `Param`, once."""
-    if _children(model) is None:
+    if children_of(model) is None:
         raise InvalidValueError(f"expected a pytree of arrays or an NNX module, found a {type(model).__name__}")
     return _parameters_under(model, (), {})
 
@@ -83,13 +90,13 @@ def _parameters_under(value: Any, path: tuple[str, ...], visited: dict[int, Any]
         if not is_key(value):
             yield ".".join(path), value
     else:
-        children = _children(value) or {}
+        children = children_of(value) or {}
         for key, child in children.items():
             child_path = path if key == "" else (*path, str(key))
             yield from _parameters_under(child, child_path, visited)
 
 
-def _children(value: Any) -> Mapping[Any, Any] | None:
+def children_of(value: Any) -> Mapping[Any, Any] | None:
     """The children of any container, Python's own included; None if `value` is no container."""
     branch = expand(value)
     if branch is not None:

@@ -17,6 +17,7 @@ from hyperpar.rules import Rules
 from hyperpar.state.capture import outline_leaves
 from hyperpar.state.completion import Completed, complete
 from hyperpar.state.optimizers.notes import optimizer_notes
+from hyperpar.state.static import notes_on_static
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int) -> RankLoad:
 
     record_names = {stored for name in state.leaves.per_rank.keys() - ignored for stored in matched.stored_names(name)}
     on_optimizers = [note for plan in state.optimizer_plans for note in optimizer_notes(plan, checked.values)]
+    on_static = notes_on_static(state.leaves.containers, translated.metadata.containers, options.ignore)
     return RankLoad(
         request=request,
         reader=reader,
@@ -61,7 +63,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int) -> RankLoad:
         used=adapted.originals(matched.used | record_names),
         missing=[*matched.missing, *per_rank.missing],
         problems=[*matched.problems, *checked.problems, *per_rank.problems],
-        notes=[*per_rank.notes, *on_optimizers, *adapted.notes],
+        notes=[*per_rank.notes, *on_optimizers, *adapted.notes, *on_static],
     )
 
 
