@@ -5,6 +5,10 @@ from collections.abc import Callable
 from hyperpar import dtypes
 from hyperpar.errors import UnsupportedFormatError
 from hyperpar.metadata import Metadata
+from hyperpar.rules.casting import family
+
+# A rule casts only within a family.
+_USUAL_DTYPES = {"float": "float32", "int": "int8", "complex": "complex64"}
 
 
 def check_dtypes(metadata: Metadata, is_storable: Callable[[str], bool], complaint: str) -> None:
@@ -17,5 +21,7 @@ def check_dtypes(metadata: Metadata, is_storable: Callable[[str], bool], complai
     """
     for name, tensor in metadata.tensors.items():
         if not is_storable(tensor.dtype):
-            remedy = "leave it out" if tensor.dtype in dtypes.PACKED else "cast it with a rule"
+            wider = _USUAL_DTYPES.get(family(tensor.dtype), tensor.dtype)
+            can_be_cast = tensor.dtype not in dtypes.PACKED and is_storable(wider)
+            remedy = f"cast it with a rule, as to {wider}" if can_be_cast else "leave it out"
             raise UnsupportedFormatError(f"{complaint} {tensor.dtype}, as {name} is; {remedy}")
