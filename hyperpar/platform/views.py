@@ -67,6 +67,12 @@ class TensorView(ABC):
     native_name: str | None = None
     """The framework's own name for the tensor, if tensors have one. A checkpoint records it for exports."""
 
+    may_be_shard: str | None = None
+    """Why the tensor may be only a part of a larger one, and what to do, if the backend cannot tell.
+
+    A save is then refused, unless the program has put the tensor in a `Sharded` or a `PerRank`.
+    """
+
     on_host: bool = True
     """Whether `read` is a view of host memory. If not, the core reads a bounded slab at a time."""
 

@@ -9,6 +9,7 @@ from hyperpar.metadata import Container, Origin
 from hyperpar.platform import TensorView
 from hyperpar.platform.encodings import Encoding
 from hyperpar.state.containers import container_kind
+from hyperpar.state.keyed import join_keyed
 from hyperpar.state.links import ParameterLink
 from hyperpar.state.nodes import (
     ContainerNode,
@@ -84,6 +85,9 @@ class _Collector:
         self._add(root)
         for optimizer in self._slotted:  # the list grows if a slot holds another optimizer
             self._add_slots(optimizer)
+
+        if len({node.name for node in self._tensors}) < len(self._tensors):
+            self._tensors = join_keyed(self._tensors)
 
         with_origins: list[TensorNode | ValueNode] = [*self._tensors, *self._values]
         leaves = Leaves(

@@ -8,8 +8,10 @@ from hyperpar.metadata import ContainerKind
 from hyperpar.platform import Branch, Growing, Kept, TensorView, codec
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.encodings import Encoding
+from hyperpar.platform.keyed import KeyedBranch
 from hyperpar.platform.views import ProgramBranch
 from hyperpar.state.containers import container_kind, expand_container, is_one_value, is_vacant
+from hyperpar.state.keyed import keyed_position
 from hyperpar.state.kinds import StateKind, installed_kinds
 from hyperpar.state.leaves import unusable_state
 from hyperpar.state.names import NO_NAMES, NamePredicate
@@ -173,6 +175,8 @@ class Walker:
         return ObjectNode(position.name, value, children, branch.rebuild, is_settled, static)
 
     def _object_children(self, kind: StateKind, branch: Branch, position: Position) -> dict[Any, Node]:
+        if isinstance(branch, KeyedBranch):
+            return {key: self.walk(child, keyed_position(position, key)) for key, child in branch.children.items()}
         if not kind.grows and "" not in branch.children:
             return self._children(branch.children, "dict", position)
         walk = self.walk_open if kind.grows else self.walk

@@ -36,6 +36,11 @@ def is_dtensor(value: object) -> bool:
     return _is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
+def is_sharded_tensor(value: object) -> bool:
+    """Whether it is a `ShardedTensor`, which DTensor has succeeded."""
+    return _is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """This rank's data. The public `to_local` costs an autograd call."""
     local: torch.Tensor = dtensor._local_tensor
@@ -77,6 +82,12 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A subclass's memory, without running any of its code."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Tells storages apart even if they hold no memory."""
     return int(tensor.untyped_storage()._cdata)
@@ -98,7 +109,9 @@ def _wrapped_child_of_type(module_type: type) -> str | None:
 
 
 def is_fsdp2(module: nn.Module) -> bool:
-    return _is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+    """Whether `fully_shard` was applied to the module: PyTorch's, or hyper-parallel's, which has the same methods."""
+    is_from_pytorch = _is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+    return is_from_pytorch or _is_instance(module, "hyper_parallel.core.fully_shard.api", "HSDPModule")
 
 
 def is_fsdp1(module: nn.Module) -> bool:

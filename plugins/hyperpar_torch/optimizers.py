@@ -10,7 +10,7 @@ from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, TensorView
-from hyperpar_torch import composites, hyperparameters, internals
+from hyperpar_torch import composites, hyperparameters, internals, pieces, sharded_subclasses
 
 ViewTensor = Callable[[Any], TensorView | None]
 
@@ -101,7 +101,7 @@ class TorchOptimizer(OptimizerView):
         )
 
     def new_slot(self, position: int, shape: Shape | None, dtype: str | None) -> torch.Tensor:
-        tensor = self._tensors[position].detach()
+        tensor = sharded_subclasses.as_optimizers_see(self._tensors[position]).detach()
         native_dtype = tensor.dtype if dtype is None else getattr(torch, dtype)
         if shape is None:
             # A quantized parameter may know only the call with which optimizers make their slots.
@@ -111,6 +111,9 @@ class TorchOptimizer(OptimizerView):
         if shape:
             return tensor.new_zeros(shape, dtype=native_dtype)
         return torch.empty((), dtype=native_dtype, device=tensor.device)
+
+    def placed(self, slot: Any, parameter: TensorView) -> Any:
+        return pieces.placed(slot, parameter)
 
     def restore(self, restored: Restored) -> Optimizer:
         for number, values in restored.hyperparameters.items():

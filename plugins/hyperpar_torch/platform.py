@@ -19,7 +19,7 @@ from hyperpar.platform import (
     TensorView,
     nested_parameters,
 )
-from hyperpar_torch import composites, dtensors, internals, modules, optimizers, tensors
+from hyperpar_torch import composites, dtensors, internals, megatron, modules, optimizers, sharded_subclasses, tensors
 from hyperpar_torch.runtime import Runtime
 
 
@@ -71,7 +71,7 @@ class TorchPlatform(Platform):
             return None
         if internals.is_dtensor(value):
             return dtensors.view(value)
-        return tensors.view(value)
+        return sharded_subclasses.view(value) or tensors.view(value)
 
     def _view_parameter(self, value: Any) -> TensorView | None:
         """A composite is no leaf, so an optimizer knows it by its outline."""
@@ -87,7 +87,7 @@ class TorchPlatform(Platform):
             return modules.expand(value)
         if composites.is_composite(value):
             return composites.expand(value)
-        return None
+        return megatron.expand(value)
 
     def expand_state(self, value: Any) -> Branch | None:
         return modules.expand_state(value) if isinstance(value, torch.nn.Module) else self.expand(value)

@@ -18,7 +18,7 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Box
 from hyperpar.platform import Fill, Parts, TensorView
-from hyperpar_torch import internals, transfer
+from hyperpar_torch import internals, transfer, unknown_subclasses
 from hyperpar_torch.holdings import Holding
 from hyperpar_torch.transfer import DeviceCopier, as_array
 
@@ -145,7 +145,15 @@ class LocalView(TensorView):
 def view(tensor: torch.Tensor) -> LocalView:
     """A view of a tensor that is not sharded."""
     local = dense(tensor)
-    return LocalView(tensor, local, _whole(local.shape))
+    whole = LocalView(tensor, local, _whole(local.shape))
+    if local is not tensor and not internals.is_pending_collective(tensor):
+        whole.may_be_shard = unknown_subclasses.doubt(tensor, local)
+    elif tensor.__dict__.get("hsdp_effective_shard_size", 1) > 1:
+        whole.may_be_shard = (
+            "hyper-parallel's hsdp() has cut this parameter, and does not say which part is here. Describe it with "
+            "hyperpar.Sharded, or shard the model with hyper-parallel's fully_shard"
+        )
+    return whole
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -182,10 +190,10 @@ def _without_subclass(tensor: torch.Tensor) -> torch.Tensor:
         raise InvalidValueError("a lazy parameter has no shape yet; run the model once first")
     if internals.is_wrapper_subclass(tensor):
         raise InvalidValueError(
-            f"expected a plain tensor or a DTensor, found a {type(tensor).__name__}, whose values hyperpar cannot "
-            "see; convert it, or describe its shards with hyperpar.Sharded"
+            f"expected a plain tensor here, found a {type(tensor).__name__}, whose values are not in its own memory. "
+            "Pass the plain tensors that hold them, or give its class a __tensor_flatten__ that lists those"
         )
-    return tensor.as_subclass(torch.Tensor)
+    return internals.as_plain_tensor(tensor)
 
 
 def _kind_of(tensor: torch.Tensor) -> str:

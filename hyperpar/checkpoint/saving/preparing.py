@@ -138,6 +138,8 @@ def _check_readable(tensors: Mapping[str, TensorView]) -> None:
             view.check_readable()
         except HyperparError as error:
             problems.append(f"{name}: {error}")
+        if view.may_be_shard:
+            problems.append(f"{name}: {view.may_be_shard}")
     if problems:
         raise InvalidValueError(f"these tensors cannot be saved:{bullet_list(problems)}")
 

@@ -12,8 +12,9 @@ from hyperpar.reshard.write_plan import WritePlan
 
 _REMEDY = (
     "Wrap state that differs by design in hyperpar.PerRank, or a part of a larger tensor in hyperpar.Sharded; "
-    "give a pipeline stage's layers their place in the whole model with rules=; or, for such things as batch-norm "
-    "statistics, accept the first rank's copy with first_replica=[pattern]"
+    "give a pipeline stage's layers their place in the whole model with rules=. Only if every rank has the whole "
+    "of it and any rank's copy will do, as with batch-norm statistics, keep the first with first_replica=[pattern]. "
+    "Never do that for a shard, or for a shard's own scale: the other ranks' parts would be lost"
 )
 
 ReplicaDigests = Mapping[int, int]
