@@ -53,6 +53,8 @@ class Container(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
     """Its children's keys, encoded and in order."""
     static: dict[str, str] = {}
     """The text of each value that is built into it. These are only ever compared, never restored."""
+    maxlen: int | None = None
+    """That of a deque."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,8 @@ class Metadata:
         origins: Where the leaves sat whose names alone do not tell.
         containers: The containers at each name, outermost first, if the format records them.
         native_names: What the framework itself called a tensor, where that is not its name here.
+        tensor_platform: The platform that owned the tensors which have no origin, if that is known.
+        requires: The features of the native format that the checkpoint uses.
     """
 
     format: str
@@ -97,6 +101,8 @@ class Metadata:
     origins: Mapping[str, Origin] = field(default_factory=dict)
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
     native_names: Mapping[str, str] = field(default_factory=dict)
+    tensor_platform: str | None = None
+    requires: Sequence[str] = ()
 
     @cached_property
     def names(self) -> tuple[str, ...]:

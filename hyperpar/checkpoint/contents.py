@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hyperpar.checkpoint.loading.per_rank import saved_values
+from hyperpar.errors import MismatchError
 from hyperpar.formats.reader import Reader, read_tensor
+from hyperpar.platform.reviving import revive
 from hyperpar.state.names import suggestion
 from hyperpar.state.order import saved_order
 
@@ -24,7 +26,7 @@ class Contents(Mapping[str, Any]):
         if name in metadata.tensors:
             return read_tensor(self._reader, name)
         if name in metadata.values:
-            return copy.deepcopy(metadata.values[name])
+            return _revived(copy.deepcopy(metadata.values[name]))
         raise KeyError(f"{name} is not in {metadata.location}{suggestion(str(name), metadata.names)}")
 
     def __contains__(self, name: object) -> bool:
@@ -39,3 +41,10 @@ class Contents(Mapping[str, Any]):
     def __repr__(self) -> str:
         metadata = self._metadata
         return f"<{len(metadata.tensors)} tensors and {len(metadata.values)} values in {metadata.location}>"
+
+
+def _revived(value: Any) -> Any:
+    try:
+        return revive(value)
+    except MismatchError:  # an enum has lost the member, which can still be looked at as a stand-in
+        return value

@@ -192,6 +192,7 @@ def _save(reader: Reader, storage: Storage) -> None:
         options=SaveOptions(step=reader.metadata.step),
         record_lengths=reader.metadata.per_rank,
         optimizer_conventions=reader.metadata.optimizer_conventions,
+        record_features=reader.metadata.requires if reader.metadata.per_rank else (),
     )
     write_and_commit(prepare_save(lone_process(), lambda: request))
 

@@ -19,23 +19,23 @@ class RenamedReader(Reader):
 
     def __init__(self, inner: Reader, stored_names: Mapping[str, str], metadata: Metadata | None = None) -> None:
         self._inner = inner
-        self._stored_names = stored_names
+        self.stored_names = stored_names
         self.metadata = renamed(inner.metadata, stored_names) if metadata is None else metadata
 
     def read(self, name: str, parts: Parts) -> None:
-        self._inner.read(self._stored_names[name], parts)
+        self._inner.read(self.stored_names[name], parts)
 
     def read_many(self, requests: Sequence[tuple[str, Parts]]) -> None:
-        self._inner.read_many([(self._stored_names[name], parts) for name, parts in requests])
+        self._inner.read_many([(self.stored_names[name], parts) for name, parts in requests])
 
     def tiles(self, name: str) -> Iterable[Part]:
-        return self._inner.tiles(self._stored_names[name])
+        return self._inner.tiles(self.stored_names[name])
 
     def find_damage(self) -> Iterator[str]:
         return self._inner.find_damage()
 
     def prefetch(self, wanted: Iterable[tuple[str, Box]]) -> None:
-        self._inner.prefetch((self._stored_names[name], box) for name, box in wanted)
+        self._inner.prefetch((self.stored_names[name], box) for name, box in wanted)
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         self._inner.check_files(rank, world_size)

@@ -42,6 +42,8 @@ class Save:
     """Those of the checkpoint that is being converted; None for a program's state."""
     facts: StepFacts | None = None
     """For a step of a run. They are known only by the time of the commit."""
+    record_features: Collection[str] = ()
+    """The features of the format that the records use."""
 
 
 class Written(NamedTuple):

@@ -13,7 +13,7 @@ from hyperpar.hooks.calling import PLUGIN_FAILURES, Declaration, GuardedCall, Pr
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-_BUILTIN_NAME = "builtin"
+BUILTIN_NAME = "builtin"
 _BUILTIN_MODULE = "hyperpar.builtin"
 
 _log = logging.getLogger("hyperpar")
@@ -107,7 +107,7 @@ class Plugins:
         # pluggy calls first what was registered last, so this order asks the plugins in the order they were found.
         # hyperpar's own is registered first, so that another plugin's `tryfirst` or `trylast` goes beyond its own.
         name = implementation.plugin_name
-        return name != _BUILTIN_NAME, -self._names.index(name)
+        return name != BUILTIN_NAME, -self._names.index(name)
 
 
 @cache_until_reset
@@ -178,6 +178,6 @@ def _entry_points() -> list["EntryPoint"]:
 
     # hyperpar's own plugin is loaded even from a source tree that is not installed. Without its launchers, every rank
     # would take itself for a job of one.
-    builtin = EntryPoint(_BUILTIN_NAME, _BUILTIN_MODULE, specs.PROJECT)
+    builtin = EntryPoint(BUILTIN_NAME, _BUILTIN_MODULE, specs.PROJECT)
     others = [entry_point for entry_point in entry_points(group=specs.PROJECT) if entry_point.value != _BUILTIN_MODULE]
     return [builtin, *others]

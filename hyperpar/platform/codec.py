@@ -1,7 +1,8 @@
 """Plain Python values as JSON that keeps their exact types.
 
 JSON's own types stand for themselves. Any other value becomes an object with one key, which is the tag of its type.
-Decoding builds only the types that are listed here, so it is safe on data from anywhere.
+Decoding builds only the types that are listed here and in `standard_values`, so it is safe on data from anywhere. For a
+class of a program or a framework it gives a stand-in, which `reviving` turns into the value itself.
 """
 
 import base64
@@ -16,22 +17,30 @@ import numpy as np
 
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
+from hyperpar.platform import standard_values
+from hyperpar.platform.stand_ins import StoredInstance, StoredMember, StoredNative, stand_in_for
 
 MAX_DEPTH = 64
 """How deeply a value may nest. The limit also stops the walk over a value that contains itself."""
 
+TYPED_TAG = "typed"
+"""The tag of every standard value and stand-in. Its body is a list of a type's name, and then the value's parts."""
+
 # Many JSON readers hold every number as a float64, which is exact only below this.
 _EXACT_INTEGER_LIMIT = 2**53
+_DECODING_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError, struct.error)
 
 _COLLECTION_TAGS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _CONTAINER_CLASSES = {tag: container_class for container_class, tag in (_COLLECTION_TAGS | _MAPPING_TAGS).items()}
+_STAND_IN_NAMES: dict[type, str] = {StoredMember: "enum", StoredInstance: "subclass", StoredNative: "native"}
+_STAND_IN_CLASSES = {name: stand_in_class for stand_in_class, name in _STAND_IN_NAMES.items()}
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray})
-"""Python's classes that can be encoded and hold no other values. Their subclasses cannot be encoded."""
+"""Python's classes that have a tag of their own, or need none, and hold no other values."""
 
 CONTAINERS = frozenset({list, *_COLLECTION_TAGS, *_MAPPING_TAGS})
-"""The classes of container that can be encoded. Their other subclasses cannot."""
+"""The classes of container that have a tag of their own, or need none."""
 
 
 def encode(value: Any, depth: int = 0) -> Any:
@@ -61,11 +70,17 @@ def encode(value: Any, depth: int = 0) -> Any:
         return _encode_container(value, depth)
     if value_class is np.ndarray:
         return {"array": _encode_array(value)}
+    standard_type = standard_values.standard_type_of(value)
+    if standard_type is not None:
+        return _encode_typed(standard_type.name, standard_type.take_apart(value), depth)
     if isinstance(value, np.generic):
         return {"scalar": _encode_array(np.asarray(value))}
+    stand_in = stand_in_for(value)
+    if stand_in is not None:
+        return _encode_typed(_STAND_IN_NAMES[type(stand_in)], list(vars(stand_in).values()), depth)
     raise InvalidValueError(
         f"cannot encode a {value_class.__module__}.{value_class.__qualname__} without pickle; expected None, a number, "
-        "a string, bytes, a NumPy array, or a list, tuple, set or dict of those. Convert it first"
+        "a string, a NumPy array or another plain value, or a list, tuple, set or dict of those. Convert it first"
     )
 
 
@@ -76,14 +91,15 @@ def decode(encoded: Any) -> Any:
         encoded: What `encode` returned, perhaps after a trip through JSON.
 
     Returns:
-        A value that equals the original, and has the same types.
+        A value that equals the original, and has the same types, except that stand-ins take the place of enums, of
+        subclasses of plain types and of frameworks' values.
 
     Raises:
         InvalidValueError: `encode` cannot have returned this.
     """
     try:
         return _decode(encoded, depth=0)
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError, struct.error) as error:
+    except _DECODING_ERRORS as error:
         raise InvalidValueError(f"not a validly encoded value: {error}") from None
 
 
@@ -113,7 +129,7 @@ def loads(data: bytes) -> Any:
         data: What `dumps` returned.
 
     Returns:
-        A value that equals the original, and has the same types.
+        What `decode` does.
 
     Raises:
         InvalidValueError: The data is JSON, but not an encoded value.
@@ -172,6 +188,10 @@ def _encode_container(container: Any, depth: int) -> Any:
     return {_COLLECTION_TAGS[container_class]: items}
 
 
+def _encode_typed(name: str, parts: list[Any], depth: int) -> Any:
+    return {TYPED_TAG: [name, *(encode(part, depth + 1) for part in parts)]}
+
+
 def _encode_array(array: dtypes.Array) -> list[Any]:
     dtype_name = dtypes.canonical(array.dtype)
     in_native_order = array.astype(dtypes.numpy_dtype(dtype_name), copy=False)
@@ -190,10 +210,22 @@ def _decode(encoded: Any, depth: int) -> Any:
     [(tag, body)] = encoded.items()
     if tag in _SCALAR_AND_ARRAY_DECODERS:
         return _SCALAR_AND_ARRAY_DECODERS[tag](body)
+    if tag == TYPED_TAG:
+        return _decode_typed(*_decode(body, depth))
     container_class = _CONTAINER_CLASSES[tag]
     if container_class in _MAPPING_TAGS:
         return container_class({_decode(key, depth + 1): _decode(item, depth + 1) for key, item in body})
     return container_class(_decode(item, depth + 1) for item in body)
+
+
+def _decode_typed(name: str, *parts: Any) -> Any:
+    if name not in _STAND_IN_CLASSES:
+        return standard_values.build(name, list(parts))
+    stand_in_class = _STAND_IN_CLASSES[name]
+    for part, expected in zip(parts, stand_in_class.__annotations__.values(), strict=True):
+        if expected is str and type(part) is not str:
+            raise ValueError(f"expected a name, found {part!r:.40}")
+    return stand_in_class(*parts)
 
 
 def _decode_complex(body: list[Any]) -> complex:

@@ -1,5 +1,6 @@
 """Asks the imported frameworks what an object is."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from hyperpar.platform.optimizers import OptimizerView
@@ -103,3 +104,16 @@ class Dispatcher:
             if branch is not None:
                 return branch
         return None
+
+
+def main_platform_name(names: Sequence[str]) -> str | None:
+    """Says whose most tensors probably are, in a state that has those of several platforms.
+
+    Args:
+        names: The platforms' names, sorted.
+
+    Returns:
+        The last that is a framework's, or NumPy's if that is the only one. `None` if there are no names.
+    """
+    frameworks = [name for name in names if name != "numpy"]
+    return (frameworks or names)[-1] if names else None

@@ -128,6 +128,12 @@ class NumpyPlatform(Platform):
         """Returns an uninitialised array."""
         return np.empty(shape, dtypes.numpy_dtype(dtype))
 
+    def host_array(self, tensor: Any, *, will_write: bool = False) -> tuple[Array, str] | None:
+        """Returns the array itself, unless it is a subclass's, has its bytes swapped, or cannot be written as asked."""
+        if type(tensor) is not np.ndarray or not tensor.dtype.isnative:
+            return None
+        return None if will_write and not _can_fill_directly(tensor) else (tensor, dtypes.canonical(tensor.dtype))
+
     def devices(self) -> list[str]:
         """Returns the CPU."""
         return ["cpu"]

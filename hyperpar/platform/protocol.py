@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from hyperpar.dtypes import Array
 from hyperpar.groups import ProcessGroupConfig
 from hyperpar.launchers import Launch, detect_launch
 from hyperpar.layout import Shape
 from hyperpar.platform import agreement, codec
 from hyperpar.platform.optimizers import OptimizerView
 from hyperpar.platform.process_groups import Group, ProcessGroups, position_in, ranks_of
+from hyperpar.platform.reviving import revive
 from hyperpar.platform.views import Branch, TensorView
 
 __all__ = ["Group", "Platform", "ProcessGroups"]
@@ -201,6 +203,43 @@ class Platform(ABC):
         """
         return self.new_tensor(shape, dtype)
 
+    def host_array(self, tensor: Any, *, will_write: bool = False) -> tuple[Array, str] | None:
+        """Offers a quicker way than `view_tensor` to an ordinary tensor's data, for lists of thousands of small ones.
+
+        Args:
+            tensor: An object of a class for which `view_tensor` has given a view.
+            will_write: Whether the caller may change the data.
+
+        Returns:
+            An array of the tensor's shape over its own memory, with any dtype of the same width, and the canonical
+            name of the tensor's dtype. `None`, the default, if the tensor needs a view, as a sharded one does.
+        """
+        return None
+
+    def describe_value(self, value: Any) -> tuple[str, str] | None:
+        """Describes one of the framework's own values that is no tensor, so that a state may hold it.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            Its kind, such as `"dtype"` or `"device"`, and a text from which `find_value` finds it again. A dtype's
+            text is its canonical name, if it has one. `None` if `value` is not such a value.
+        """
+        return None
+
+    def find_value(self, kind: str, text: str) -> Any:
+        """Undoes `describe_value`. Both arguments come from a checkpoint, so neither may lead to an import.
+
+        Args:
+            kind: The value's kind. The kind `"class"` asks for one of the framework's subclasses of a plain type.
+            text: The value's text, or the class's dotted name.
+
+        Returns:
+            The value or the class, or `None` if this process has none that fits.
+        """
+        return None
+
     def abandon(self) -> None:
         """Leaves the job after a fault, so that the other ranks' collectives fail, and frees cached device memory."""
         self.stop()
@@ -275,7 +314,7 @@ class Platform(ABC):
             gather=lambda data: self.all_gather_bytes(data, group),
             ranks=range(size) if group is None else group.ranks,
         )
-        return [codec.loads(message) for message in messages]
+        return [revive(codec.loads(message), like=obj) for message in messages]
 
     def barrier(self, group: Group | None = None) -> None:
         """Waits until every rank has called it.

@@ -10,7 +10,7 @@ from hyperpar.errors import PlatformError
 from hyperpar.hooks.calling import Declaration
 from hyperpar.hooks.plugins import cache_until_reset, declarations, installed_plugins
 from hyperpar.launchers import detect_launch
-from hyperpar.platform import lifecycle
+from hyperpar.platform import lifecycle, stand_ins
 from hyperpar.platform.backend import Backend
 from hyperpar.platform.codec import MAX_DEPTH
 from hyperpar.platform.collectives import Collectives
@@ -142,6 +142,9 @@ def imported_platforms() -> list[Platform]:
     if _started is not None and _started not in platforms:
         platforms.append(_started)
     return platforms
+
+
+stand_ins.use_sources(imported_platforms)
 
 
 def lone_process() -> Collectives:

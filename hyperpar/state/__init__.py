@@ -1,6 +1,6 @@
-"""From a program's objects to named leaves, and back. A plugin adds a kind of state with the names here."""
+"""From a program's objects to named leaves, and back. The names here add a kind of state."""
 
 from hyperpar.platform import Branch, Growing, Kept
-from hyperpar.state.kinds import StateKind
+from hyperpar.state.kinds import StateKind, register_kind
 
-__all__ = ["Branch", "Growing", "Kept", "StateKind"]
+__all__ = ["Branch", "Growing", "Kept", "StateKind", "register_kind"]

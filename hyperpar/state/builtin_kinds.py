@@ -1,5 +1,6 @@
-"""The kinds of state that come with hyperpar: random generators, backends' containers, and `state_dict` objects."""
+"""The kinds of state that come with hyperpar: random generators, backends' containers, and stateful objects."""
 
+import inspect
 import random
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import Branch
 from hyperpar.platform.dispatch import Dispatcher
-from hyperpar.state.containers import is_stateful
+from hyperpar.state.containers import expand_container, is_stateful
 from hyperpar.state.kinds import StateKind
 from hyperpar.state.trainable import expand_trainable
 
@@ -47,6 +48,25 @@ def _expand_stateful(value: Any) -> Branch | None:
     return _restored_in_place(value, "", value.state_dict(), value.load_state_dict)
 
 
+def _expand_by_get_state(value: Any) -> Branch | None:
+    has_methods = _takes(getattr(value, "get_state", None), 0) and _takes(getattr(value, "set_state", None), 1)
+    # Checkpoints hold a dataclass or a dict by its contents, whatever methods it has.
+    if not has_methods or isinstance(value, type) or expand_container(value) is not None:
+        return None
+    return _restored_in_place(value, "", value.get_state(), value.set_state)
+
+
+def _takes(method: Any, argument_count: int) -> bool:
+    """These names are common, and a method that wants other arguments means something else by them."""
+    try:
+        inspect.signature(method).bind(*[None] * argument_count)
+    except TypeError:
+        return False
+    except ValueError:  # a method that is written in C may have no signature
+        pass
+    return True
+
+
 def _restored_in_place(owner: Any, key: str, state: Any, set_state: Callable[[Any], object]) -> Branch:
     def rebuild(children: dict[Any, Any]) -> Any:
         set_state(children[key])
@@ -62,4 +82,5 @@ STATE_KINDS = [
     StateKind("the part of a model that trains", expand_trainable),
     StateKind("a backend's container", _expand_backend_container),
     StateKind("an object with a state_dict", _expand_stateful, grows=True),
+    StateKind("an object with get_state", _expand_by_get_state, grows=True),
 ]

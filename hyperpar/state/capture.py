@@ -15,7 +15,7 @@ from hyperpar.state.optimizers.saving import outline_slots, saved_slots
 from hyperpar.state.optimizers.sites import OptimizerSite, Slot
 from hyperpar.state.paths import Position
 from hyperpar.state.slot_nodes import walk_slots
-from hyperpar.state.walker import Walker
+from hyperpar.state.walker import TakesWhole, Walker
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Captured:
         return "+".join(self.dispatcher.owner_names()) or None
 
 
-def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False) -> Captured:
+def capture(
+    state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False, takes_whole: TakesWhole | None = None
+) -> Captured:
     """Captures a state. No tensor's data is read.
 
     Args:
@@ -43,12 +45,13 @@ def capture(state: Any, ignore: NamePredicate = NO_NAMES, *, grows: bool = False
         ignore: Names that are left out. They need not be saveable, nor need an optimizer's parameters be in the state.
         grows: Treat the whole state as an object's `state_dict`, so that every tensor's path is recorded, and a
             load takes the structure from the checkpoint.
+        takes_whole: Chooses containers that are not to be taken apart.
 
     Raises:
         InvalidValueError: If the state holds anything that cannot be saved. The error lists all such things.
     """
     dispatcher = Dispatcher()
-    with Walker(dispatcher, ignore) as walker:
+    with Walker(dispatcher, ignore, takes_whole=takes_whole) as walker:
         root = walker.walk_open(state, Position()) if grows else walker.walk(state, Position())
     leaves = leaves_of(root)
 

@@ -1,5 +1,6 @@
 """The named leaves of a captured state."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from hyperpar.errors import InvalidValueError, bullet_list
 from hyperpar.metadata import Container, Origin
 from hyperpar.platform import TensorView
 from hyperpar.platform.encodings import Encoding
+from hyperpar.platform.stand_ins import class_name
 from hyperpar.state.containers import container_kind
 from hyperpar.state.keyed import join_keyed
 from hyperpar.state.links import ParameterLink
@@ -162,15 +164,17 @@ class _Collector:
 def _describe(parent: ParentNode) -> Container:
     kind = container_kind(parent.original) if isinstance(parent, ContainerNode) else "dict"
     own_type = type(parent.original)
-    type_name = None if own_type in (dict, list, tuple) else f"{own_type.__module__}.{own_type.__qualname__}"
+    type_name = None if own_type in (dict, list, tuple) else class_name(own_type)
     keys = [key for key, child in parent.children.items() if type(child) is not KeptNode]
     if set(map(type, keys)) != {str}:
         keys = [_recorded_key(key) for key in keys]
-    return Container(kind, type_name, keys, parent.static if isinstance(parent, ObjectNode) else {})
+    static = parent.static if isinstance(parent, ObjectNode) else {}
+    maxlen = parent.original.maxlen if isinstance(parent.original, deque) else None
+    return Container(kind, type_name, keys, static, maxlen)
 
 
 def _recorded_key(key: Any) -> Any:
-    """A key that can name a leaf may still have no encoding, as a NumPy string has none. Its text stands for it."""
+    """A key that can name a leaf may still have no encoding, as a long double has none. Its text stands for it."""
     try:
         return encode_key(key)
     except InvalidValueError:

@@ -5,11 +5,13 @@ from enum import Enum
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from hyperpar.errors import DamagedError, InvalidValueError
 from hyperpar.metadata import ContainerKind, Metadata, Origin
 from hyperpar.platform import codec
-from hyperpar.state.containers import is_plain
+from hyperpar.platform.stand_ins import stand_in_for
+from hyperpar.state.containers import is_plain_key
 
 Path = tuple[tuple[ContainerKind, Any], ...]
 """A container's kind and the key within it, for each level from the root."""
@@ -46,15 +48,30 @@ def key_text(key: Any) -> str:
     """How a key appears in a leaf's name."""
     if type(key) is int or (type(key) is str and key.isascii()):  # nearly all keys are
         return str(key)
-    if isinstance(key, Enum):
-        return str(key.value if isinstance(key, str | int) else key.name)
-    if (isinstance(key, str) or is_plain(key)) and codec.is_unicode(str(key)):
-        return str(key)
-    raise InvalidValueError(f"a key must be a string or a number, found {key!a:.80}")
+    if isinstance(key, Enum | str) or is_plain_key(key):
+        text = str(key if _is_text(key) else _as_stored(key))
+        if codec.is_unicode(text):
+            return text
+    raise InvalidValueError(f"a key must be a string, a number or another plain value, found {key!a:.80}")
 
 
 def encode_key(key: Any) -> Any:
-    return codec.encode(key) if is_plain(key) else key_text(key)
+    if type(key) is str or type(key) is int:
+        return codec.encode(key)
+    return key_text(key) if _is_text(key) or not is_plain_key(key) else codec.encode(key)
+
+
+def _is_text(key: Any) -> bool:
+    return isinstance(key, str) and not isinstance(key, Enum)
+
+
+def _as_stored(key: Any) -> Any:
+    """A key must give the same name as what a checkpoint holds for it does, which may have stand-ins in it."""
+    if type(key) in (tuple, frozenset):
+        return type(key)(map(_as_stored, key))
+    if type(key) in codec.SCALARS or isinstance(key, np.generic):
+        return key
+    return codec.decode(codec.encode(key)) if stand_in_for(key) is not None else key
 
 
 def stored_path(metadata: Metadata, name: str) -> Path:

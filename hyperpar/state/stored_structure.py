@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
-from hyperpar.metadata import Metadata
+from hyperpar.metadata import ContainerKind, Metadata, enclosing_names
 from hyperpar.platform import codec
 from hyperpar.state.paths import Path, key_text, stored_path
 
@@ -15,10 +16,16 @@ class StoredNode:
     """A stored leaf, which has a name, or a stored container, which has children."""
 
     leaf_name: str | None = None
-    kind: str = "dict"
+    kind: ContainerKind = "dict"
     children: dict[Any, "StoredNode"] = field(default_factory=dict)
     holds_values: bool = False
     """Whether it is a plain value, or has one beneath it."""
+    holds_tensors: bool = False
+    class_name: str | None = None
+    """The container's class, if the checkpoint records that, and it is no plain dict, list or tuple."""
+    is_object: bool = False
+    """Whether that class is of an object which had the container as its contents."""
+    maxlen: int | None = None
     is_ordered: bool = False
     """Whether the children are known to be in the saved order. Otherwise those that hold values come first."""
 
@@ -28,6 +35,7 @@ class StoredStructure:
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
+        self._keys_by_container: dict[str, dict[str, Any]] = {}
 
     def names_under(self, name: str) -> list[str]:
         """The stored leaves within the container of that name, in their stored order."""
@@ -40,39 +48,97 @@ class StoredStructure:
     def under(self, name: str, *, with_tensors: bool) -> StoredNode:
         """The stored container of that name. It has no children if nothing is stored there."""
         root = StoredNode()
-        for leaf_name in self.names_under(name):
+        names = self.names_under(name)
+        for leaf_name in names:
             is_value = leaf_name in self._metadata.values
             if not with_tensors and not is_value:
                 continue
             node = root
+            root.holds_tensors |= not is_value
             for kind, key in self._path_below(name, leaf_name):
                 node.kind = kind
                 node = node.children.setdefault(key, StoredNode())
                 node.holds_values |= is_value
+                node.holds_tensors |= not is_value
             node.leaf_name = leaf_name
         if self._metadata.containers:
-            self._restore_order(root, name)
+            is_whole = with_tensors or all(leaf_name in self._metadata.values for leaf_name in names)
+            self._apply_record(root, name, is_whole)
         return root
+
+    def is_hollow(self, name: str) -> bool:
+        """Whether a container of that name was saved with no leaf in it, as an empty namespace is."""
+        return name in self._metadata.containers and name not in self._metadata and not self.names_under(name)
 
     def _path_below(self, container_name: str, leaf_name: str) -> Path:
         rest = leaf_name[len(container_name) + 1 :] if container_name else leaf_name
-        path = stored_path(self._metadata, leaf_name)
+        metadata = self._metadata
+        if (
+            leaf_name in metadata.tensors
+            and leaf_name not in metadata.origins
+            and container_name in metadata.containers
+        ):
+            return self._recorded_path(container_name, leaf_name)
+        path = stored_path(metadata, leaf_name)
         for start in reversed(range(len(path))):
             if ".".join(key_text(key) for _, key in path[start:]) == rest:
                 return path[start:]
         return (("dict", rest),)
 
-    def _restore_order(self, node: StoredNode, name: str) -> None:
-        """Tensors and plain values are stored apart, so only the record of a container says how they alternated."""
+    def _recorded_path(self, container_name: str, leaf_name: str) -> Path:
+        """A key may have dots of its own, so the name is cut only where there was a container."""
+        places = [place for place in enclosing_names(leaf_name) if len(place) > len(container_name)]
+        cuts = [container_name, *(place for place in reversed(places[1:]) if self._is_recorded(place)), leaf_name]
+        return tuple(self._step(outer, inner[len(outer) + 1 :] if outer else inner) for outer, inner in pairwise(cuts))
+
+    def _step(self, container_name: str, text: str) -> tuple[ContainerKind, Any]:
+        containers = self._metadata.containers.get(container_name)
+        if not containers:
+            return "dict", text
+        return containers[-1].kind, self._recorded_keys(container_name).get(text, text)
+
+    def _is_recorded(self, name: str) -> bool:
+        """Whether its container lists the name. An optimizer is listed there, but has no record of its own."""
+        if name in self._metadata.containers:
+            return True
+        parent, _, key = name.rpartition(".")
+        return parent in self._metadata.containers and key in self._recorded_keys(parent)
+
+    def _recorded_keys(self, name: str) -> dict[str, Any]:
+        """The keys of the container of that name, in their order, by the text that they have in names."""
+        if name not in self._keys_by_container:
+            keys = map(codec.decode, self._metadata.containers[name][-1].keys)
+            self._keys_by_container[name] = {key_text(key): key for key in keys}
+        return self._keys_by_container[name]
+
+    def _apply_record(self, node: StoredNode, name: str, is_whole: bool) -> None:
+        """Only a container's record gives its class, and says how its tensors and plain values alternated."""
         containers = self._metadata.containers.get(name)
-        node.is_ordered = bool(containers)
-        if containers and node.kind == "dict" and list(node.children) != containers[-1].keys:
-            order = {key_text(codec.decode(key)): index for index, key in enumerate(containers[-1].keys)}
-            keys = sorted(node.children, key=lambda key: order.get(key_text(key), len(order)))
-            node.children = {key: node.children[key] for key in keys}
+        if containers:
+            node.is_ordered = True
+            node.class_name = containers[0].type_name
+            node.is_object = len(containers) > 1
+            node.maxlen = containers[-1].maxlen
+            self._restore_keys(node, name, containers[-1].kind, is_whole)
         for key, child in node.children.items():
-            if child.children:
-                self._restore_order(child, f"{name}.{key_text(key)}" if name else key_text(key))
+            if child.leaf_name is None:
+                self._apply_record(child, _child_name(name, key_text(key)), is_whole)
+
+    def _restore_keys(self, node: StoredNode, name: str, kind: ContainerKind, is_whole: bool) -> None:
+        recorded = self._recorded_keys(name)
+        found = {key_text(key): child for key, child in node.children.items()}
+        if len(found) < len(node.children):  # such as 1 and "1", which only their types tell apart
+            return
+        children = {}
+        for text, key in recorded.items():
+            if text in found:
+                children[key] = found[text]
+            elif is_whole and self.is_hollow(_child_name(name, text)):
+                children[key] = StoredNode()
+        unlisted = {key: child for key, child in node.children.items() if key_text(key) not in recorded}
+        node.children = children | unlisted
+        if not unlisted:
+            node.kind = kind
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -82,3 +148,7 @@ class StoredStructure:
     @cached_property
     def _sorted_names(self) -> list[str]:
         return sorted(self._positions)
+
+
+def _child_name(name: str, text: str) -> str:
+    return f"{name}.{text}" if name else text

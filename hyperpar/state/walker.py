@@ -1,5 +1,6 @@
 """Walks a program's objects, and makes a node for each."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +11,9 @@ from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.encodings import Encoding
 from hyperpar.platform.keyed import KeyedBranch
 from hyperpar.platform.views import ProgramBranch
-from hyperpar.state.containers import container_kind, expand_container, is_one_value, is_vacant
+from hyperpar.state.containers import NAMESPACES, container_kind, expand_container, is_one_value, is_vacant
 from hyperpar.state.keyed import keyed_position
-from hyperpar.state.kinds import StateKind, installed_kinds
+from hyperpar.state.kinds import StateKind, installed_kinds, registered_kind
 from hyperpar.state.leaves import unusable_state
 from hyperpar.state.names import NO_NAMES, NamePredicate
 from hyperpar.state.nodes import (
@@ -31,8 +32,8 @@ from hyperpar.state.paths import Position
 from hyperpar.state.per_rank import PerRank
 from hyperpar.state.static import static_texts
 
-STORED_VALUE = object()
-"""Stands for a plain value that only the checkpoint has."""
+TakesWhole = Callable[[str, Any], bool]
+"""Takes a name and an object, and says whether the caller stores that by itself, so that it counts as one value."""
 
 
 class TooDeep(Exception):
@@ -46,16 +47,21 @@ class Walker:
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, ignore: NamePredicate = NO_NAMES, *, finds_optimizers: bool = True
+        self,
+        dispatcher: Dispatcher,
+        ignore: NamePredicate = NO_NAMES,
+        *,
+        finds_optimizers: bool = True,
+        takes_whole: TakesWhole | None = None,
     ) -> None:
         self._dispatcher = dispatcher
         self._ignore = ignore
         self._finds_optimizers = finds_optimizers
+        self._takes_whole = takes_whole
         self._problems: list[str] = []
         self._unsettled_count = 0
         self._enclosing_branch: Branch | None = None
         self._tensor_viewers: dict[type, Callable[[Any], TensorView | None]] = {}
-        self._earlier_nodes: dict[tuple[str, int], Node] = {}
 
     def __enter__(self) -> "Walker":
         return self
@@ -88,45 +94,39 @@ class Walker:
         self._unsettled_count += 1
         return OpenNode(position, value, self.walk(value, position), any_shape)
 
-    def walk_completed(self, completed: Any, node: OpenNode) -> OpenNode:
-        """For an open place that a load has given more structure. Its objects are not captured again."""
-        self._earlier_nodes = {}
-        self._remember_objects(node.inner)
-        try:
-            if node.position.in_object:
-                inner = self.walk(completed, node.position)
-            else:
-                inner = self._value_or_container(completed, node.position)
-        finally:
-            self._earlier_nodes = {}
-        return OpenNode(node.position, node.original, inner, node.any_shape)
-
     def _node(self, value: Any, position: Position) -> Node:
-        if value is STORED_VALUE:
-            return ValueNode(position.name, None, position.value_origin())
-
+        if self._takes_whole is not None and self._takes_whole(position.name, value):
+            return ValueNode(position.name, value, position.value_origin())
         is_container = type(value) in codec.CONTAINERS
         node: Node | None = None
         if type(value) is tuple:  # some optimizers' states are bare tuples
             node = self._optimizer(value, position)
         elif not is_container and type(value) not in codec.SCALARS:
-            node = self._earlier_node(value, position) or self._tensor(value, position) or self._object(value, position)
+            node = self._registered(value, position) or self._tensor(value, position) or self._object(value, position)
         if node is not None:
             return node
 
-        inner = self._value_or_container(value, position)
-        is_open = is_vacant(value) or (is_container and isinstance(inner, ValueNode))
+        # What a deque holds comes and goes, as in an object that grows.
+        is_deque = isinstance(value, deque)
+        inner = self._value_or_container(value, Position(position.name, position.path, True) if is_deque else position)
+        is_one_container = is_container and isinstance(inner, ValueNode)
+        is_open = is_vacant(value) or is_one_container or is_deque or isinstance(value, NAMESPACES)
         if is_open and not position.in_object:  # within an object, the whole `state_dict` is open already
             self._unsettled_count += 1
             return OpenNode(position, value, inner)
         return inner
+
+    def _registered(self, value: Any, position: Position) -> ObjectNode | None:
+        kind = registered_kind(value)
+        branch = None if kind is None else kind.expand(value)
+        return None if kind is None or branch is None else self._expanded_object(value, kind, branch, position)
 
     def _tensor(self, value: Any, position: Position) -> TensorNode | None:
         view = self._dispatcher.view_tensor(value)
         if view is None:
             return None
         owner = self._dispatcher.owner(value)
-        if owner is not None:
+        if owner is not None and registered_kind(value) is None:
             self._tensor_viewers[type(value)] = owner.view_tensor
         if not position.in_object:
             return TensorNode(position.name, value, view)
@@ -196,8 +196,8 @@ class Walker:
                 return KeptNode(position.name, kept.value, kept.warning)
             raise InvalidValueError(
                 f"found a {type(value).__module__}.{type(value).__qualname__}; expected a tensor, a model, a plain "
-                "value, a container of those, or an object with state_dict and load_state_dict. Convert it, since "
-                "nothing is pickled"
+                "value or a container of those, since nothing is pickled. Give its class state_dict and "
+                "load_state_dict, teach it with hyperpar.state.register_kind, or leave it out with ignore="
             )
         unsettled_before = self._unsettled_count
         children = self._children(branch.children, container_kind(value), position)
@@ -223,21 +223,6 @@ class Walker:
                     continue
             nodes[key] = self.walk(child, parent.child(kind, key))
         return nodes
-
-    def _remember_objects(self, node: Node) -> None:
-        if isinstance(node, ContainerNode):
-            for child in node.children.values():
-                self._remember_objects(child)
-        elif isinstance(node, TensorNode | ObjectNode):
-            self._earlier_nodes[node.name, id(node.original)] = node
-        elif isinstance(node, OptimizerNode):
-            self._earlier_nodes[node.position.name, id(node.original)] = node
-
-    def _earlier_node(self, value: Any, position: Position) -> Node | None:
-        node = self._earlier_nodes.get((position.name, id(value)))
-        if node is not None and not isinstance(node, TensorNode):
-            self._unsettled_count += 1
-        return node
 
 
 def _check_depth(parent: Position) -> None:

@@ -12,7 +12,7 @@ from hyperpar.groups import ProcessGroupConfig
 from hyperpar.layout import Shape
 from hyperpar.platform import Branch, Group, Launch, OptimizerView, Platform, ProcessGroups, TensorView
 from hyperpar_gloo import break_connections
-from hyperpar_jax import internals, meshes, optimizers, pytrees, runtime, trainable
+from hyperpar_jax import internals, meshes, optimizers, pytrees, runtime, trainable, values
 from hyperpar_jax.arrays import view_array
 from hyperpar_jax.gather import Gatherer
 from hyperpar_jax.shardings import placement_of
@@ -125,6 +125,12 @@ class JaxPlatform(Platform):
         elif not getattr(tensor, "committed", True):
             sharding = None
         return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype), sharding=sharding)  # type: ignore[no-untyped-call]
+
+    def describe_value(self, value: Any) -> tuple[str, str] | None:
+        return values.describe(value)
+
+    def find_value(self, kind: str, text: str) -> Any:
+        return values.find(kind, text)
 
     def devices(self) -> list[str]:
         return [f"{device.platform}:{device.id} ({device.device_kind})" for device in jax.local_devices()]

@@ -19,7 +19,7 @@ from hyperpar.platform import (
     TensorView,
     nested_parameters,
 )
-from hyperpar_mindspore import cells, groups, memory, objects, runtime, trainable
+from hyperpar_mindspore import cells, groups, memory, objects, runtime, trainable, values
 from hyperpar_mindspore.optimizers import MindSporeOptimizer
 from hyperpar_mindspore.tensors import view_of
 
@@ -98,6 +98,12 @@ class MindSporePlatform(Platform):
 
     def new_tensor(self, shape: Shape, dtype: str) -> Any:
         return memory.allocate(shape, dtype)
+
+    def describe_value(self, value: Any) -> tuple[str, str] | None:
+        return values.describe(value)
+
+    def find_value(self, kind: str, text: str) -> Any:
+        return values.find(kind, text)
 
     def devices(self) -> list[str]:
         target = runtime.device_target()

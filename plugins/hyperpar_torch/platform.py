@@ -19,7 +19,18 @@ from hyperpar.platform import (
     TensorView,
     nested_parameters,
 )
-from hyperpar_torch import composites, dtensors, internals, megatron, modules, optimizers, sharded_subclasses, tensors
+from hyperpar_torch import (
+    composites,
+    dtensors,
+    host_arrays,
+    internals,
+    megatron,
+    modules,
+    optimizers,
+    sharded_subclasses,
+    tensors,
+    values,
+)
 from hyperpar_torch.runtime import Runtime
 
 
@@ -109,6 +120,15 @@ class TorchPlatform(Platform):
     def new_tensor_beside(self, tensor: Any, shape: Shape, dtype: str) -> torch.Tensor:
         new = self.new_tensor(shape, dtype)
         return new if tensor.is_meta else torch.empty_like(new, device=tensor.device)
+
+    def host_array(self, tensor: Any, *, will_write: bool = False) -> tuple[dtypes.Array, str] | None:
+        return host_arrays.host_array(tensor, will_write)
+
+    def describe_value(self, value: Any) -> tuple[str, str] | None:
+        return values.describe(value)
+
+    def find_value(self, kind: str, text: str) -> Any:
+        return values.find(kind, text)
 
     def devices(self) -> list[str]:
         descriptions = ["cpu"]

@@ -166,6 +166,8 @@ FIELDS_WITHOUT_NAMES = {
     "unread": ("an item",),
     "optimizer_conventions": ("torch",),
     "keeps_vacancies": True,
+    "tensor_platform": "torch",
+    "requires": ("typed_values",),
 }
 
 

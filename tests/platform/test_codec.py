@@ -1,8 +1,7 @@
 import json
 import random
 import struct
-from collections import Counter, OrderedDict, namedtuple
-from enum import IntEnum
+from collections import Counter, OrderedDict, defaultdict
 
 import numpy as np
 import pytest
@@ -90,7 +89,7 @@ def test_equal_sets_encode_equally():
 
 @pytest.mark.parametrize(
     "value",
-    [object(), print, namedtuple("Point", "x")(1), IntEnum("Mode", "A").A, np.array([None]), np.ma.array([1])],
+    [object(), print, defaultdict(list), np.array([None]), np.ma.array([1])],
     ids=lambda value: type(value).__name__,
 )
 def test_what_would_come_back_changed_is_refused(value):

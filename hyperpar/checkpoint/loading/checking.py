@@ -1,6 +1,7 @@
 """Settles what a match could not without data. It reads, but changes nothing, so a load can still be refused whole."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from hyperpar.formats.reader import Reader, read_tensor
 from hyperpar.reshard.bindings import RoutedBinding
 from hyperpar.reshard.matching import Match, SameData
 from hyperpar.rules.stored import same_value
+from hyperpar.state.completion import Completed
+from hyperpar.state.growing import grouped_notes
 from hyperpar.state.leaves import Leaves
 
 
@@ -18,21 +21,30 @@ class Checked(NamedTuple):
     values: Mapping[str, Any]
     """What replaces each plain value of the state."""
     problems: Sequence[str]
+    notes: Sequence[str]
 
 
-def check_data(reader: Reader, leaves: Leaves, match: Match) -> Checked:
+def check_data(reader: Reader, state: Completed, match: Match) -> Checked:
+    leaves = state.leaves
     values = {}
+    notes: list[tuple[str, str]] = []
     problems = list(_casts_that_do_not_fit(reader, leaves, match))
     for name, stored_names in match.value_names.items():
         try:
-            values[name] = _agreed_value(reader, stored_names, leaves.values[name])
+            own = leaves.values[name]
+            stored = _agreed_value(reader, stored_names, own)
+            values[name] = state.reviver.revive(stored, own, partial(_add_note, notes, name))
             if name in leaves.encodings:
                 leaves.encodings[name].check_same(values[name])
         except MismatchError as error:
             problems.append(f"{name}: {error}")
     if not problems:  # otherwise a comparison could meet the same cast
         problems += [condition.problem for condition in match.conditions if not _holds(reader, leaves, condition)]
-    return Checked(values, problems)
+    return Checked(values, problems, grouped_notes(notes))
+
+
+def _add_note(notes: list[tuple[str, str]], name: str, text: str) -> None:
+    notes.append((name, text))
 
 
 def _casts_that_do_not_fit(reader: Reader, leaves: Leaves, match: Match) -> Iterator[str]:

@@ -10,7 +10,7 @@ from hyperpar.checkpoint.loading.kept import kept_nodes
 from hyperpar.checkpoint.loading.planning import RankLoad, plan_load
 from hyperpar.checkpoint.loading.report import LoadReport, notes_on_kept
 from hyperpar.checkpoint.loading.request import LoadRequest
-from hyperpar.checkpoint.loading.verdict import Findings, Verdict, findings_of, judge
+from hyperpar.checkpoint.loading.verdict import Findings, Verdict, findings_of, judge, names_for_a_second_try
 from hyperpar.errors import MismatchError
 from hyperpar.platform.collectives import Collectives, digest
 from hyperpar.platform.lifecycle import slow_work
@@ -36,9 +36,21 @@ def prepare_load(ranks: Collectives, make_request: Callable[[], LoadRequest]) ->
         ranks: The ranks that load.
         make_request: Describes this rank's part. If it raises on one rank, this raises on all.
     """
+    own, all_findings = _plan_together(ranks, lambda: plan_load(make_request(), ranks.rank, ranks.size))
+    request = own.request
+    metadata = request.reader.metadata
+    unasked = names_for_a_second_try(all_findings, metadata, request.options)
+    if unasked is not None:
+        # Only now is it known that an empty place stands for no other rank's tensors, and may take them itself.
+        own, all_findings = _plan_together(ranks, lambda: plan_load(request, ranks.rank, ranks.size, unasked))
+    return PreparedLoad(own, judge(all_findings, metadata, request.options))
+
+
+def _plan_together(ranks: Collectives, plan_own: Callable[[], RankLoad]) -> tuple[RankLoad, list[Findings]]:
+    """Also returns the distinct findings of all ranks."""
 
     def plan() -> tuple[tuple[RankLoad, bytes], bytes]:
-        own = plan_load(make_request(), ranks.rank, ranks.size)
+        own = plan_own()
         findings = msgspec.msgpack.encode(findings_of(own))
         summary = _Summary(digest(findings), own.request.reader.metadata.fingerprint)
         return (own, findings), msgspec.msgpack.encode(summary)
@@ -52,8 +64,7 @@ def prepare_load(ranks: Collectives, make_request: Callable[[], LoadRequest]) ->
             "give them all the same path, on storage that they share"
         )
     distinct = dict.fromkeys(ranks.share(findings, [summary.findings_digest for summary in summaries]))
-    all_findings = [msgspec.msgpack.decode(message, type=Findings) for message in distinct]
-    return PreparedLoad(own, judge(all_findings, metadata, own.request.options))
+    return own, [msgspec.msgpack.decode(message, type=Findings) for message in distinct]
 
 
 @slow_work()

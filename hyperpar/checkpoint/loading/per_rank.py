@@ -7,9 +7,8 @@ from typing import Any
 from hyperpar.checkpoint.loading.checking import check_data
 from hyperpar.checkpoint.loading.executor import execute
 from hyperpar.errors import MismatchError
-from hyperpar.formats.rank_records import RECORD_KEY, RecordReader, capture_record, pack_record, read_record
+from hyperpar.formats.rank_records import RECORD_KEY, RecordReader, pack_record, read_record
 from hyperpar.formats.reader import Reader
-from hyperpar.metadata import Metadata
 from hyperpar.reshard.matching import match
 from hyperpar.reshard.read_plan import ReadPlan, plan_reads
 from hyperpar.state.completion import Completed, complete
@@ -26,10 +25,15 @@ class RecordLoad:
     plan: ReadPlan
     values: Mapping[str, Any]
     problems: Sequence[str]
+    notes: Sequence[str]
+    as_numpy: bool
 
     def read(self) -> Callable[[], Any]:
         """Fills the tensors, and returns the function that then rebuilds the value."""
         loaded = {**execute(self.plan, self.state.leaves, self.reader), **self.values}
+        for name in self.reader.packs.keys() & self.values.keys():
+            own = self.state.leaves.values[name]
+            loaded[name] = self.reader.unpack(name, self.values[name], own, as_numpy=self.as_numpy)
         return lambda: rebuild(self.state.root, loaded)[RECORD_KEY]
 
 
@@ -75,8 +79,9 @@ def match_per_rank(
             applied = "its function" if callable(per_rank.resize) else repr(per_rank.resize)
             notes.append(f"{name}: resized from {saved_size} to {world_size} ranks by {applied}")
         if record is not None:
-            loads[name] = _plan_record_load(record, record.metadata, per_rank.value)
+            loads[name] = _plan_record_load(record, per_rank.value)
             problems += [f"{name}.{problem}" for problem in loads[name].problems]
+            notes += [name + note.removeprefix(RECORD_KEY) for note in loads[name].notes]
         elif saved_size == world_size:
             missing.append(name)
     return PerRankMatch(loads, missing, problems, notes)
@@ -90,7 +95,7 @@ def saved_values(reader: Reader, name: str) -> list[Any]:
         if record is None:
             values.append(None)
         else:
-            finish = _plan_record_load(record, record.metadata_for_numpy(), None).read()
+            finish = _plan_record_load(record, None, as_numpy=True).read()
             values.append(finish())
     return values
 
@@ -113,14 +118,28 @@ def _choose_record(reader: Reader, name: str, per_rank: PerRank, rank: int, worl
     )
 
 
-def _plan_record_load(record: RecordReader, metadata: Metadata, value: Any) -> RecordLoad:
-    state = complete(capture_record(value), metadata, adopts_shapes=True)
+def _plan_record_load(record: RecordReader, value: Any, *, as_numpy: bool = False) -> RecordLoad:
+    load = _match_record(record, value, as_numpy)
+    if not load.problems or not record.packs:
+        return load
+    # The target has objects or parameters where the record has a pack, so each stored tensor needs its name.
+    finish = _match_record(record, None, as_numpy).read()
+    unpacked = RecordReader(pack_record(RECORD_KEY, finish(), packs_containers=False), record.metadata.location)
+    return _match_record(unpacked, value, as_numpy)
+
+
+def _match_record(record: RecordReader, value: Any, as_numpy: bool) -> RecordLoad:
+    metadata = record.metadata_for_numpy() if as_numpy else record.metadata
+    state = complete(record.capture_target(value), metadata, adopts_shapes=True)
     matched = match(state, metadata)
-    checked = check_data(record, state.leaves, matched)
+    checked = check_data(record, state, matched)
     problems = [
         *matched.problems,
         *checked.problems,
         *(f"{name}: missing from the checkpoint" for name in matched.missing),
         *(f"{name}: stored, but unused by the state" for name in metadata.names if name not in matched.used),
     ]
-    return RecordLoad(record, state, plan_reads(state.leaves, matched), checked.values, problems)
+    plan = plan_reads(state.leaves, matched)
+    # A reader with no target gets the stand-ins of whatever could not be revived.
+    values = {**metadata.values, **checked.values} if as_numpy else checked.values
+    return RecordLoad(record, state, plan, values, problems, [*state.notes, *checked.notes], as_numpy)

@@ -1,6 +1,6 @@
 """Works out one rank's part in a load, from its request alone. Nothing is changed, and no collective is used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,14 +38,16 @@ class RankLoad:
     notes: Sequence[str]
 
 
-def plan_load(request: LoadRequest, rank: int, world_size: int) -> RankLoad:
+def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collection[str] | None = None) -> RankLoad:
+    """For a second try, `unasked` has the checkpoint's own names that no rank asked for in the first."""
     options = request.options
     adapted = adapt(request)
     reader = adapted.reader
     translated = _under_state_names(adapted, options.rules)
-    state = complete(adapted.state, translated.metadata, options.ignore)
+    spare = None if unasked is None else _spare_names(adapted, translated, unasked)
+    state = complete(adapted.state, translated.metadata, options.ignore, spare=spare)
     matched = match(state, reader.metadata, options.rules, options.ignore, options.ignore_stored)
-    checked = check_data(reader, state.leaves, matched)
+    checked = check_data(reader, state, matched)
     ignored = set(matched.ignored)
     per_rank = match_per_rank(state, translated, ignored, rank, world_size)
 
@@ -63,7 +65,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int) -> RankLoad:
         used=adapted.originals(matched.used | record_names),
         missing=[*matched.missing, *per_rank.missing],
         problems=[*matched.problems, *checked.problems, *per_rank.problems],
-        notes=[*per_rank.notes, *on_optimizers, *adapted.notes, *on_static],
+        notes=[*per_rank.notes, *on_optimizers, *state.notes, *checked.notes, *adapted.notes, *on_static],
     )
 
 
@@ -73,3 +75,12 @@ def _under_state_names(adapted: Adapted, rules: Rules) -> Reader:
         return adapted.reader
     translation = translate(adapted.reader.metadata, outline_leaves(adapted.state), rules)
     return RenamedReader(adapted.reader, translation.stored_names, translation.metadata)
+
+
+def _spare_names(adapted: Adapted, translated: Reader, unasked: Collection[str]) -> set[str]:
+    """What the state would call the names that no rank has asked for."""
+    names = {name: name for name in translated.metadata.names}
+    if translated is not adapted.reader and isinstance(translated, RenamedReader):
+        names = {name: translated.stored_names[name] for name in names}
+    originals = adapted.original_names or {}
+    return {name for name, stored in names.items() if originals.get(stored, stored) in unasked}

@@ -8,6 +8,7 @@ import numpy as np
 
 from hyperpar.checkpoint.loading.planning import RankLoad
 from hyperpar.checkpoint.loading.request import LoadOptions
+from hyperpar.dtypes import Array
 from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.metadata import Metadata
 from hyperpar.rules.mapping import idle_rule_notes
@@ -56,14 +57,30 @@ def findings_of(load: RankLoad) -> Findings:
     )
 
 
+def names_for_a_second_try(
+    all_findings: Sequence[Findings], metadata: Metadata, options: LoadOptions
+) -> set[str] | None:
+    """The stored names that no rank asked for, if the state might fit better with its containers resized.
+
+    A load that is not strict gets no second try, since it may have left places empty on purpose.
+    """
+    if not options.strict:
+        return None
+    is_used = _pooled_use(all_findings, metadata)
+    ignored = {name for findings in all_findings for name in findings.ignored_as}
+    unasked = (metadata.names[index] for index in np.flatnonzero(~is_used))
+    spare = {name for name in unasked if name not in ignored and not options.skips(name)}
+    has_faults = any(findings.missing or findings.problems for findings in all_findings)
+    return spare if spare or has_faults else None
+
+
 def judge(all_findings: Sequence[Findings], metadata: Metadata, options: LoadOptions) -> Verdict:
     """Every rank comes to the same verdict.
 
     Raises:
         MismatchError: If the state does not fit. The message lists everything that is wrong.
     """
-    used_bits = np.bitwise_or.reduce([np.frombuffer(findings.used, np.uint8) for findings in all_findings])
-    is_used = np.unpackbits(used_bits, count=len(metadata.names)).astype(bool)
+    is_used = _pooled_use(all_findings, metadata)
     unused = [] if is_used.all() else _unused(all_findings, is_used.tolist(), metadata, options)
     missing = list(dict.fromkeys(name for findings in all_findings for name in findings.missing))
     problems = list(dict.fromkeys(problem for findings in all_findings for problem in findings.problems))
@@ -82,7 +99,27 @@ def judge(all_findings: Sequence[Findings], metadata: Metadata, options: LoadOpt
         message += bullet_list(_missing_lines(all_findings, missing, unused or metadata.names))
         message += bullet_list([f"{name}: stored, but unused by the state" for name in unused])
         message += "\nRename with rules=, leave names out with ignore=, or load what matches with strict=False"
+        message += _how_to_make_room(unused, metadata)
     raise MismatchError(message)
+
+
+def _pooled_use(all_findings: Sequence[Findings], metadata: Metadata) -> Array:
+    """For each stored name, whether any rank asks for it."""
+    used_bits = np.bitwise_or.reduce([np.frombuffer(findings.used, np.uint8) for findings in all_findings])
+    return np.unpackbits(used_bits, count=len(metadata.names)).astype(bool)
+
+
+def _how_to_make_room(unused: Sequence[str], metadata: Metadata) -> str:
+    tensors = [name for name in unused if name in metadata.tensors and name not in metadata.per_rank]
+    sharded = [name for name in tensors if name in metadata.sharded]
+    if sharded:
+        return (
+            f". A load cannot make a tensor that some ranks held only in part or not at all, such as {sharded[0]}: put "
+            f"a {metadata.tensors[sharded[0]]} there, sharded as you want it, on the ranks that are to have it"
+        )
+    if tensors and metadata.containers:
+        return ". A container that is to gain tensors, and is no model, can be wrapped in hyperpar.state.Growing"
+    return ""
 
 
 def _unused(

@@ -12,7 +12,7 @@ from hyperpar.checkpoint.saving.ignoring import find_omitted, without
 from hyperpar.checkpoint.saving.plain_state import encode_plain_state, merge_plain_states
 from hyperpar.checkpoint.saving.request import CommitHooks, SaveRequest
 from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
-from hyperpar.formats.rank_records import pack_record, record_view
+from hyperpar.formats.rank_records import pack_record, record_features, record_view
 from hyperpar.formats.writer import Save, Writer
 from hyperpar.platform import TensorView
 from hyperpar.platform.collectives import Collectives, digest
@@ -55,6 +55,7 @@ class Offer(msgspec.Struct, frozen=True, array_like=True):
     options_digest: bytes
     save_id: str
     """Rank 0's is the one that counts."""
+    record_features: Sequence[str] = ()
 
 
 class _Local(NamedTuple):
@@ -108,6 +109,7 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
             plain_state=merge_plain_states(plain_states, plan, options.first_replica, ranks.job_ranks),
             record_lengths=record_lengths,
             optimizer_conventions=request.optimizer_conventions,
+            record_features=set(request.record_features).union(*(offer.record_features for offer in offers)),
         )
         if ranks.rank == 0:
             request.writer.prepare(save)
@@ -169,6 +171,7 @@ def _describe(local: _Local, record_lengths: Mapping[str, Sequence[int]], rank: 
         shards=holdings.shards,
         options_digest=digest(repr(options.shared()).encode()),
         save_id=os.urandom(8).hex(),
+        record_features=[feature for record in local.records.values() for feature in record_features(record)],
     )
     return _Described(views, holdings.inventory, plain_state), msgspec.msgpack.encode(offer)
 

@@ -1,7 +1,7 @@
 """What one rank asks a save to do."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from hyperpar.checkpoint.saving.ignoring import Ignore
@@ -11,6 +11,7 @@ from hyperpar.rules import Rules
 from hyperpar.state.capture import Captured, saved_leaves
 from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NO_NAMES, NameFilter
+from hyperpar.state.owners import minority_origins
 
 
 class CommitHooks(Protocol):
@@ -54,8 +55,13 @@ class SaveRequest:
     """In a checkpoint that is being converted, the tensors that already hold a record for each rank."""
     optimizer_conventions: Sequence[str] | None = None
     """Those of a checkpoint that is being converted."""
+    record_features: Sequence[str] = ()
+    """Those of the format that such a checkpoint's records may use."""
 
 
 def request_save(state: Captured, writer: Writer, options: SaveOptions) -> SaveRequest:
     leaves = saved_leaves(state)
+    origins = minority_origins(state.root, state.dispatcher)
+    if origins:
+        leaves = replace(leaves, origins={**origins, **leaves.origins})
     return SaveRequest(leaves, writer, options, state.platform_name())

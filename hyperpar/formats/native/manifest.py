@@ -9,6 +9,7 @@ import xxhash
 
 from hyperpar import dtypes
 from hyperpar.errors import DamagedError, InvalidValueError, UnsupportedFormatError
+from hyperpar.formats.features import KNOWN_FEATURES, features_of_dtypes, features_of_json
 from hyperpar.formats.native import version_1
 from hyperpar.formats.native.schema import Manifest
 from hyperpar.formats.registry import NATIVE_NAME
@@ -18,9 +19,6 @@ from hyperpar.storage import Storage
 MANIFEST_NAME = "hyperpar-manifest.json"
 FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 256 << 20
-
-KNOWN_FEATURES: frozenset[str] = frozenset()
-"""What a manifest's `requires` may list. A release that stores something new, such as a dtype, adds a name here."""
 
 _PLAIN_FILE_NAME = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
 
@@ -51,7 +49,11 @@ def checksum(data: bytes | bytearray | memoryview | msgspec.Raw) -> str:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
+    """Adds the features of the manifest's own values and dtypes to those that it `requires`."""
     body = msgspec.json.encode(manifest)
+    features = features_of_json(body) | features_of_dtypes({entry.dtype for entry in manifest.tensors.values()})
+    if not features.issubset(manifest.requires):
+        body = msgspec.json.encode(msgspec.structs.replace(manifest, requires=sorted({*features, *manifest.requires})))
     data = msgspec.json.encode(_Envelope(NATIVE_NAME, FORMAT_VERSION, checksum(body), msgspec.Raw(body)))
     if len(data) > MAX_MANIFEST_BYTES:
         raise InvalidValueError(

@@ -9,6 +9,7 @@ from hyperpar.formats.optimizers import ALL_CONVENTIONS, MINDSPORE, OPTAX, TORCH
 from hyperpar.formats.registry import NATIVE_NAME
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.platform import codec
+from hyperpar.platform.dispatch import main_platform_name
 
 _CONVENTIONS_BY_PLATFORM = {"torch": TORCH, "jax": OPTAX, "mindspore": MINDSPORE}
 
@@ -40,7 +41,18 @@ def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
         origins=body.origins,
         containers=body.containers,
         native_names=body.native_names,
+        tensor_platform=_tensor_platform(body),
+        requires=body.requires,
     )
+
+
+def _tensor_platform(manifest: Manifest) -> str | None:
+    platforms = manifest.platform.split("+")
+    main_platform = main_platform_name(platforms)
+    is_converted = manifest.optimizer_conventions is not None
+    # The first release gave no origins to the tensors of the other platforms.
+    marks_others = any(origin.platform not in (None, main_platform) for origin in manifest.origins.values())
+    return main_platform if not is_converted and (len(platforms) == 1 or marks_others) else None
 
 
 def _optimizer_conventions(manifest: Manifest) -> Sequence[str]:

@@ -128,4 +128,5 @@ def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
         save_id=save.save_id,
         step=save.step,
         facts=save.facts,
+        requires=sorted(save.record_features),
     )
