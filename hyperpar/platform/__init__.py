@@ -8,7 +8,7 @@ from hyperpar.hooks import hookimpl
 from hyperpar.launchers import Launch
 from hyperpar.platform.backend import Backend
 from hyperpar.platform.nested import nested_parameters
-from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored
+from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored, SchedulerView
 from hyperpar.platform.padding import gather_padded
 from hyperpar.platform.process_groups import Group, ProcessGroups
 from hyperpar.platform.protocol import Platform
@@ -31,6 +31,7 @@ __all__ = [
     "ProcessGroups",
     "Progress",
     "Restored",
+    "SchedulerView",
     "Sharded",
     "TensorView",
     "gather_padded",

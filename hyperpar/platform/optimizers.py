@@ -55,7 +55,7 @@ class Restored(NamedTuple):
         counters: What `OptimizerView.counters` gave at the save. It is `None` if another kind of optimizer was saved,
             and the counters must then be worked out from `step`.
         step: The greatest of the parameters' steps.
-        shared: The loaded form of `OptimizerView.shared`.
+        shared: The loaded form of `OptimizerView.shared`, and of `OptimizerView.extras`.
         other_counters: The counters of another kind of optimizer, for a backend that can tell their meaning from their
             names.
     """
@@ -66,6 +66,66 @@ class Restored(NamedTuple):
     step: int | None
     shared: Mapping[str, Any]
     other_counters: Mapping[str, Any] = MappingProxyType({})
+
+
+def is_group_list(value: Any, group_count: int) -> bool:
+    """Says whether a part of a scheduler's `state_dict` could have an item for each parameter group.
+
+    Args:
+        value: Any part of it.
+        group_count: The number of the optimizer's groups.
+
+    Returns:
+        `True` for a list of that length, unless it holds lists itself, as a list of inner schedulers does.
+    """
+    return type(value) is list and len(value) == group_count and not any(map(_holds_list, value))
+
+
+def _holds_list(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_list, value.values()))
+    return isinstance(value, list)
+
+
+class SchedulerView(ABC):
+    """An object whose `state_dict` has lists with an item for each of an optimizer's parameter groups.
+
+    A *path* names such a list by the keys that lead to it, joined with dots.
+    """
+
+    @abstractmethod
+    def group_lists(self, state: Any) -> Mapping[str, Sequence[Any]]:
+        """Finds the lists that are as long as the optimizer has groups.
+
+        Args:
+            state: The scheduler's `state_dict`.
+
+        Returns:
+            Each list by its path, with plain values and NumPy arrays as its items.
+        """
+
+    @abstractmethod
+    def goes_by_group(self, path: str) -> bool:
+        """Says whether a list is known to go by group, and does not just happen to have that length.
+
+        Args:
+            path: One of the paths that `group_lists` gives.
+
+        Returns:
+            `False` if there is no telling.
+        """
+
+    @abstractmethod
+    def with_lists(self, state: Any, lists: Mapping[str, Sequence[Any]]) -> Any:
+        """Replaces some lists.
+
+        Args:
+            state: A loaded `state_dict`, which is left as it is.
+            lists: The new lists, in the form that `group_lists` gives.
+
+        Returns:
+            The `state_dict` to give to the scheduler.
+        """
 
 
 class OptimizerView(ABC):
@@ -88,6 +148,19 @@ class OptimizerView(ABC):
 
     shared: Mapping[str, Any] = MappingProxyType({})
     """State that belongs to no parameter, and is more than a number."""
+
+    extras: Mapping[str, Any] = MappingProxyType({})
+    """What the optimizer holds beside its slots, such as a wrapper's counter or an inner optimizer.
+
+    Unlike `shared`, each entry is stored directly under the optimizer's name, and may have grown since the start.
+    """
+
+    has_own_state_dict: bool = False
+    """Whether the optimizer's own `state_dict` could stand for it, as a wrapper's can.
+
+    A load then uses that for a checkpoint that has nothing by parameter. A parameter that has no name is known by its
+    position, as it would be there, where otherwise it is refused.
+    """
 
     fixed: frozenset[str] = frozenset()
     """The hyperparameters that `restore` cannot change. A load is refused if they differ from the stored ones."""
@@ -163,6 +236,98 @@ class OptimizerView(ABC):
             One of the framework's tensors, with any contents.
         """
         raise NotImplementedError
+
+    def new_parts(
+        self, position: int, key: str, stored: Mapping[str, tuple[Shape, str]], details: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """Makes the tensors of a slot that `new_slot` cannot make, such as a list of sharded tensors.
+
+        Args:
+            position: The parameter's index in `parameters`.
+            key: The slot's name.
+            stored: The shape and dtype of each tensor that is stored for the slot, by its path within the slot. The
+                path is empty if the slot is itself a tensor.
+            details: The parameter's `Progress.details` at the save.
+
+        Returns:
+            What to load into, by path. One of them may stand for all the stored tensors under its path. The core makes
+            whatever is absent here, which by default is everything.
+
+        Raises:
+            HyperparError: The optimizer cannot take such a slot.
+        """
+        return {}
+
+    def takes_extra(self, key: str) -> bool:
+        """Says whether `restore` can take an extra that the optimizer does not have yet.
+
+        Args:
+            key: The extra's key at the save.
+
+        Returns:
+            By default, `has_own_state_dict`. A stored extra that is not taken counts as unused.
+        """
+        return self.has_own_state_dict
+
+    def parameter_tensor(self, position: int) -> Any:
+        """Gives the tensor that the optimizer updates. If the state lacks it, it is stored as a master copy.
+
+        Args:
+            position: The parameter's index in `parameters`.
+
+        Returns:
+            A tensor that a load can change in place. With `None`, the default, nothing is stored.
+        """
+        return None
+
+    def may_belong_to_model(self, position: int) -> bool:
+        """Says whether a parameter could be a model's own. A state without any weights stores no copy of it then.
+
+        Args:
+            position: The parameter's index in `parameters`.
+
+        Returns:
+            By default, `True`.
+        """
+        return True
+
+    def is_as_loaded(self, position: int) -> bool:
+        """Says whether a parameter's slots are still what a load put there. It is called only on a save.
+
+        A load gives the slots to every rank that has the parameter. If only one rank updates them, its copy counts.
+
+        Args:
+            position: The parameter's index in `parameters`.
+
+        Returns:
+            By default, `False`.
+        """
+        return False
+
+    def running_state(self, group: int, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Picks the stored hyperparameters that are no settings, but figures that the optimizer keeps as it runs.
+
+        A load restores them even when it is told to leave the hyperparameters alone.
+
+        Args:
+            group: A `ParameterState.group`.
+            stored: What `hyperparameters` gave at the save.
+
+        Returns:
+            Some of `stored`. By default, none.
+        """
+        return {}
+
+    def view_scheduler(self, value: Any) -> SchedulerView | None:
+        """Describes a scheduler of this optimizer, so that its lists follow the parameters into other groups.
+
+        Args:
+            value: An object of the state that has a `state_dict`.
+
+        Returns:
+            A view of `value`, or `None` if it is not one of this optimizer's schedulers, which is the default.
+        """
+        return None
 
     def placed(self, slot: Any, parameter: TensorView) -> Any:
         """Gives a slot its parameter's sharding, in a framework whose slots do not know their own.

@@ -11,6 +11,7 @@ from hyperpar.rules.parsing import Rules
 from hyperpar.rules.routes import LeafKind, MappedLeaf
 from hyperpar.rules.views import RoutedView
 from hyperpar.state.leaves import Leaves
+from hyperpar.state.optimizers.sites import Standing
 
 
 def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
@@ -22,6 +23,7 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
     values = {}
     per_rank = {}
     origins = {}
+    standings = {}
     prepared: set[str] = set()
     for leaf in mapped.leaves:
         state_name = leaf.routes[0].state_name
@@ -35,8 +37,18 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
             tensors[leaf.name] = view if is_only_renamed else RoutedView(leaf, leaves.tensors, prepared)
         if state_name in leaves.origins:
             origins[leaf.name] = leaves.origins[state_name]
+        if state_name in leaves.standings:
+            standings[leaf.name] = max(leaves.standings.get(own.state_name, Standing.CURRENT) for own in leaf.routes)
     containers = _stored_containers(leaves, mapped.leaves)
-    stored = Leaves(tensors=tensors, values=values, per_rank=per_rank, origins=origins, containers=containers)
+    stored = Leaves(
+        tensors=tensors,
+        values=values,
+        per_rank=per_rank,
+        origins=origins,
+        containers=containers,
+        standings=standings,
+        group_counts=leaves.group_counts,
+    )
     return stored, mapped.usage
 
 

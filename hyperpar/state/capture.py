@@ -10,9 +10,10 @@ from hyperpar.state.leaves import Leaves, leaves_of
 from hyperpar.state.links import ParameterLink
 from hyperpar.state.names import NO_NAMES, NamePredicate
 from hyperpar.state.nodes import Node, OptimizerNode, PlainOptimizerNode, rewrite
+from hyperpar.state.optimizers.extras import named_extras
 from hyperpar.state.optimizers.places import ParameterFinder
 from hyperpar.state.optimizers.saving import outline_slots, saved_slots
-from hyperpar.state.optimizers.sites import OptimizerSite, Slot
+from hyperpar.state.optimizers.sites import OptimizerSite, Scheduler, Slot
 from hyperpar.state.paths import Position
 from hyperpar.state.slot_nodes import walk_slots
 from hyperpar.state.walker import TakesWhole, Walker
@@ -55,14 +56,14 @@ def capture(
         root = walker.walk_open(state, Position()) if grows else walker.walk(state, Position())
     leaves = leaves_of(root)
 
-    finder = ParameterFinder(leaves.possible_parameters(), leaves.originals, dispatcher)
+    finder = _SiteFinder(leaves, dispatcher)
     sites = {}
     with Walker(dispatcher) as walker:
         for node in leaves.optimizers:
             name = node.position.name
             try:
                 if not ignore(name):
-                    sites[name] = OptimizerSite(name, node.view, finder.places(name, node.view.parameters), dispatcher)
+                    sites[name] = finder.site(node)
                     _check_trains_nothing_kept(sites[name], leaves, ignore)
             except HyperparError as error:
                 walker.note_problem(name, error)
@@ -71,7 +72,9 @@ def capture(
 
 def _check_trains_nothing_kept(site: OptimizerSite, leaves: Leaves, ignore: NamePredicate) -> None:
     """Where a backend can only guess what trains, an optimizer that has state for a kept parameter proves it wrong."""
-    absent = {places[0].name for places in site.places if places[0].view is None}
+    pairs = zip(site.view.parameters, site.places, strict=True)
+    first_places = [places[0] for state, places in pairs if state.parameter is None]
+    absent = {place.name for place in first_places if place.model_prefix + place.name not in leaves.tensors}
     for node in leaves.kept if absent else ():
         parts = node.name.split(".")
         endings = {".".join(parts[start:]) for start in range(len(parts))}
@@ -118,8 +121,7 @@ def site_of(captured: Captured, node: OptimizerNode) -> OptimizerSite:
     name = node.position.name
     if name in captured.sites:
         return captured.sites[name]
-    finder = ParameterFinder(captured.leaves.possible_parameters(), captured.leaves.originals, captured.dispatcher)
-    return OptimizerSite(name, node.view, finder.places(name, node.view.parameters), captured.dispatcher)
+    return _SiteFinder(captured.leaves, captured.dispatcher).site(node)
 
 
 def is_left_out(captured: Captured, node: OptimizerNode) -> bool:
@@ -138,14 +140,39 @@ def _with_slots(captured: Captured, choose_slots: Callable[[OptimizerSite], Sequ
             return node
         try:
             site = site_of(captured, node)
-            return walk_slots(walker, node, site, choose_slots(site))
+            return walk_slots(walker, node, site, choose_slots(site), named_extras(site.view))
         except HyperparError as error:
             walker.note_problem(node.position.name, error)
             return node
 
     with Walker(captured.dispatcher, captured.ignore) as walker:
         root = rewrite(captured.root, add_slots)
-    return leaves_of(root)
+    group_counts = {own.name: site.group_count for site in captured.sites.values() for own in site.schedulers}
+    return replace(leaves_of(root), group_counts=group_counts)
+
+
+class _SiteFinder:
+    """Finds what belongs to an optimizer among a state's other objects."""
+
+    def __init__(self, leaves: Leaves, dispatcher: Dispatcher) -> None:
+        kept = {node.name: node.original for node in leaves.kept}
+        self._parameters = ParameterFinder(leaves.possible_parameters(), leaves.originals, kept, dispatcher)
+        self._stateful = leaves.stateful
+        self._dispatcher = dispatcher
+
+    def site(self, node: OptimizerNode) -> OptimizerSite:
+        name = node.position.name
+        places = self._parameters.places(name, node.view)
+        is_beside_weights = self._parameters.finds_weights()
+        return OptimizerSite(name, node.view, places, self._dispatcher, is_beside_weights, self._schedulers(node))
+
+    def _schedulers(self, optimizer: OptimizerNode) -> list[Scheduler]:
+        schedulers = []
+        for owner, contents in self._stateful if optimizer.view.parameters else ():
+            view = optimizer.view.view_scheduler(owner)
+            if view is not None:
+                schedulers.append(Scheduler(contents.position.name, view, contents.original))
+        return schedulers
 
 
 def _links_by_name(site: OptimizerSite, leaf_names: Sequence[str]) -> dict[str, ParameterLink]:

@@ -28,6 +28,7 @@ from hyperpar.state.nodes import (
     TensorNode,
     ValueNode,
 )
+from hyperpar.state.optimizers.sites import Standing
 from hyperpar.state.paths import encode_key, key_text
 from hyperpar.state.per_rank import PerRank
 
@@ -49,6 +50,12 @@ class Leaves:
     """The leaves that are an optimizer's state for one parameter."""
     origins: Mapping[str, Origin] = field(default_factory=dict)
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
+    standings: Mapping[str, Standing] = field(default_factory=dict)
+    """The optimizers' leaves of which another rank may have a better copy."""
+    group_counts: Mapping[str, int] = field(default_factory=dict)
+    """For each scheduler, the number of its optimizer's groups."""
+    stateful: Sequence[tuple[Any, OpenNode]] = ()
+    """Each object that stands for its `state_dict`, with the node of that."""
     optimizers: Sequence[OptimizerNode] = ()
     """The optimizers whose slots have not been chosen, and which therefore have no leaves yet."""
 
@@ -80,6 +87,8 @@ class _Collector:
         self._encodings: dict[str, Encoding] = {}
         self._unslotted: list[OptimizerNode] = []
         self._slotted: list[SlottedOptimizerNode] = []
+        self._standings: dict[str, Standing] = {}
+        self._stateful: list[tuple[Any, OpenNode]] = []
         self._links: dict[str, ParameterLink] = {}
         self._containers: dict[str, list[Container]] = {}
 
@@ -102,6 +111,8 @@ class _Collector:
             links=self._links,
             origins={node.name: node.origin for node in with_origins if node.origin is not None},
             containers=self._containers,
+            standings=self._standings,
+            stateful=self._stateful,
             optimizers=self._unslotted,
         )
         self._check_names_differ(leaves)
@@ -134,6 +145,9 @@ class _Collector:
 
     def _add_parent(self, parent: ParentNode) -> None:
         self._containers.setdefault(parent.name, []).append(_describe(parent))
+        contents = parent.children.get("") if isinstance(parent, ObjectNode) else None
+        if isinstance(contents, OpenNode):
+            self._stateful.append((parent.original, contents))
         for child in parent.children.values():
             if type(child) is TensorNode:  # by far the commonest, and worth sparing a call
                 self._tensors.append(child)
@@ -142,10 +156,17 @@ class _Collector:
 
     def _add_slots(self, optimizer: SlottedOptimizerNode) -> None:
         self._links.update(optimizer.links)
-        for _, node in optimizer.slots:
+        for slot, node in optimizer.slots:
+            tensor_count = len(self._tensors)
+            value_count = len(self._values)
             self._add(node)
+            if slot.standing is not Standing.CURRENT:
+                added: list[TensorNode | ValueNode] = [*self._tensors[tensor_count:], *self._values[value_count:]]
+                self._standings.update((leaf.name, slot.standing) for leaf in added)
         if optimizer.shared is not None:
             self._add(optimizer.shared)
+        for node in optimizer.extras.values():
+            self._add(node)
 
     def _check_names_differ(self, leaves: Leaves) -> None:
         others = [node.name for node in self._values] + [node.name for node in self._per_rank]

@@ -81,6 +81,8 @@ class OpenNode(msgspec.Struct, frozen=True):
     inner: "Node"
     any_shape: bool = False
     """Whether its tensors take the stored shape."""
+    adjust: Callable[[Any], Any] | None = None
+    """Changes what was loaded for a `state_dict`, before its object gets it."""
 
 
 class OptimizerNode(msgspec.Struct, frozen=True):
@@ -97,6 +99,8 @@ class SlottedOptimizerNode(msgspec.Struct, frozen=True):
     original: Any
     slots: list[tuple[Slot, "Node"]]
     shared: "Node | None"
+    extras: Mapping[str, "Node"]
+    """By their names within the optimizer's."""
     links: Mapping[str, ParameterLink]
     plan: OptimizerPlan | None = None
     """How a load restores it."""
@@ -138,7 +142,8 @@ def rewrite(
     if isinstance(node, SlottedOptimizerNode):
         slots = [(slot, rewrite(child, on_optimizer, on_open)) for slot, child in node.slots]
         shared = None if node.shared is None else rewrite(node.shared, on_optimizer, on_open)
-        return msgspec.structs.replace(node, slots=slots, shared=shared)
+        extras = {name: rewrite(child, on_optimizer, on_open) for name, child in node.extras.items()}
+        return msgspec.structs.replace(node, slots=slots, shared=shared, extras=extras)
     if isinstance(node, OpenNode | PlainOptimizerNode):
         return msgspec.structs.replace(node, inner=rewrite(node.inner, on_optimizer, on_open))
     if isinstance(node, ParentNode) and not node.is_settled:

@@ -15,6 +15,7 @@ from hyperpar.state.nodes import (
     TensorNode,
     ValueNode,
 )
+from hyperpar.state.optimizers.extras import key_of
 from hyperpar.state.optimizers.restoring import restore
 
 
@@ -49,6 +50,8 @@ class _Rebuilder:
             return self._object(node)
         if isinstance(node, OpenNode):
             rebuilt = self.rebuild(node.inner)
+            if node.adjust is not None:
+                rebuilt = node.adjust(rebuilt)
             return rebuilt if node.position.in_object else refill(node.original, rebuilt, self._changed)
         if isinstance(node, PlainOptimizerNode):
             return self.rebuild(node.inner)
@@ -91,4 +94,5 @@ class _Rebuilder:
             if all(name in self._loaded for name in needed):
                 slots[slot.key, slot.place.name] = self.rebuild(child)
         shared = {} if node.shared is None else self.rebuild(node.shared)
-        return restore(node.plan, slots, shared)
+        extras = {key_of(name): self.rebuild(child) for name, child in node.extras.items()}
+        return restore(node.plan, slots, {**shared, **extras})

@@ -145,11 +145,11 @@ def has_custom_loading(*modules: nn.Module) -> bool:
     for module in modules:
         functions.extend(module._load_state_dict_pre_hooks.values())
         functions.extend(module._load_state_dict_post_hooks.values())
-    return not all(map(_is_from_pytorch, functions))
+    return not all(map(is_from_pytorch, functions))
 
 
-def _is_from_pytorch(function: object) -> bool:
-    defined_in = str(getattr(function, "__module__", ""))
+def is_from_pytorch(defined: object) -> bool:
+    defined_in = str(getattr(defined, "__module__", ""))
     return defined_in.startswith("torch.")
 
 

@@ -1,82 +1,106 @@
-"""Views of `torch.optim` optimizers. Their state is read and written directly: `load_state_dict` would cast it."""
+"""Views of PyTorch's optimizers. Their state is read and written directly: `load_state_dict` would cast it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
-from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, TensorView
-from hyperpar_torch import composites, hyperparameters, internals, pieces, sharded_subclasses
+from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, SchedulerView, TensorView
+from hyperpar_torch import composites, pieces, sharded_subclasses
+from hyperpar_torch.optimizer_state import hyperparameters, loaded_slots, nests, schedulers, slot_forms, wrappers
+from hyperpar_torch.optimizer_state.contents import LOOSE_STATE, Contents
+from hyperpar_torch.optimizer_state.rehearsal import rehearse
 
 ViewTensor = Callable[[Any], TensorView | None]
 
+_REWRITTEN = "rewritten"
 
-def view(optimizer: Optimizer, view_tensor: ViewTensor) -> OptimizerView | None:
+
+def view(value: Any, view_tensor: ViewTensor) -> OptimizerView | None:
     """Describes an optimizer's state by parameter.
 
     Args:
-        optimizer: Any PyTorch optimizer.
+        value: Any object of a state.
         view_tensor: Makes the view of a parameter.
 
     Returns:
-        The view, or None for an optimizer that only its own `state_dict` describes.
+        The view. It is None if `value` is no optimizer, or is one that only its own `state_dict` describes.
 
     Raises:
         InvalidValueError: If it is a `ZeroRedundancyOptimizer` whose state cannot be described.
     """
-    is_sharded = internals.is_zero_redundancy(optimizer)
-    local: Any = getattr(optimizer, "optim", None) if is_sharded else optimizer
-    if not isinstance(local, Optimizer):
-        raise InvalidValueError("a ZeroRedundancyOptimizer with overlap_with_ddp is not supported; turn that off")
-    is_by_parameter = all(isinstance(key, torch.Tensor) for key in local.state)
-    if is_by_parameter and not internals.has_custom_state_dict(local):
-        return TorchOptimizer(optimizer, local, view_tensor)
-    if is_sharded:
-        raise InvalidValueError(
-            f"{type(local).__name__} has a state_dict of its own; store hyperpar.PerRank(optimizer.optim) instead"
-        )
-    return None
+    contents = wrappers.contents_of(value)
+    return None if contents is None else by_parameter(contents, view_tensor)
+
+
+def by_parameter(optimizer: Contents, view_tensor: ViewTensor) -> OptimizerView:
+    """The view of one optimizer's contents, whether it stands alone, or within a wrapper."""
+    return TorchOptimizer(optimizer, view_tensor)
 
 
 class TorchOptimizer(OptimizerView):
     """An optimizer that keeps a dict of slots for each parameter.
 
     Args:
-        optimizer: The optimizer that the program holds, which lists all the parameters.
-        local: The optimizer that holds this rank's state. It is `optimizer` itself, except under ZeRO.
+        optimizer: What it holds.
         view_tensor: Makes the view of a parameter.
     """
 
     lazy = True
 
-    def __init__(self, optimizer: Optimizer, local: Optimizer, view_tensor: ViewTensor) -> None:
+    def __init__(self, optimizer: Contents, view_tensor: ViewTensor) -> None:
         self._optimizer = optimizer
-        self._local = local
-        self._is_sgd = isinstance(local, torch.optim.SGD)
-        self.kind = f"torch.{type(local).__name__}"
+        self._is_sgd = isinstance(optimizer.source, torch.optim.SGD)
+        self._slot_tensors: dict[int, slot_forms.SlotTensors] = {}
+        self.kind = f"torch.{type(optimizer.source).__name__}"
+        self.extras = optimizer.extras
+        self.has_own_state_dict = optimizer.has_own_state_dict
 
-        local_ids = {id(tensor) for group in local.param_groups for tensor in group["params"]}
+        local_ids = {id(tensor) for group in optimizer.local_groups for tensor in group["params"]}
         self._tensors: list[torch.Tensor] = []
         parameters = []
         for number, group in enumerate(optimizer.param_groups):
             names = group.get("param_names") or [None] * len(group["params"])
             for tensor, name in zip(group["params"], names, strict=True):
                 is_elsewhere = id(tensor) not in local_ids
-                parameters.append(ParameterState(view_tensor(tensor), self._slots(tensor), name, number, is_elsewhere))
+                slots = self._as_slots(self._state_of(tensor))
+                parameters.append(ParameterState(view_tensor(tensor), slots, name, number, is_elsewhere))
                 self._tensors.append(tensor)
         self.parameters = parameters
 
     def hyperparameters(self, group: int) -> Mapping[str, Any]:
         return hyperparameters.read(self._optimizer.param_groups[group])
 
+    def running_state(self, group: int, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        return hyperparameters.running_state(self._optimizer.source, self._optimizer.param_groups[group], stored)
+
+    def view_scheduler(self, value: Any) -> SchedulerView | None:
+        return schedulers.view(value, [group["params"] for group in self._optimizer.param_groups])
+
+    def takes_extra(self, key: str) -> bool:
+        return self.has_own_state_dict or key == LOOSE_STATE
+
+    def parameter_tensor(self, position: int) -> torch.Tensor:
+        return self._tensors[position]
+
+    def may_belong_to_model(self, position: int) -> bool:
+        return isinstance(self._tensors[position], torch.nn.Parameter)
+
+    def is_as_loaded(self, position: int) -> bool:
+        tensor = self._tensors[position]
+        return loaded_slots.are_unchanged(tensor, self.kind, self._state_of(tensor))
+
     def progress(self, position: int) -> Progress:
-        step = self._state_of(self._tensors[position]).get("step")
+        tensor = self._tensors[position]
+        details = slot_forms.describe(tensor, self.parameters[position].slots)
+        if id(tensor) in self._optimizer.rewritten:
+            details[_REWRITTEN] = True
+        step = self._state_of(tensor).get("step")
         if step is None:
-            return Progress()
+            return Progress(None, details)
         is_tensor = isinstance(step, torch.Tensor)
         count = step.item() if is_tensor and step.dim() == 0 else step
         is_whole_number = type(count) in (int, float) and count % 1 == 0
@@ -85,12 +109,12 @@ class TorchOptimizer(OptimizerView):
                 f"expected a whole number as a step, found {step!r:.60}; store state_dict() instead"
             )
         # A load gives the step back in the same form: a tensor of this dtype, an int or a float.
-        form = dtypes.canonical(step.dtype) if is_tensor else type(step).__name__
-        return Progress(int(count), {"step": form})
+        details["step"] = dtypes.canonical(step.dtype) if is_tensor else type(step).__name__
+        return Progress(int(count), details)
 
     def needed_slots(self, position: int) -> Sequence[str]:
         group = self._group_of(position)
-        if isinstance(self._local, torch.optim.Adam | torch.optim.AdamW):
+        if isinstance(self._optimizer.source, torch.optim.Adam | torch.optim.AdamW):
             moments = ["exp_avg", "exp_avg_sq"]
             return [*moments, "max_exp_avg_sq"] if group["amsgrad"] else moments
         if self._is_sgd:
@@ -115,36 +139,59 @@ class TorchOptimizer(OptimizerView):
     def placed(self, slot: Any, parameter: TensorView) -> Any:
         return pieces.placed(slot, parameter)
 
-    def restore(self, restored: Restored) -> Optimizer:
+    def new_parts(
+        self, position: int, key: str, stored: Mapping[str, tuple[Shape, str]], details: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        tensor = self._tensors[position]
+
+        def rehearsed_slots() -> Mapping[str, Any]:
+            return self._as_slots(rehearse(self._optimizer.source, self._group_of(position), tensor))
+
+        if position not in self._slot_tensors:
+            own_slots = self.parameters[position].slots
+            self._slot_tensors[position] = slot_forms.SlotTensors(tensor, own_slots, rehearsed_slots)
+        return self._slot_tensors[position].make(key, stored, details)
+
+    def restore(self, restored: Restored) -> Any:
+        optimizer = self._optimizer
         for number, values in restored.hyperparameters.items():
-            hyperparameters.write(self._optimizer.param_groups[number], values)
-            hyperparameters.write(self._local.param_groups[number], values)
+            hyperparameters.write(optimizer.param_groups[number], values)
+            hyperparameters.write(optimizer.local_groups[number], values)
         is_from_another_kind = restored.counters is None
         for position, (slots, progress) in restored.parameters.items():
-            tensor = self._tensors[position]
-            state = {key: _on_device(value, tensor.device) for key, value in slots.items()}
-            if self._is_sgd and "momentum" in state:
-                state["momentum_buffer"] = state.pop("momentum")
-            # Adam needs a step beside its moments, even if they come from an optimizer that keeps it elsewhere.
-            needs_step = "step" in progress.details or (is_from_another_kind and "exp_avg" in state)
-            if needs_step:
-                state["step"] = self._restored_step(position, progress)
-            if state:
-                self._local.state[tensor] = state
-            else:
-                self._local.state.pop(tensor, None)
-        return self._optimizer
+            self._restore_parameter(position, slots, progress, is_from_another_kind)
+        return optimizer.finish(restored.shared)
+
+    def _restore_parameter(
+        self, position: int, slots: Mapping[str, Any], progress: Progress, is_from_another_kind: bool
+    ) -> None:
+        tensor = self._tensors[position]
+        state = {key: _on_device(value, tensor.device) for key, value in slots.items()}
+        if self._is_sgd and "momentum" in state:
+            state["momentum_buffer"] = state.pop("momentum")
+        # Adam needs a step beside its moments, even if they come from an optimizer that keeps it elsewhere.
+        needs_step = "step" in progress.details or (is_from_another_kind and "exp_avg" in state)
+        if needs_step:
+            state["step"] = self._restored_step(position, progress)
+        if state:
+            self._optimizer.state[tensor] = state
+        else:
+            self._optimizer.state.pop(tensor, None)
+        if progress.details.get(_REWRITTEN):
+            self._optimizer.rewritten.add(id(tensor))
+        loaded_slots.remember(tensor, self.kind, state)
 
     def _group_of(self, position: int) -> dict[str, Any]:
         return self._optimizer.param_groups[self.parameters[position].group]
 
     def _state_of(self, tensor: torch.Tensor) -> Mapping[str, Any]:
         """Does not index the state, since that would add an entry to it."""
-        state: Mapping[str, Any] = self._local.state.get(tensor, {})
+        state: Mapping[str, Any] = self._optimizer.state.get(tensor, {})
         return state
 
-    def _slots(self, tensor: torch.Tensor) -> dict[str, Any]:
-        slots = dict(self._state_of(tensor))
+    def _as_slots(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """A parameter's state without its step, and under hyperpar's names."""
+        slots = dict(state)
         slots.pop("step", None)
         if self._is_sgd:
             momentum = slots.pop("momentum_buffer", None)
@@ -174,10 +221,8 @@ class TorchOptimizer(OptimizerView):
 
 def _on_device(value: Any, device: torch.device) -> Any:
     """Moves a slot to its parameter's device. Tensors inside a list, as in L-BFGS's history, are loaded on the CPU."""
-    if isinstance(value, torch.Tensor):
-        return value.to(device)
-    if type(value) in (list, tuple):
-        return type(value)(_on_device(item, device) for item in value)
-    if type(value) is dict:
-        return {key: _on_device(item, device) for key, item in value.items()}
-    return value
+
+    def moved(_: str, item: Any) -> Any:
+        return item.to(device) if isinstance(item, torch.Tensor) and item.device != device else item
+
+    return nests.replaced(value, moved)

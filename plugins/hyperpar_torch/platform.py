@@ -107,9 +107,7 @@ class TorchPlatform(Platform):
         return modules.expand_trainable(model) if isinstance(model, torch.nn.Module) else None
 
     def view_optimizer(self, value: Any) -> OptimizerView | None:
-        if isinstance(value, torch.optim.Optimizer):
-            return optimizers.view(value, self._view_parameter)
-        return None
+        return optimizers.view(value, self._view_parameter)
 
     def new_tensor(self, shape: Shape, dtype: str) -> torch.Tensor:
         native_dtype = getattr(torch, dtypes.canonical(dtype), None)

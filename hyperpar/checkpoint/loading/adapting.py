@@ -9,6 +9,7 @@ from hyperpar.errors import InvalidValueError
 from hyperpar.formats.conventions import find_foreign_optimizer
 from hyperpar.formats.optimizers import OptimizerQuery
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.registry import NATIVE_NAME
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.metadata import Metadata, renamed
 from hyperpar.platform.optimizers import FIRST_MOMENT
@@ -18,6 +19,7 @@ from hyperpar.rules.routes import LeafKind
 from hyperpar.state.capture import Captured, as_plain_optimizer, with_plain_optimizers
 from hyperpar.state.leaves import Leaves, leaves_of
 from hyperpar.state.nodes import PlainOptimizerNode
+from hyperpar.state.optimizers.extras import saved_names
 from hyperpar.state.optimizers.record import RECORD
 from hyperpar.state.optimizers.sites import OptimizerSite
 from hyperpar.state.paths import Position
@@ -54,7 +56,7 @@ def adapt(request: LoadRequest) -> Adapted:
     notes = []
     for site in state.sites.values():
         query = _query(request, structure, site)
-        if _is_stored_by_parameter(query):
+        if _is_stored_by_parameter(query) or _takes_own_state_dict(query):
             continue
         plain = _as_stored(state, query)
         if plain is not None:
@@ -112,6 +114,18 @@ def _is_stored_by_parameter(query: OptimizerQuery) -> bool:
     """Whether the checkpoint has hyperpar's own names for this optimizer. An export may have dropped the records."""
     own_prefixes = (query.stored_name(RECORD, ""), query.stored_name(FIRST_MOMENT, ""))
     return any(name.startswith(own_prefixes) for name in query.names)
+
+
+def _takes_own_state_dict(query: OptimizerQuery) -> bool:
+    """Whether an optimizer that has a `state_dict` of its own is better served by that than by a convention."""
+    view = query.site.view
+    if not view.has_own_state_dict:
+        return False
+    if saved_names(view.extras) or not view.parameters:  # no convention knows what else it holds
+        return True
+    # A fresh `state_dict` has no tensors to say how a sharded one is to be cut.
+    metadata = query.reader.metadata
+    return metadata.format == NATIVE_NAME and metadata.sharded.isdisjoint(query.names)
 
 
 def _as_stored(state: Captured, query: OptimizerQuery) -> PlainOptimizerNode | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from hyperpar.checkpoint.saving.replicas import disagreement
+from hyperpar.checkpoint.saving.stages import Stage, join_schedulers
 from hyperpar.errors import InvalidValueError, name_ranks
 from hyperpar.formats.writer import PlainState
 from hyperpar.metadata import Container, enclosing_names
@@ -13,12 +14,20 @@ from hyperpar.reshard.write_plan import WritePlan
 from hyperpar.state.containers import is_vacant
 from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NameFilter
+from hyperpar.state.optimizers.record import RECORD, differ_only_in_grouping
 
 _SHOWN_VARIANTS = 3
-_decode = msgspec.json.Decoder(PlainState).decode
 
 _Variants = dict[bytes, list[int]]
 """Each distinct encoded value of one name, with the ranks that have it."""
+
+
+class _Message(msgspec.Struct, frozen=True, array_like=True):
+    state: PlainState
+    group_counts: dict[str, int]
+
+
+_decode = msgspec.json.Decoder(_Message).decode
 
 
 def encode_plain_state(leaves: Leaves) -> bytes:
@@ -31,7 +40,8 @@ def encode_plain_state(leaves: Leaves) -> bytes:
     containers = {name: list(own) for name, own in leaves.containers.items()}
     named = {name: view.native_name for name, view in leaves.tensors.items() if view.native_name}
     native_names = {name: native_name for name, native_name in named.items() if native_name != name}
-    return msgspec.json.encode(PlainState(values, dict(leaves.origins), containers, native_names))
+    state = PlainState(values, dict(leaves.origins), containers, native_names)
+    return msgspec.json.encode(_Message(state, dict(leaves.group_counts)))
 
 
 def merge_plain_states(
@@ -52,13 +62,15 @@ def merge_plain_states(
     for rank, message in zip(job_ranks or range(len(by_rank)), by_rank, strict=True):
         ranks_by_message.setdefault(message, []).append(rank)
     if len(ranks_by_message) == 1:
-        return _without_unknown_containers(_decode(by_rank[0]))
+        return _without_unknown_containers(_decode(by_rank[0]).state)
+    messages = list(map(_decode, ranks_by_message))
+    join_schedulers([Stage(message.state.values, message.group_counts) for message in messages])
 
     merged = PlainState({}, {}, {}, {})
     variants_by_name: dict[str, _Variants] = {}
     containers_by_name: dict[str, list[list[Container]]] = {}
-    for message, ranks in ranks_by_message.items():
-        own = _decode(message)
+    for message, ranks in zip(messages, ranks_by_message.values(), strict=True):
+        own = message.state
         for name, value in own.values.items():
             merged.values.setdefault(name, value)
             variants_by_name.setdefault(name, {}).setdefault(msgspec.json.encode(value), []).extend(ranks)
@@ -95,12 +107,16 @@ def _check_values(variants_by_name: Mapping[str, _Variants], tensors: set[str], 
             placeholders.append(name)
         elif name in tensors:
             problems.append(f"{name} is a tensor on some ranks and a plain value on others")
-        elif len(variants) > 1 and not first_replica(name):
+        elif len(variants) > 1 and not first_replica(name) and not _are_records_of_one_parameter(name, variants):
             shown = [f"{codec.loads(text)!r:.40} on {name_ranks(ranks)}" for text, ranks in variants.items()]
             problems.append(f"{name} is {', '.join(shown[:_SHOWN_VARIANTS])}")
     if problems:
         raise disagreement(problems)
     return placeholders
+
+
+def _are_records_of_one_parameter(name: str, variants: _Variants) -> bool:
+    return RECORD in name and differ_only_in_grouping(map(codec.loads, variants))
 
 
 def _merge_containers(by_rank: Sequence[Sequence[Container]]) -> list[Container]:

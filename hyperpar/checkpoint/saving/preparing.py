@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from hyperpar.checkpoint.saving.ignoring import find_omitted, without
+from hyperpar.checkpoint.saving.owners import standings_digest, without_outranked
 from hyperpar.checkpoint.saving.plain_state import encode_plain_state, merge_plain_states
 from hyperpar.checkpoint.saving.request import CommitHooks, SaveRequest
 from hyperpar.errors import HyperparError, InvalidValueError, bullet_list
@@ -58,6 +59,13 @@ class Offer(msgspec.Struct, frozen=True, array_like=True):
     record_features: Sequence[str] = ()
 
 
+class _Opening(msgspec.Struct, frozen=True, array_like=True):
+    """What the ranks need to know of one another before they can describe their tensors."""
+
+    record_lengths: dict[str, int]
+    standings_digest: bytes
+
+
 class _Local(NamedTuple):
     """A rank's state after the rules."""
 
@@ -81,9 +89,12 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
         ranks: The ranks that save.
         make_request: Describes this rank's part. If it raises on one rank, this raises on all.
     """
-    local, length_messages = ranks.exchange(lambda: _apply_rules(make_request(), ranks.rank))
+    local, opening_messages = ranks.exchange(lambda: _apply_rules(make_request(), ranks.rank))
+    openings = [msgspec.msgpack.decode(message, type=_Opening) for message in opening_messages]
+    digests = [opening.standings_digest for opening in openings]
+    local = local._replace(leaves=without_outranked(ranks, local.leaves, digests))
     request = local.request
-    record_lengths = {**_record_lengths(length_messages), **request.record_lengths}
+    record_lengths = {**_record_lengths(openings), **request.record_lengths}
 
     described, offer_messages = ranks.exchange(lambda: _describe(local, record_lengths, ranks.rank))
     offers = [msgspec.msgpack.decode(message, type=Offer) for message in offer_messages]
@@ -120,7 +131,7 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
 
 
 def _apply_rules(request: SaveRequest, rank: int) -> tuple[_Local, bytes]:
-    """Also returns the lengths of this rank's records, for the others."""
+    """Also returns this rank's opening, for the others."""
     omitted = find_omitted(request.leaves, request.options.rules, request.options.ignore)
     _check_readable(without(request.leaves, omitted.state_names).tensors)
     leaves, usage = stored_leaves(request.leaves, request.options.rules)
@@ -130,7 +141,7 @@ def _apply_rules(request: SaveRequest, rank: int) -> tuple[_Local, bytes]:
         _log.info("rank %d: %s", rank, note)  # not a warning, since the rule may be meant for another rank's tensors
     records = {name: pack_record(name, per_rank.value) for name, per_rank in leaves.per_rank.items()}
     lengths = {name: len(record) for name, record in records.items()}
-    return _Local(request, leaves, records), msgspec.msgpack.encode(lengths)
+    return _Local(request, leaves, records), msgspec.msgpack.encode(_Opening(lengths, standings_digest(leaves)))
 
 
 def _check_readable(tensors: Mapping[str, TensorView]) -> None:
@@ -146,13 +157,13 @@ def _check_readable(tensors: Mapping[str, TensorView]) -> None:
         raise InvalidValueError(f"these tensors cannot be saved:{bullet_list(problems)}")
 
 
-def _record_lengths(messages: Sequence[bytes]) -> dict[str, list[int]]:
+def _record_lengths(openings: Sequence[_Opening]) -> dict[str, list[int]]:
     """For each `PerRank`, the length of every rank's record, which is 0 where a rank has none."""
     lengths: dict[str, list[int]] = {}
-    for rank, message in enumerate(messages):
-        for name, length in msgspec.msgpack.decode(message).items():
+    for rank, opening in enumerate(openings):
+        for name, length in opening.record_lengths.items():
             if name not in lengths:
-                lengths[name] = [0] * len(messages)
+                lengths[name] = [0] * len(openings)
             lengths[name][rank] = length
     return lengths
 

@@ -5,11 +5,15 @@ from typing import Any
 
 from hyperpar.platform.beta_powers import STEP_IS_LOWER_BOUND
 from hyperpar.platform.optimizers import FIRST_MOMENT
+from hyperpar.state.names import some_names
 from hyperpar.state.optimizers.comparing import remarks
 from hyperpar.state.optimizers.planning import OptimizerPlan
 from hyperpar.state.optimizers.record import STEP, decode_each
 
-_SHOWN_NAMES = 3
+BY_POSITION = (
+    "its state was matched to the parameters by position, so they must be in the order that they had at the save. "
+    "To have them matched by name, save the model in the same state, or give the optimizer named parameters"
+)
 
 
 def optimizer_notes(plan: OptimizerPlan, values: Mapping[str, Any]) -> list[str]:
@@ -20,13 +24,41 @@ def optimizer_notes(plan: OptimizerPlan, values: Mapping[str, Any]) -> list[str]
         values: The plain values that the load has found, by the state's names.
     """
     if plan.is_same_kind or not plan.finds_slots:
-        notes = _notes_on_group_order(plan)
+        notes = [*_notes_on_group_order(plan), *_notes_on_running_state(plan)]
     else:
         notes = [*_notes_on_hyperparameters(plan), *_notes_on_count(plan, values), *_notes_on_progress(plan, values)]
+    if plan.finds_slots:
+        notes += _notes_on_parameters_outside(plan)
     return [f"{plan.site.name or 'the optimizer'}: {note}" for note in dict.fromkeys(notes)]
 
 
+def _notes_on_parameters_outside(plan: OptimizerPlan) -> Iterator[str]:
+    lacking = [
+        parameter.place.name
+        for position, parameter in enumerate(plan.parameters)
+        if parameter.master_copy is None and plan.site.stores_master_copy(position)
+    ]
+    if lacking:
+        yield (
+            f"it updates tensors that are neither in the state nor in the checkpoint, so they are as they were: "
+            f"{some_names(lacking)}. If they are master copies, copy the loaded weights into them"
+        )
+    if any(parameter.place.is_numbered for parameter in plan.parameters):
+        yield BY_POSITION
+
+
+def _notes_on_running_state(plan: OptimizerPlan) -> Iterator[str]:
+    """Which entries of a group are settings is a guess, so the user hears what it was."""
+    view = plan.site.view
+    ignored = plan.ignored_hyperparameters()
+    keys = {key: None for group, stored in ignored.items() for key in view.running_state(group, stored)}
+    if keys and plan.loads_slots:
+        yield f"its settings are the program's, but these look like running state, and were restored: {', '.join(keys)}"
+
+
 def _notes_on_group_order(plan: OptimizerPlan) -> list[str]:
+    if plan.are_schedulers_regrouped:
+        return []
     for parameter in plan.parameters:
         record = parameter.record
         if record is not None and parameter.loads_record and record.group not in (None, parameter.group):
@@ -75,8 +107,7 @@ def _notes_on_progress(plan: OptimizerPlan, values: Mapping[str, Any]) -> Iterat
         return
     blank = [parameter.place.name for parameter in plan.parameters if parameter.is_blank]
     if blank:
-        more = f" and {len(blank) - _SHOWN_NAMES} more" if len(blank) > _SHOWN_NAMES else ""
-        yield f"no state is stored for {', '.join(blank[:_SHOWN_NAMES])}{more}, so their slots are zero"
+        yield f"no state is stored for {some_names(blank)}, so their slots are zero"
 
     names = [plan.site.leaf_name(STEP, parameter.place) for parameter in plan.parameters]
     steps = {values[name] for name in names if name in values}

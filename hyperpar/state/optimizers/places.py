@@ -3,13 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeGuard
 
-from hyperpar.errors import InvalidValueError
+from hyperpar.errors import HyperparError, InvalidValueError
 from hyperpar.layout import Shape
-from hyperpar.platform import ParameterState, Sharded, TensorView
+from hyperpar.platform import OptimizerView, ParameterState, Sharded, TensorView
 from hyperpar.platform.dispatch import Dispatcher
+from hyperpar.platform.encodings import Encoding
 from hyperpar.state.links import ParameterLink
 
 _USUAL_MODEL_KEYS = ("model.", "params.")
@@ -28,44 +30,82 @@ class Place(NamedTuple):
     """None if the parameter itself is not in the state."""
     sharded: Sharded | None = None
     """The wrapper around it, if the program declared its sharding by hand."""
+    is_outside: bool = False
+    """Whether the optimizer updates a tensor that the state does not hold, such as a master copy."""
+    is_numbered: bool = False
+    """Whether it has no name, so that its position in the optimizer has to serve as one."""
 
     def link(self, prefix: str) -> ParameterLink:
         return ParameterLink(prefix, self.model_prefix, self.name, self.shape)
 
 
 class ParameterFinder:
-    def __init__(self, tensors: Mapping[str, TensorView], originals: Mapping[str, Any], dispatcher: Dispatcher) -> None:
-        self._tensors = tensors
-        self._originals = originals
+    """Looks for parameters among a state's tensors.
+
+    Args:
+        tensors: The state's tensors by name.
+        originals: The framework's own object for each.
+        kept: What the state holds but does not save, by name. A frozen parameter may be among it.
+        dispatcher: Recognises tensors.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, TensorView],
+        originals: Mapping[str, Any],
+        kept: Mapping[str, Any],
+        dispatcher: Dispatcher,
+    ) -> None:
+        self._saved_tensors = tensors
+        self._saved_originals = originals
+        self._kept = kept
         self._dispatcher = dispatcher
 
-    def places(self, optimizer_name: str, parameters: Sequence[ParameterState]) -> list[list[Place]]:
+    def places(self, optimizer_name: str, optimizer: OptimizerView) -> list[list[Place]]:
         """For each parameter, its places. A tied parameter has several, of which the first names its slots."""
+        parameters = optimizer.parameters
         knows_only_names = all(state.parameter is None for state in parameters)
         if knows_only_names:
             places = self._by_name(optimizer_name, parameters)
         else:
-            places = self._by_identity(optimizer_name, parameters)
+            places = self._by_identity(optimizer_name, optimizer)
         for name, count in Counter(own_places[0].name for own_places in places).items():
             if count > 1:
                 raise InvalidValueError(f"{count} of the optimizer's parameters are named {name!r}; list each once")
         return places
 
-    def _by_identity(self, optimizer_name: str, parameters: Sequence[ParameterState]) -> list[list[Place]]:
+    def finds_weights(self) -> bool:
+        """Whether the state has anything that could be a model's weights. A generator's bytes or a rate could not."""
+        return any(view.shape and "float" in view.dtype for view in self._tensors.values())
+
+    def _by_identity(self, optimizer_name: str, optimizer: OptimizerView) -> list[list[Place]]:
         names_by_parameter = []
-        for state in parameters:
+        for state in optimizer.parameters:
             identity = None if state.parameter is None else state.parameter.identity
             names_by_parameter.append(self._names_by_identity.get(identity, []))
         prefixes = {name: _prefixes(optimizer_name, name) for names in names_by_parameter for name in names}
         omitted = _omitted_prefix(names_by_parameter, prefixes)
 
         places = []
-        for position, (state, names) in enumerate(zip(parameters, names_by_parameter, strict=True)):
+        for names in names_by_parameter:
             inside = [name for name in names if name.startswith(omitted)]
             inside.sort(key=lambda name: _preference(prefixes[name].model))
-            own_places = [self._place(omitted, name.removeprefix(omitted)) for name in inside]
-            places.append(own_places or [_place_by_own_name(position, state)])
+            places.append([self._place(omitted, name.removeprefix(omitted)) for name in inside])
+        outside = {position: _place_outside(position, optimizer) for position, found in enumerate(places) if not found}
+        if outside:
+            prefix = omitted or self._model_prefix(optimizer_name, {own.name: own.shape for own in outside.values()})
+            for position, place in outside.items():
+                places[position] = [self._beside_original(prefix, place)]
         return places
+
+    def _beside_original(self, prefix: str, copy: Place) -> Place:
+        """A master copy that is named after a model's parameter follows that one's rules, and its stated sharding."""
+        if copy.is_numbered or prefix + copy.name not in self._tensors:
+            return copy
+        original = self._place(prefix, copy.name)
+        if original.sharded is not None and original.view is not None and original.view.boxes[0].size == copy.shape:
+            return original._replace(is_outside=True)
+        return copy._replace(model_prefix=prefix) if original.shape == copy.shape else copy
 
     def _by_name(self, optimizer_name: str, parameters: Sequence[ParameterState]) -> list[list[Place]]:
         states = [(state.name or "", state) for state in parameters]
@@ -101,6 +141,26 @@ class ParameterFinder:
     def _shape_from_slots(self, state: ParameterState) -> Shape:
         views = [self._dispatcher.view_tensor(slot) for slot in state.slots.values()]
         return max((view.shape for view in views if view is not None), key=len, default=())
+
+    def _outline(self, value: Any) -> TensorView | None:
+        """For a tensor that would be stored as several."""
+        branch = self._dispatcher.expand(value)
+        children = () if branch is None else branch.children.values()
+        return next((child.tensor for child in children if isinstance(child, Encoding)), None)
+
+    @cached_property
+    def _originals(self) -> Mapping[str, Any]:
+        return {**self._saved_originals, **self._kept}
+
+    @cached_property
+    def _tensors(self) -> Mapping[str, TensorView]:
+        tensors = dict(self._saved_tensors)
+        for name, value in self._kept.items():
+            with suppress(HyperparError):  # what is not saved need not be a tensor that hyperpar can handle
+                view = self._dispatcher.view_tensor(value) or self._outline(value)
+                if view is not None:
+                    tensors[name] = view
+        return tensors
 
     @cached_property
     def _names_by_identity(self) -> dict[Hashable, list[str]]:
@@ -169,13 +229,16 @@ def _preference(prefix: str) -> tuple[bool, str]:
     return not has_usual_key, prefix
 
 
-def _place_by_own_name(position: int, state: ParameterState) -> Place:
+def _place_outside(position: int, optimizer: OptimizerView) -> Place:
     """For a parameter that is not in the state."""
+    state = optimizer.parameters[position]
     shape = () if state.parameter is None else state.parameter.shape
-    if not state.name:
-        raise InvalidValueError(
-            f"the optimizer's parameter {position}, of shape {list(shape)}, is not in the state, so its optimizer "
-            "state has no name. Put the model in the same state (a hyperpar.Sharded must wrap the parameter itself, "
-            "as one box), or give the optimizer named parameters"
-        )
-    return Place("", state.name, shape, state.parameter)
+    if state.name:
+        return Place("", state.name, shape, state.parameter, is_outside=True)
+    if optimizer.has_own_state_dict:
+        return Place("", str(position), shape, state.parameter, is_outside=True, is_numbered=True)
+    raise InvalidValueError(
+        f"the optimizer's parameter {position}, of shape {list(shape)}, is not in the state, so its optimizer "
+        "state has no name. Put the model in the same state (a hyperpar.Sharded must wrap the parameter itself, "
+        "as one box), or give the optimizer named parameters"
+    )

@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from hyperpar.errors import MismatchError
 from hyperpar.metadata import Metadata
+from hyperpar.platform import Kept
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM
 from hyperpar.state.names import NamePredicate
 from hyperpar.state.optimizers.comparing import differences
+from hyperpar.state.optimizers.extras import key_of, named_extras, saved_names
+from hyperpar.state.optimizers.lazy_slots import SlotMaker
 from hyperpar.state.optimizers.places import Place
-from hyperpar.state.optimizers.record import RECORD, STEP, Form, OptimizerRecord, decode_each
+from hyperpar.state.optimizers.record import MASTER_COPY, RECORD, SHARED, STEP, Form, OptimizerRecord, decode_each
 from hyperpar.state.optimizers.sites import OptimizerSite, Slot
 from hyperpar.state.optimizers.stored import StoredOptimizer
 from hyperpar.state.stored_structure import StoredStructure
+
+_NOT_STORED = "the checkpoint has nothing for this part of the optimizer, so it is as it was"
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class ParameterPlan:
     slots: Sequence[Slot]
     is_blank: bool
     """Whether the checkpoint says that the parameter has no state."""
+    master_copy: Slot | None
+    """The tensor that the optimizer updates, if the checkpoint stores that with the optimizer."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +45,28 @@ class OptimizerPlan:
     """The kinds of optimizer that the records name."""
     finds_slots: bool
     """Whether the checkpoint has any of the slots."""
+    loads_slots: bool
+    """False if it has none, or if the load ignores them all."""
+    extras: Mapping[str, Any]
+    """What to load the extras into, by their names within the optimizer's."""
+    are_schedulers_regrouped: bool = False
+    """Whether the state has its schedulers, and all their lists by group follow the parameters."""
 
     @property
     def is_same_kind(self) -> bool:
         return self.stored_kinds == {self.site.view.kind}
+
+    def all_slots(self) -> list[Slot]:
+        slots = [slot for parameter in self.parameters for slot in parameter.slots]
+        return slots + [parameter.master_copy for parameter in self.parameters if parameter.master_copy is not None]
+
+    def ignored_hyperparameters(self) -> dict[int, dict[str, Any]]:
+        """By group, the stored hyperparameters of this kind of optimizer that the load was told to leave alone."""
+        by_group = {}
+        for parameter in self.parameters if self.is_same_kind else ():
+            if parameter.record is not None and not parameter.loads_record and parameter.group not in by_group:
+                by_group[parameter.group] = decode_each(parameter.record.hyperparameters)
+        return by_group
 
 
 def plan_optimizer(
@@ -63,6 +89,7 @@ class _Planner:
         self._metadata = metadata
         self._structure = structure
         self._stored = StoredOptimizer(site, metadata)
+        self._slot_maker = SlotMaker(site, self._stored, metadata, structure)
         self._found = [self._stored.find(places) for places in site.places]
         self._stored_kinds = frozenset(record.optimizer for _, record in self._found if record is not None)
         self._is_same_kind = self._stored_kinds == {site.view.kind}
@@ -70,7 +97,36 @@ class _Planner:
     def plan(self, ignore: NamePredicate) -> OptimizerPlan:
         parameters = [self._parameter(position, ignore) for position in range(len(self._found))]
         finds_slots = any(self._finds_any(parameter.slots) for parameter in parameters)
-        return OptimizerPlan(self._site, parameters, self._stored_kinds, finds_slots)
+        names = (self._site.leaf_name(slot.key, slot.place) for parameter in parameters for slot in parameter.slots)
+        loads_slots = finds_slots and not all(map(ignore, names))
+        extras = self._extras(ignore)
+        return OptimizerPlan(self._site, parameters, self._stored_kinds, finds_slots, loads_slots, extras)
+
+    def _extras(self, ignore: NamePredicate) -> dict[str, Any]:
+        site = self._site
+        own = named_extras(site.view)
+        stored_names = self._stored_extras()
+        if self._is_same_kind and not stored_names:
+            # The optimizer was saved without its wrapper, or by a release that did not see what else it holds.
+            return own | {name: Kept(own[name], _NOT_STORED) for name in saved_names(own)}
+
+        own_values = {key_of(name): value for name, value in own.items()}
+        stored = {name: own_values.get(key_of(name)) for name in stored_names}
+        stored_keys = set(map(key_of, stored))
+        extras = {name: value for name, value in own.items() if key_of(name) not in stored_keys}
+        for name, value in stored.items():
+            may_grow = site.view.takes_extra(key_of(name)) and not ignore(site.child_name(name))
+            if key_of(name) in own_values or may_grow:
+                extras[name] = value
+        return extras
+
+    def _stored_extras(self) -> Sequence[str]:
+        if self._site.view.parameters or not self._site.view.extras:
+            return next((record.extras for _, record in self._found if record is not None), [])
+        # With no parameters of its own, all that is stored under the optimizer's name is an extra.
+        stored = self._structure.under(self._site.name, with_tensors=True).children
+        renamed = [f"{SHARED}.{key}" for key in stored.pop(SHARED).children] if SHARED in stored else []
+        return [*map(str, stored), *renamed]
 
     def _parameter(self, position: int, ignore: NamePredicate) -> ParameterPlan:
         place, record = self._found[position]
@@ -79,12 +135,20 @@ class _Planner:
         slots = []
         if not state.elsewhere and not is_blank:
             forms = self._forms(position, place, record)
-            slots = [self._slot(position, key, form, place) for key, form in forms.items()]
+            details = decode_each(record.details) if record is not None and self._is_same_kind else {}
+            slots = [self._slot(position, key, form, place, details) for key, form in forms.items()]
         # Another tool's checkpoint has slots and no record. With neither, the record is what gets reported missing.
         if record is not None or not self._finds_any(slots):
             slots.append(Slot(RECORD, place, "value", ""))
         loads_record = record is not None and not ignore(self._site.leaf_name(RECORD, place))
-        return ParameterPlan(place, state.group, record, loads_record, slots, is_blank)
+        master_copy = self._master_copy(position, place, slots)
+        return ParameterPlan(place, state.group, record, loads_record, slots, is_blank, master_copy)
+
+    def _master_copy(self, position: int, place: Place, slots: Sequence[Slot]) -> Slot | None:
+        """Every rank that has the parameter has a master copy of it, even if another rank holds the slots."""
+        if not place.is_outside or any(slot.key == MASTER_COPY for slot in slots):
+            return None
+        return self._site.master_copy(position, place) if self._is_stored(MASTER_COPY, place) else None
 
     def _finds_any(self, slots: Sequence[Slot]) -> bool:
         return any(self._is_stored(slot.key, slot.place) for slot in slots)
@@ -109,35 +173,17 @@ class _Planner:
             return not self._is_same_kind
         return self._is_stored(FIRST_MOMENT, place) or self._is_stored(MOMENTUM, place)
 
-    def _slot(self, position: int, key: str, form: Form, place: Place) -> Slot:
+    def _slot(self, position: int, key: str, form: Form, place: Place, details: Mapping[str, Any]) -> Slot:
         site = self._site
         if key == STEP:
             return Slot(key, place, "value", 0)
         if site.view.lazy:
-            slot = self._lazy_slot(position, key, form, place)
+            slot = self._slot_maker.slot(position, key, form, place, details)
         else:
             slot = site.slot(key, place, site.view.parameters[position].slots[key])
         if slot.form == "nest":
             return slot._replace(nested_names=self._structure.names_under(site.leaf_name(key, place)))
         return slot
-
-    def _lazy_slot(self, position: int, key: str, form: Form, place: Place) -> Slot:
-        site = self._site
-        if form in ("value", "nest"):
-            return Slot(key, place, form, None)
-        if form == "tensor":
-            stored = self._metadata.tensors.get(self._stored.stored_name(key, place) or "")
-            if stored is None:
-                return Slot(key, place, "value", None)  # to be reported as missing
-            shape = None if stored.shape == place.shape else stored.shape
-            return site.slot(key, place, site.view.new_slot(position, shape, stored.dtype))
-
-        own_slots = site.view.parameters[position].slots
-        if key in own_slots:
-            reused = site.slot(key, place, own_slots[key])
-            if reused.form == form:
-                return reused
-        return site.slot(key, place, site.view.new_slot(position, None, None))
 
 
 def _check_groups(plan: OptimizerPlan) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from hyperpar.dtypes import Array
 from hyperpar.layout import Box
 from hyperpar.platform import Progress, Restored, Sharded
+from hyperpar.platform.reviving import revive
 from hyperpar.state.optimizers.planning import OptimizerPlan, ParameterPlan
 from hyperpar.state.optimizers.record import RECORD, STEP, decode_each
 from hyperpar.state.optimizers.sites import OptimizerSite, Slot
@@ -17,7 +18,7 @@ def restore(plan: OptimizerPlan, loaded: Mapping[tuple[str, str], Any], shared: 
     Args:
         plan: What it takes from the checkpoint.
         loaded: Each slot, by its key and its parameter's name. Those that a partial load left out are absent.
-        shared: The state that belongs to no parameter.
+        shared: The state that belongs to no parameter, and the extras.
     """
     is_same_kind = plan.is_same_kind
     parameters: dict[int, tuple[Mapping[str, Any], Progress]] = {}
@@ -36,6 +37,17 @@ def restore(plan: OptimizerPlan, loaded: Mapping[tuple[str, str], Any], shared: 
             step = int(found[STEP]) if STEP in found else None
             details = {} if own_record is None else decode_each(own_record.details)
             parameters[position] = (_slots(plan.site, position, parameter, found), Progress(step, details))
+
+    # Running state belongs with the slots, so it comes back only where they do.
+    restored_groups = {plan.parameters[position].group for position in parameters}
+    for group, stored in plan.ignored_hyperparameters().items():
+        if group in restored_groups and group not in hyperparameters:
+            running_state = plan.site.view.running_state(group, stored)
+            if running_state:
+                hyperparameters[group] = running_state
+
+    for group, values in hyperparameters.items():  # such as a dtype or an enum
+        hyperparameters[group] = revive(values, like=plan.site.view.hyperparameters(group))
 
     restored = [plan.parameters[position] for position in parameters]
     steps = [progress.step for _, progress in parameters.values() if progress.step is not None]

@@ -1,19 +1,32 @@
 """The slots that a save takes from an optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.state.optimizers.record import RECORD, SHARED, STEP, Form, OptimizerRecord, encode_each, record_text
-from hyperpar.state.optimizers.sites import OptimizerSite, Slot
+from hyperpar.state.optimizers.extras import named_extras, saved_names
+from hyperpar.state.optimizers.record import (
+    RECORD,
+    RESERVED_KEYS,
+    SHARED,
+    STEP,
+    Form,
+    OptimizerRecord,
+    encode_each,
+    record_text,
+)
+from hyperpar.state.optimizers.schedules import schedules_by_group
+from hyperpar.state.optimizers.sites import OptimizerSite, Slot, Standing
 
 
 def saved_slots(site: OptimizerSite) -> list[Slot]:
     """For each parameter whose state this rank holds: its slots, its step count, and its record."""
     view = site.view
     counters = encode_each(view.counters())
-    has_several_groups = view.lazy and any(state.group for state in view.parameters)
+    has_several_groups = view.lazy and site.group_count > 1
+    extras = saved_names(named_extras(view))
+    schedules = schedules_by_group(site)
 
     @cache  # most parameters have the same record
     def record(group: int, forms: tuple[tuple[str, Form], ...], details: tuple[tuple[str, Any], ...]) -> str:
@@ -25,6 +38,8 @@ def saved_slots(site: OptimizerSite) -> list[Slot]:
                 counters=counters,
                 details=encode_each(dict(details)),
                 group=group if has_several_groups else None,
+                extras=extras,
+                schedules=schedules[group],
             )
         )
 
@@ -38,24 +53,41 @@ def saved_slots(site: OptimizerSite) -> list[Slot]:
         own_slots = [site.slot(key, place, value) for key, value in state.slots.items()]
         if step is not None:
             own_slots.append(Slot(STEP, place, "value", step))
+        standing = _standing(site, position, own_slots)
+        if standing is not Standing.CURRENT:
+            own_slots = [slot._replace(standing=standing) for slot in own_slots]
         forms = tuple((slot.key, slot.form) for slot in own_slots)
-        slots += own_slots
-        slots.append(Slot(RECORD, place, "value", record(state.group, forms, tuple(details.items()))))
+        text = record(state.group, forms, tuple(details.items()))
+        slots += own_slots + _master_copies(site, position)
+        slots.append(Slot(RECORD, place, "value", text, standing=standing))
     return slots
 
 
 def outline_slots(site: OptimizerSite) -> list[Slot]:
     """The slots that the optimizer has now, and an empty record for each parameter. This reads no data."""
     slots = []
-    for state, places in zip(site.view.parameters, site.places, strict=True):
+    for position, (state, places) in enumerate(zip(site.view.parameters, site.places, strict=True)):
+        slots += _master_copies(site, position)
         slots += [site.slot(key, places[0], value) for key, value in state.slots.items()]
         slots.append(Slot(RECORD, places[0], "value", ""))
     return slots
 
 
+def _standing(site: OptimizerSite, position: int, slots: Sequence[Slot]) -> Standing:
+    if not slots:
+        return Standing.BLANK
+    return Standing.AS_LOADED if site.view.is_as_loaded(position) else Standing.CURRENT
+
+
+def _master_copies(site: OptimizerSite, position: int) -> list[Slot]:
+    """One slot or none."""
+    slot = site.master_copy(position, site.places[position][0]) if site.stores_master_copy(position) else None
+    return [] if slot is None else [slot]
+
+
 def _check_keys(slots: Mapping[str, Any]) -> None:
     for key in slots:
-        if type(key) is not str or key in (RECORD, STEP, SHARED):
+        if type(key) is not str or key in RESERVED_KEYS:
             raise InvalidValueError(
                 f"the optimizer has a slot called {key!r}; expected a string other than {RECORD!r}, {STEP!r} and "
                 f"{SHARED!r}. Store optimizer.state_dict() instead"

@@ -2,14 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.platform import OptimizerView, Sharded
+from hyperpar.platform import OptimizerView, SchedulerView, Sharded
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.state.containers import is_plain
 from hyperpar.state.optimizers.places import Place
-from hyperpar.state.optimizers.record import Form
+from hyperpar.state.optimizers.record import MASTER_COPY, Form
+
+
+class Standing(IntEnum):
+    """How good a rank's copy of a parameter's slots is. Of the ranks that have the parameter, the best ones count."""
+
+    BLANK = 0
+    """The rank has no slots for it."""
+    AS_LOADED = 1
+    """The rank has not updated them since a load."""
+    CURRENT = 2
 
 
 class Slot(NamedTuple):
@@ -21,6 +32,16 @@ class Slot(NamedTuple):
     value: Any
     nested_names: Sequence[str] = ()
     """In a load, the stored leaves of a slot that is a container."""
+    standing: Standing = Standing.CURRENT
+
+
+class Scheduler(NamedTuple):
+    """A scheduler in the state."""
+
+    name: str
+    view: SchedulerView
+    state: Any
+    """Its `state_dict`."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +52,30 @@ class OptimizerSite:
     view: OptimizerView
     places: Sequence[Sequence[Place]]
     dispatcher: Dispatcher
+    is_beside_weights: bool = True
+    """Whether the state has any weights. If not, the program saves its model elsewhere."""
+    schedulers: Sequence[Scheduler] = ()
+
+    @property
+    def group_count(self) -> int:
+        return 1 + max((state.group for state in self.view.parameters), default=0)
+
+    def master_copy(self, position: int, place: Place) -> Slot | None:
+        """The tensor that the optimizer updates, as a slot, if nothing else in the state holds it."""
+        tensor = self.view.parameter_tensor(position) if place.is_outside else None
+        return None if tensor is None else self.slot(MASTER_COPY, place, tensor)
+
+    def stores_master_copy(self, position: int) -> bool:
+        is_saved_elsewhere = not self.is_beside_weights and self.view.may_belong_to_model(position)
+        is_outside = self.places[position][0].is_outside
+        return is_outside and not is_saved_elsewhere and self.view.parameter_tensor(position) is not None
+
+    def child_name(self, key: str) -> str:
+        return f"{self.name}.{key}" if self.name else key
 
     def prefix(self, key: str) -> str:
         """What the names of all parameters' slots with this key start with."""
-        return f"{self.name}.{key}." if self.name else f"{key}."
+        return f"{self.child_name(key)}."
 
     def leaf_name(self, key: str, place: Place) -> str:
         return self.prefix(key) + place.name

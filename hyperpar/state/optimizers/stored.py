@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from hyperpar.metadata import Metadata
+from hyperpar.platform.optimizers import FIRST_MOMENT
 from hyperpar.state.names import match_unwrapped
 from hyperpar.state.optimizers.places import Place
 from hyperpar.state.optimizers.record import RECORD, OptimizerRecord, parse_record
 from hyperpar.state.optimizers.sites import OptimizerSite
+
+
+def is_stored_by_parameter(site: OptimizerSite, stored_names: Sequence[str]) -> bool:
+    """Whether the names that are stored under an optimizer's are hyperpar's own. An export may lack the records."""
+    if not site.view.parameters:  # all its state is in inner optimizers
+        return any(f".{RECORD}." in name for name in stored_names)
+    own_prefixes = (site.prefix(RECORD), site.prefix(FIRST_MOMENT))
+    return any(name.startswith(own_prefixes) for name in stored_names)
 
 
 class StoredOptimizer:

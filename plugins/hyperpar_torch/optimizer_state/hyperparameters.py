@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from hyperpar_torch.optimizer_state import methods
+
 # These choose an implementation for the hardware at hand, so a load leaves them alone.
 _IMPLEMENTATION_CHOICES = frozenset({"foreach", "fused", "capturable", "differentiable"})
 _NOT_HYPERPARAMETERS = _IMPLEMENTATION_CHOICES | {"params", "param_names"}
@@ -13,10 +15,16 @@ _NOT_HYPERPARAMETERS = _IMPLEMENTATION_CHOICES | {"params", "param_names"}
 # PyTorch's pair `betas` is stored under the two names that every framework uses.
 _BETA_NAMES = ("beta1", "beta2")
 
+# The usual settings, whatever a constructor calls them, and those that PyTorch's schedulers add to a group.
+_COMMON_SETTINGS = frozenset(
+    {"lr", "eps", "weight_decay", "momentum", "betas", *_BETA_NAMES}
+    | {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
+)
+
 
 def read(group: Mapping[str, Any]) -> dict[str, Any]:
     """The hyperparameters of one of an optimizer's `param_groups`, with NumPy arrays in place of tensors."""
-    values = {key: _to_plain(value) for key, value in group.items() if key not in _NOT_HYPERPARAMETERS}
+    values = {key: to_plain(value) for key, value in group.items() if key not in _NOT_HYPERPARAMETERS}
     if _has_two_betas(group):
         betas = values.pop("betas")
         values.update(zip(_BETA_NAMES, betas, strict=True))
@@ -30,7 +38,25 @@ def write(group: dict[str, Any], stored: Mapping[str, Any]) -> None:
         betas = [values.pop(name) for name in _BETA_NAMES]
         sequence_type = type(group["betas"])
         values["betas"] = sequence_type(betas)
-    group.update({key: _to_native(value, group.get(key)) for key, value in values.items()})
+    group.update({key: to_native(value, group.get(key)) for key, value in values.items()})
+
+
+def running_state(optimizer: Any, group: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored entries of a group that are not the program's to choose, such as a count of steps.
+
+    The program chooses the arguments of the optimizer's constructor, and whatever else it wrote into the group itself.
+    """
+    optimizer_type: type = type(optimizer)
+    used = methods.names_used_by(optimizer_type)
+    made_by_optimizer = {*optimizer.defaults, *used.keys_while_building}
+
+    def is_running(key: str) -> bool:
+        if key in _COMMON_SETTINGS or key in used.constructor_arguments:
+            return False
+        # A key that a fresh group lacks was put there during the run, if only by a wrapper.
+        return key not in group or (key in made_by_optimizer and key in used.keys_while_running)
+
+    return {key: value for key, value in stored.items() if is_running(key)}
 
 
 def _has_two_betas(group: Mapping[str, Any]) -> bool:
@@ -43,9 +69,10 @@ def _is_sequence(value: Any) -> bool:
     return type(value) in (list, tuple)
 
 
-def _to_plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
+    """A value with NumPy arrays in place of its tensors."""
     if _is_sequence(value):
-        return type(value)(_to_plain(item) for item in value)
+        return type(value)(to_plain(item) for item in value)
     if not isinstance(value, torch.Tensor):
         return value
     if value.dtype is torch.bfloat16:
@@ -53,12 +80,12 @@ def _to_plain(value: Any) -> Any:
     return value.numpy(force=True)
 
 
-def _to_native(value: Any, current: Any) -> Any:
+def to_native(value: Any, current: Any) -> Any:
     """A stored value in the form of `current`, which is what the group holds now."""
     if _is_sequence(value):
         is_alike = _is_sequence(current) and len(current) == len(value)
         current_items = current if is_alike else [None] * len(value)
-        return type(value)(map(_to_native, value, current_items))
+        return type(value)(map(to_native, value, current_items))
     if isinstance(current, torch.Tensor) and isinstance(value, np.ndarray | float | int):
         # The tensor is changed in place, because a compiled or captured step holds on to it.
         new_value = torch.tensor(value, dtype=current.dtype).reshape(current.shape)

@@ -1,0 +1,1 @@
+"""What the view of an optimizer is made from: its wrappers, its groups, its slots and its schedulers."""

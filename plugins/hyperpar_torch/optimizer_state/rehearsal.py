@@ -1,0 +1,57 @@
+"""Has an optimizer show what slots it makes for a parameter, by letting a twin of it take one step.
+
+A stored class is never imported, so this is the only way to get a slot that is a tensor subclass. The twin updates a
+stand-in for the parameter, so neither the optimizer nor the model changes.
+"""
+
+import copy
+import inspect
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hyperpar_torch.optimizer_state import nests
+
+_log = logging.getLogger("hyperpar")
+
+
+def rehearse(optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.Tensor) -> Mapping[str, Any]:
+    """The state that a first step gives the parameter. It is empty if the optimizer cannot take such a step."""
+    if any(_is_shared_with_twin(name, attribute) for name, attribute in vars(optimizer).items()):
+        return {}
+    accelerators = [] if parameter.device.type == "cpu" else [parameter.device]
+    random_state = torch.random.fork_rng(accelerators, device_type=parameter.device.type if accelerators else "cuda")
+    # Compiling the update would take seconds, and only the slots are wanted.
+    with random_state, torch.compiler.set_stance("force_eager"), torch.no_grad():
+        try:
+            return _first_state(optimizer, group, parameter)
+        except Exception:  # the optimizer's own code may raise anything
+            _log.info("%s could not take a trial step", type(optimizer).__name__, exc_info=True)
+            return {}
+
+
+def _first_state(optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.Tensor) -> Mapping[str, Any]:
+    stand_in = torch.zeros_like(parameter).requires_grad_()
+    stand_in.grad = torch.ones_like(parameter)
+    settings = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
+
+    twin: Any = object.__new__(type(optimizer))
+    for name, attribute in vars(optimizer).items():
+        vars(twin)[name] = copy.copy(attribute) if isinstance(attribute, dict | list | set) else attribute
+    twin.state = defaultdict(dict)
+    twin.param_groups = [settings | {"params": [stand_in]}]
+    # The bare method runs no hooks, and is not the one that a scheduler has put on the optimizer itself.
+    inspect.unwrap(type(optimizer).step)(twin)
+    state: Mapping[str, Any] = twin.state[stand_in]
+    return state
+
+
+def _is_shared_with_twin(name: str, attribute: Any) -> bool:
+    """Whether the twin's step could change the optimizer through this attribute."""
+    if name in ("state", "param_groups", "defaults"):
+        return False
+    return any(True for _ in nests.find(attribute, lambda item: isinstance(item, torch.Tensor | Optimizer)))

@@ -1,0 +1,149 @@
+"""Slots that are not simply like their parameter: sharded in a way of their own, or of a tensor subclass.
+
+A save notes the *form* of each such tensor, so that a load into a fresh optimizer can make one like it. A form is
+`plain`, or `own` for one that only the optimizer can make, or else a DTensor's placements on its parameter's mesh.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hyperpar.errors import InvalidValueError
+from hyperpar.layout import Shape
+from hyperpar_torch import composites, internals
+from hyperpar_torch.optimizer_state import nests
+
+_FORMS = "forms"
+_PARAMETER_FORM = "parameter_form"
+_PLAIN = "plain"
+_OWN = "own"
+_REPLICATED = "replicated"
+_LIKE_PARAMETER = "like the parameter"
+
+Form = str | tuple[str | int, ...]
+"""Among placements, a number is the dim that is sharded."""
+
+
+def describe(parameter: torch.Tensor, slots: Mapping[str, Any]) -> dict[str, Any]:
+    """The details to store for a parameter's slots. Most have none."""
+    if type(parameter) is torch.nn.Parameter and all(type(slot) is torch.Tensor for slot in slots.values()):
+        return {}
+    forms = []
+    for path, tensor in nests.tensors_in(slots).items():
+        form = _form_of(tensor, parameter, is_nested=path not in slots)
+        if form is not None:
+            forms.append((path, form))
+    if not forms:
+        return {}
+    details: dict[str, Any] = {_FORMS: tuple(forms)}
+    if internals.is_dtensor(parameter):
+        details[_PARAMETER_FORM] = _placements_form(parameter)
+    return details
+
+
+class SlotTensors:
+    """Makes the tensors to load one parameter's slots into.
+
+    Args:
+        parameter: The parameter.
+        own: The slots that the optimizer has for it now.
+        rehearse: Gives the slots that the optimizer would make for it.
+    """
+
+    def __init__(self, parameter: torch.Tensor, own: Mapping[str, Any], rehearse: Callable[[], Any]) -> None:
+        self._parameter = parameter
+        self._own = nests.tensors_in(own)
+        self._rehearse = rehearse
+        self._rehearsed: dict[str, torch.Tensor] | None = None
+
+    def make(self, key: str, stored: Mapping[str, tuple[Shape, str]], details: Mapping[str, Any]) -> dict[str, Any]:
+        """As `OptimizerView.new_parts`."""
+        forms: dict[str, Form] = dict(details.get(_FORMS, ()))
+        own_paths = [path for path, form in forms.items() if form == _OWN and f"{path}.".startswith(f"{key}.")]
+        made = {path: self._made_by_optimizer(path) for path in own_paths}
+        for inner_path, (shape, dtype) in stored.items():
+            path = nests.child_path(key, inner_path) if inner_path else key
+            if any(f"{path}.".startswith(f"{own_path}.") for own_path in own_paths):
+                continue
+            is_sharded_anew = internals.is_dtensor(self._parameter) and _PARAMETER_FORM not in details
+            tensor = self._sharded_anew(path, shape, dtype) if is_sharded_anew and inner_path and shape else None
+            if tensor is None and path in forms:
+                tensor = self._of_form(forms[path], details.get(_PARAMETER_FORM, ()), shape, getattr(torch, dtype))
+            if tensor is not None:
+                made[path] = tensor
+        return {path.removeprefix(key).removeprefix("."): tensor for path, tensor in made.items()}
+
+    def _optimizers_tensors(self, path: str) -> Mapping[str, torch.Tensor]:
+        if path in self._own:
+            return self._own
+        if self._rehearsed is None:
+            self._rehearsed = nests.tensors_in(self._rehearse())
+        return self._rehearsed
+
+    def _made_by_optimizer(self, path: str) -> torch.Tensor:
+        tensor = self._optimizers_tensors(path).get(path)
+        if tensor is None:
+            raise InvalidValueError(
+                f"its slot {path!r} is a kind of tensor that only the optimizer can make, and a trial step made none; "
+                "take one step on any batch before you load, which the load will undo"
+            )
+        return tensor
+
+    def _sharded_anew(self, path: str, shape: Shape, dtype: str) -> torch.Tensor | None:
+        """A parameter that was saved whole does not tell how its slots are sharded now, so the optimizer has to."""
+        tensors = self._optimizers_tensors(path)
+        model = tensors.get(path)
+        if model is not None and model.shape == shape:
+            return torch.empty_like(model, dtype=getattr(torch, dtype))
+        uses_dtensors = any(internals.is_dtensor(tensor) for inner, tensor in tensors.items() if "." in inner)
+        return self._parameter.detach().new_zeros(shape, dtype=getattr(torch, dtype)) if uses_dtensors else None
+
+    def _of_form(self, form: Form, saved_parameter: Sequence[Any], shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        parameter = self._parameter
+        if form == _PLAIN or not internals.is_dtensor(parameter):
+            return torch.empty(shape, dtype=dtype, device=parameter.device)
+        if form == _LIKE_PARAMETER and parameter.shape == shape:
+            return torch.empty_like(parameter.detach(), dtype=dtype)
+
+        from torch.distributed import tensor as distributed
+
+        mesh, _, _ = internals.sharding_of(parameter)
+        dims = _on_new_mesh(form, saved_parameter, _placements_form(parameter))
+        placements = [distributed.Shard(dim) if isinstance(dim, int) else distributed.Replicate() for dim in dims]
+        new: torch.Tensor = distributed.zeros(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+        return new
+
+
+def _form_of(tensor: torch.Tensor, parameter: torch.Tensor, *, is_nested: bool) -> Form | None:
+    """None if a load would make such a tensor anyway."""
+    if composites.is_composite(tensor):
+        return _OWN
+    if not internals.is_dtensor(tensor):
+        is_unlike_parameter = internals.is_dtensor(parameter) and tensor.dim() > 0
+        return _PLAIN if is_nested or is_unlike_parameter else None
+    if not internals.is_dtensor(parameter):
+        return _OWN
+    mesh, placements, _ = internals.sharding_of(tensor)
+    parameter_mesh, parameter_placements, _ = internals.sharding_of(parameter)
+    if mesh != parameter_mesh:
+        return _OWN
+    if tensor.shape == parameter.shape and placements == parameter_placements:
+        return _LIKE_PARAMETER if is_nested else None
+    return _placements_form(tensor)
+
+
+def _placements_form(dtensor: torch.Tensor) -> tuple[str | int, ...]:
+    """Partial values are saved reduced, so they come back replicated."""
+    _, placements, _ = internals.sharding_of(dtensor)
+    return tuple(_REPLICATED if internals.split_factor(each) is None else each.dim for each in placements)
+
+
+def _on_new_mesh(form: Form, saved_parameter: Sequence[Any], parameter: Sequence[Any]) -> Sequence[Any]:
+    """If the mesh has other axes now, each follows the old axis that did the same to the parameter."""
+    if isinstance(form, str):
+        return [_REPLICATED] * len(parameter)
+    if tuple(saved_parameter) == tuple(parameter):
+        return form
+    by_parameter_placement = dict(zip(saved_parameter, form, strict=True))
+    return [by_parameter_placement.get(placement, _REPLICATED) for placement in parameter]
