@@ -19,7 +19,9 @@ from hyperpar.formats.cosmos.writing import CosmosWriter, remove_iteration, unfi
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.run_record import StepFacts
 from hyperpar.layout import Box
+from hyperpar.platform import Kept
 from hyperpar.platform.collectives import Collectives
+from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.rules import Merge, Rename
 from hyperpar.rules.cropping import Crop
 from hyperpar.runs.own_store import OwnStepStore
@@ -227,4 +229,13 @@ def _as_tree(value: Any, name: str, ignore: NamePredicate) -> Any:
         return {key: _as_tree(item, f"{name}.{key}", ignore) for key, item in value.items()}
     if not is_stateful(value):
         return value
-    return {} if ignore(name) else value.state_dict()
+    if ignore(name):
+        return {}
+    # A model with a part that cannot be restored is left for the capture, which refuses that part or ignores it.
+    return value if _has_refused_part(value) else value.state_dict()
+
+
+def _has_refused_part(value: Any) -> bool:
+    branch = Dispatcher().expand(value)
+    children = () if branch is None else branch.children.values()
+    return any(isinstance(child, Kept) and child.error is not None for child in children)

@@ -53,13 +53,12 @@ class _Capture:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._named_modules = list(model.named_modules(remove_duplicate=False))
-        self._modules = list(dict.fromkeys(module for _, module in self._named_modules))
+        self._modules = list({id(module): module for _, module in self._named_modules}.values())
         _reshard(self._modules)
         self._state, declining = _state_dict_of_all(model, self._modules)
         self._names = Names(model)
         self._keys_by_name = self._names.keys_by_name(self._state)
-        self._own_ids = {id(tensor) for module in self._modules for tensor in internals.own_tensors(module)}
-        self._entries = entries.sort_entries(self._state, self._names, self._own_ids)
+        self._entries = entries.sort_entries(self._state, self._names, self._modules)
         if declining:
             entries.refuse_modules(self._entries, self._state, self._names, declining)
         vacant = unsaved.vacant_buffers(self._named_modules, self._names, self._keys_by_name)
@@ -78,7 +77,7 @@ class _Capture:
         updated = self._updated_state(loaded)
         # load_state_dict takes time quadratic in the number of modules, so it is skipped if it has nothing to do.
         if not self._was_loaded_in_place(updated) or internals.has_custom_loading(*self._modules):
-            self._model.load_state_dict(copy(updated))  # it may take entries out
+            self._load_state_dict(updated)
             self._warn_of_dropped_entries(updated)
         for _, metric in unsaved.metric_modules(self._named_modules):
             module_internals.forget_metric_result(metric)
@@ -116,9 +115,26 @@ class _Capture:
                 is_any_filled = True
         return is_any_filled
 
+    def _load_state_dict(self, updated: dict[str, Any]) -> None:
+        """Each call gets a copy, since it may take entries out."""
+        try:
+            self._model.load_state_dict(copy(updated))
+        except RuntimeError:
+            # A module may refuse an entry once it has run, as an 8-bit layer does with its scales. If the entry is
+            # the module's own memory, it has been filled already.
+            state, _ = _state_dict_of_all(self._model, self._modules)
+            filled = [key for key in self._entries.added if updated[key] is state.get(key)]
+            if not filled:
+                raise
+            rest = copy(updated)
+            for key in filled:
+                del rest[key]
+            self._model.load_state_dict(rest)
+
     def _was_loaded_in_place(self, updated: Mapping[str, Any]) -> bool:
         """Whether every entry is still the same object, and is a module's own tensor rather than a hook's copy."""
-        return all(value is self._state.get(key) and id(value) in self._own_ids for key, value in updated.items())
+        own_ids = entries.own_tensor_ids(self._modules)
+        return all(value is self._state.get(key) and id(value) in own_ids for key, value in updated.items())
 
     def _warn_of_dropped_entries(self, updated: Mapping[str, Any]) -> None:
         """A module's loading code may accept an entry and discard it, which shows only afterwards."""

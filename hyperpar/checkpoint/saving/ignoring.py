@@ -13,7 +13,7 @@ from hyperpar.rules import Rules
 from hyperpar.rules.mapping import map_leaves
 from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NO_NAMES, NameFilter
-from hyperpar.state.optimizers.record import RECORD, parse_record
+from hyperpar.state.optimizers.record import MASTER_COPY, RECORD, parse_record
 from hyperpar.state.paths import key_text
 
 
@@ -125,7 +125,7 @@ def _needed_records(leaves: Leaves, stored: Iterable[str]) -> set[str]:
         is_record = f".{link.prefix}".endswith(f".{RECORD}.") and name in leaves.values
         if is_record and name not in with_data:
             optimizer_prefix = link.prefix.removesuffix(f"{RECORD}.")
-            slot_keys = parse_record(leaves.values[name], name).slots
+            slot_keys = [*parse_record(leaves.values[name], name).slots, MASTER_COPY]
             if any(f"{optimizer_prefix}{key}.{link.parameter}" in with_data for key in slot_keys):
                 needed.add(name)
     return needed

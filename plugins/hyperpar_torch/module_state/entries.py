@@ -4,7 +4,7 @@ Parameters, and nearly all buffers, are filled in place. An *added* entry is any
 quantizer's scales. Only the module's own loading code can take that.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from hyperpar.platform import Growing, Kept
+from hyperpar_torch.internals import own_tensors
 from hyperpar_torch.module_state import internals, loaders
 from hyperpar_torch.module_state.names import Address, Names
 
@@ -37,19 +38,23 @@ class Entries:
     """What `load_state_dict` must not be given."""
 
 
-def sort_entries(state: Mapping[str, Any], names: Names, own_ids: Container[int]) -> Entries:
+def sort_entries(state: Mapping[str, Any], names: Names, modules: Sequence[nn.Module]) -> Entries:
     """Sorts every entry.
 
     Args:
         state: The model's `state_dict`.
         names: Leads from its keys to their modules.
-        own_ids: The ids of the parameters and buffers, which a hook may have put under other keys.
+        modules: All the model's modules.
     """
     entries = Entries()
+    fixed_ids = _fixed_buffer_ids(modules)
+    unusual = {
+        key: value for key, value in state.items() if type(value) is not nn.Parameter and id(value) not in fixed_ids
+    }
+    # A hook may have put a module's own tensor under another key.
+    own_ids = own_tensor_ids(modules) if unusual else set()
     added_by_module: dict[str, dict[str, Any]] = {}
-    for key, value in state.items():
-        if type(value) is nn.Parameter and id(value) in own_ids:  # by far the commonest
-            continue
+    for key, value in unusual.items():
         address = names.address(key)
         module = address.lineage[0]
         if address.attribute in internals.buffers(module):
@@ -62,6 +67,10 @@ def sort_entries(state: Mapping[str, Any], names: Names, own_ids: Container[int]
         lineage = names.address(prefix + next(iter(added))).lineage
         _sort_added(entries, state, prefix, lineage, added)
     return entries
+
+
+def own_tensor_ids(modules: Sequence[nn.Module]) -> set[int]:
+    return {id(tensor) for module in modules for tensor in own_tensors(module)}
 
 
 def refuse_modules(entries: Entries, state: Mapping[str, Any], names: Names, modules: Sequence[nn.Module]) -> None:
@@ -83,7 +92,7 @@ def differ(given: Any, found: Any) -> bool:
     if given is found or not _is_plain_tensor(given) or not _is_plain_tensor(found):
         return False
     if (given.shape, given.dtype, given.device) != (found.shape, found.dtype, found.device):
-        return given.shape != found.shape
+        return bool(given.shape != found.shape)
     return not torch.equal(_as_bytes(given), _as_bytes(found))
 
 
@@ -94,6 +103,13 @@ def _is_plain_tensor(value: Any) -> bool:
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A NaN equals itself in this form."""
     return tensor.detach().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
+
+
+def _fixed_buffer_ids(modules: Sequence[nn.Module]) -> set[int]:
+    """The buffers that cannot grow, since they are not empty and their modules have no code to resize them."""
+    ordinary = [module for module in modules if internals.buffers(module) and not internals.loaders(module)]
+    buffers = (buffer for module in ordinary for buffer in internals.buffers(module).values())
+    return {id(buffer) for buffer in buffers if type(buffer) is torch.Tensor and buffer.numel()}
 
 
 def _sort_buffer(entries: Entries, key: str, buffer: Any, address: Address) -> None:
@@ -117,7 +133,7 @@ def _sort_added(
         key = prefix + attribute
         if attribute not in rejected:
             entries.added[key] = Address(tuple(lineage), attribute)
-            if _may_grow(value):
+            if _may_grow(internals.metric_defaults(module).get(attribute, value)):
                 entries.children[key] = Growing(value, any_shape=True)
             continue
 

@@ -44,6 +44,15 @@ def write_count(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
 
 
+def fsdp2_memory(module: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter that an FSDP2 module shards, with the tensor through which FSDP2 copied its shard."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in filter(None, groups):
+        for parameter in group.fsdp_params:
+            yield parameter.sharded_param, parameter._sharded_param_data
+
+
 def has_extra_state(module: nn.Module) -> bool:
     return type(module).get_extra_state is not nn.Module.get_extra_state
 
@@ -98,7 +107,7 @@ def declines_saving(module: nn.Module) -> bool:
     if type(module)._save_to_state_dict is nn.Module._save_to_state_dict:
         return False
     try:
-        module._save_to_state_dict({}, "", True)  # type: ignore[no-untyped-call]
+        module._save_to_state_dict({}, "", True)
     except NotImplementedError:
         return True
     return False
@@ -117,6 +126,19 @@ def ordinary_saving(module: nn.Module) -> Iterator[None]:
 def layer_initializer(module: nn.Module) -> Callable[[nn.Module], object] | None:
     """The method with which a model initialises one of its layers, as in transformers and timm."""
     return module._init_weights if hasattr(type(module), "_init_weights") else None  # type: ignore[return-value]
+
+
+def metric_defaults(module: nn.Module) -> dict[str, Any]:
+    """What each state of a metric held before the first update."""
+    defaults = vars(module).get("_defaults")
+    return defaults if isinstance(defaults, dict) else {}
+
+
+def metric_bookkeeping(metric: nn.Module) -> set[str]:
+    """The attributes that every metric has, and on which its results do not depend."""
+    reductions = vars(metric).get("_reductions", {}).values()
+    takes_means = any(getattr(reduction, "__name__", "") == "dim_zero_mean" for reduction in reductions)
+    return {"_computed", "_forward_cache"} if takes_means else {"_computed", "_forward_cache", "_update_count"}
 
 
 def forget_metric_result(metric: nn.Module) -> None:

@@ -84,7 +84,7 @@ def _is_from_pytorch(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.")
 
 
-def _identify(loaders: Sequence[Any]) -> Hashable:
+def _identify(loaders: Sequence[Any]) -> tuple[Any, ...]:
     """Each instance may have its own closure of the same code."""
     return tuple(getattr(loader, "__code__", type(loader)) for loader in loaders)
 

@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyperpar_torch.module_state import internals
+
 NOT_PERSISTENT = (
     "this state of a metric is not in its state_dict, so it was not restored. Call persistent(True) on the metric "
     "wherever it is built, with a hyperpar.PerRank around it if each rank updates its own; or name it in ignore="
+)
+UNREGISTERED = (
+    "a metric keeps this outside its registered state, so it was not restored, and results may differ until the "
+    "metric is reset. If that does not matter, name it in ignore="
 )
 
 
@@ -22,7 +28,18 @@ def state_of(module: nn.Module) -> Mapping[str, Any]:
     """A metric's state, whether it is persistent or not. Any other module has none."""
     module_type: type = type(module)
     state: Any = module.metric_state if is_metric(module_type) else None
-    return state if isinstance(state, Mapping) else {}
+    if not isinstance(state, Mapping):
+        return {}
+    # A collection lists the states of its metrics, which are modules of their own.
+    return {name: value for name, value in state.items() if not isinstance(value, Mapping)}
+
+
+def unregistered_state(metric: nn.Module) -> dict[str, Any]:
+    """The other attributes that an update may change: tensors, such as a running minimum, and private counters."""
+    known = {*state_of(metric), *internals.metric_bookkeeping(metric)}
+    others = {name: value for name, value in vars(metric).items() if name not in known}
+    counters = {name: value for name, value in others.items() if type(value) is int and name.startswith("_")}
+    return counters | {name: value for name, value in others.items() if isinstance(value, torch.Tensor)}
 
 
 def on_own_device(metric: nn.Module, state: Any) -> Any:

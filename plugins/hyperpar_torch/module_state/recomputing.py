@@ -18,12 +18,13 @@ class Recomputer:
     def __init__(self) -> None:
         self._stand_ins = StandIns()
 
-    def holds_initial_value(self, lineage: Sequence[nn.Module], name: str) -> bool | None:
+    def holds_initial_value(self, lineage: Sequence[nn.Module], name: str, *, is_suspect: bool) -> bool | None:
         """Whether a buffer holds what the initialisers give it; None if they do not determine it.
 
         Args:
             lineage: The module that has the buffer, and then each one that encloses it.
             name: The buffer's name in that module.
+            is_suspect: Whether it may be blank. Then a zero does not pass for a small number.
         """
         buffer = internals.buffers(lineage[0])[name]
         if type(buffer) is not torch.Tensor or buffer.nbytes > _MAX_BYTES or not _has_initializer(lineage):
@@ -34,7 +35,7 @@ class Recomputer:
             second = self._recomputed(lineage, name, variant=1)
             if first.shape != buffer.shape or not torch.equal(first, second):
                 return None
-            return _is_close(buffer.detach().cpu(), first.cpu().to(buffer.dtype))
+            return _is_close(buffer.detach().cpu(), first.cpu().to(buffer.dtype), 1e-7 if is_suspect else 1e-4)
         except Exception:  # an initialiser is the program's code, and may need what a stand-in lacks
             return None
 
@@ -72,8 +73,8 @@ def _has_initializer(lineage: Sequence[nn.Module]) -> bool:
     return bool(_own_initializers(lineage[0])) or any(map(internals.layer_initializer, lineage))
 
 
-def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+def _is_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     """The buffer may have been computed on another device, or have passed through a narrower dtype."""
     if found.is_floating_point() or found.is_complex():
-        return torch.allclose(found, expected, rtol=1e-2, atol=1e-4)
+        return torch.allclose(found, expected, rtol=1e-2, atol=tolerance)
     return torch.equal(found, expected)

@@ -74,7 +74,8 @@ def without_side_effects(seed: int) -> Iterator[None]:
     """Seeds PyTorch's generator for the CPU, and puts the global generators back afterwards."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    devices = [torch.cuda.current_device()] if uses_cuda else []
     try:
         with torch.random.fork_rng(devices), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -5,7 +5,7 @@ should hold. Its own memory may show leftovers. And if the weights around it wer
 too, unless it has been written since.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hyperpar_torch.internals import is_fsdp2
 from hyperpar_torch.module_state import blank_memory, internals
 from hyperpar_torch.module_state.recomputing import Recomputer
 
@@ -39,7 +40,7 @@ class _Blank(NamedTuple):
 
 
 # A load overwrites the evidence, so the first finding about each buffer is kept. It is None for a sound one.
-_findings = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_findings: MutableMapping[torch.Tensor, _Blank | None] = WeakIdKeyDictionary()
 
 
 class BufferChecks:
@@ -64,7 +65,7 @@ class BufferChecks:
     def _finding(self, lineage: Sequence[nn.Module], buffer: torch.Tensor) -> _Blank | None:
         scope = next(filter(_has_enough_weights, lineage), lineage[-1])
         if id(scope) not in self._blank_counts:
-            self._blank_counts[id(scope)] = _write_count_if_blank(scope)
+            self._blank_counts[id(scope)] = _write_count_if_blank(scope, lineage)
         blank_count = self._blank_counts[id(scope)]
         if blank_count is None or (internals.write_count(buffer) or 0) > blank_count:
             return None
@@ -77,10 +78,10 @@ class BufferChecks:
             return None
         if buffer.is_meta:
             return ON_META
-        is_sound = self._recomputer.holds_initial_value(lineage, name)
-        if is_sound is None:
-            is_still_blank = _findings.get(buffer) == _as_it_is(buffer)
-            is_sound = not is_still_blank and not blank_memory.holds_addresses(blank_memory.sample(buffer))
+        is_still_blank = _findings.get(buffer) == _as_it_is(buffer)
+        is_suspect = is_still_blank or blank_memory.holds_addresses(blank_memory.sample(buffer))
+        holds_initial_value = self._recomputer.holds_initial_value(lineage, name, is_suspect=is_suspect)
+        is_sound = not is_suspect if holds_initial_value is None else holds_initial_value
         return None if is_sound else UNINITIALIZED
 
 
@@ -93,12 +94,12 @@ def _has_enough_weights(module: nn.Module) -> bool:
     return len(list(islice(module.parameters(), _ENOUGH_WEIGHTS))) == _ENOUGH_WEIGHTS
 
 
-def _write_count_if_blank(module: nn.Module) -> int | None:
+def _write_count_if_blank(module: nn.Module, lineage: Sequence[nn.Module]) -> int | None:
     """How often a module's weights have been written, if they are blank; None if they are not.
 
     The count need not be 0, since `DistributedDataParallel` writes each tensor once as it broadcasts it.
     """
-    if _skipped_initialization(module):
+    if _is_mostly_unwritten([*_layer_write_counts(module), *_shard_write_counts(module, lineage)]):
         return 0
     weights = blank_memory.spread(module.parameters())
     if not blank_memory.look_blank(weights):
@@ -106,16 +107,25 @@ def _write_count_if_blank(module: nn.Module) -> int | None:
     return min(internals.write_count(weight) or 0 for weight in weights)
 
 
-def _skipped_initialization(module: nn.Module) -> bool:
-    """The constructors of PyTorch's layers write their weights in place, so an unwritten one was put there later.
+def _is_mostly_unwritten(write_counts: Sequence[int | None]) -> bool:
+    """A program may replace a few weights after they were made, whereas `to_empty` replaces all."""
+    return 2 * write_counts.count(0) > len(write_counts)
 
-    A program may do that to a few weights, whereas `to_empty` does it to all. Sharded weights tell nothing, since
-    sharding replaces them too.
-    """
-    counts = []
+
+def _layer_write_counts(module: nn.Module) -> Iterator[int | None]:
+    """The constructors of PyTorch's layers write their weights in place, so an unwritten one was put there later."""
     for layer in module.modules():
         initializer = getattr(type(layer), "reset_parameters", None)
         if str(getattr(initializer, "__module__", "")).startswith("torch.nn.modules."):
             weights = internals.parameters(layer).values()
-            counts += [internals.write_count(own) for own in weights if type(own) is nn.Parameter and not own.is_meta]
-    return 2 * counts.count(0) > len(counts)
+            yield from (internals.write_count(own) for own in weights if type(own) is nn.Parameter and not own.is_meta)
+
+
+def _shard_write_counts(module: nn.Module, lineage: Sequence[nn.Module]) -> Iterator[int | None]:
+    """FSDP2 writes each shard as it makes it. A change of dtype replaces the shard too, and so tells nothing."""
+    own_ids = set(map(id, module.parameters()))
+    holders = {id(holder): holder for holder in (*lineage, *module.modules()) if is_fsdp2(holder)}
+    for holder in holders.values():
+        for weight, memory in internals.fsdp2_memory(holder):
+            if id(weight) in own_ids and weight.dtype == torch.get_default_dtype() and not weight.is_meta:
+                yield internals.write_count(weight) or internals.write_count(memory)

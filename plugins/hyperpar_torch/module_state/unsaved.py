@@ -25,6 +25,8 @@ def kept_children(modules: NamedModules, names: Names, saved: Container[str]) ->
     for path, module in metric_modules(modules):
         for attribute, value in metrics.state_of(module).items():
             children[names.name(key_in(path, attribute))] = Kept(value, metrics.NOT_PERSISTENT)
+        for attribute, value in metrics.unregistered_state(module).items():
+            children[names.name(key_in(path, attribute))] = Kept(value, metrics.UNREGISTERED)
     return {name: child for name, child in children.items() if name not in saved}
 
 

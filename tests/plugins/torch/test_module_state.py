@@ -277,6 +277,20 @@ def test_anything_else_of_the_wrong_shape_is_refused_before_any_change(tmp_path,
     assert_same(fresh.state_dict(), before)
 
 
+def test_trainable_runs_post_hooks_and_warns_of_extra_state(tmp_path):
+    saved, fresh = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False), History()) for _ in range(2))
+    saved(torch.ones(3, 4))
+    seen = []
+    fresh[0].register_load_state_dict_post_hook(lambda module, _: seen.append(module.bias.tolist()))
+    hp.save(tmp_path / "part", hp.Trainable(saved))
+    assert load(tmp_path / "part", hp.Trainable(fresh)).notes[0].startswith("2._extra_state: Trainable does not")
+    assert seen == [saved[0].bias.tolist()]
+
+    hp.save(tmp_path / "whole", saved, ignore="1")
+    assert load(tmp_path / "whole", fresh, ignore="1").notes == ()
+    assert_same(fresh[2].history, saved[2].history)
+
+
 class Scaled(nn.Linear):
     """Saves a scale, and has no code to load it."""
 
