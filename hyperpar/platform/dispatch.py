@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hyperpar.platform.encodings import Encoding
 from hyperpar.platform.optimizers import OptimizerView
 from hyperpar.platform.protocol import Platform
 from hyperpar.platform.registry import imported_platforms
@@ -55,6 +56,21 @@ class Dispatcher:
                 self._owner_by_class[type(value)] = platform
                 return view
         return None
+
+    def outline(self, value: Any) -> TensorView | None:
+        """Describes a tensor's shape and shards, even if it is stored as several others, as a quantized weight is.
+
+        Args:
+            value: Any object of a state.
+
+        Returns:
+            A view of `value`, which may have no data to read, or `None` if it is no tensor.
+        """
+        view = self.view_tensor(value)
+        branch = self.expand(value) if view is None else None
+        if branch is None:
+            return view
+        return next((child.tensor for child in branch.children.values() if isinstance(child, Encoding)), None)
 
     def owner(self, tensor: Any) -> Platform | None:
         """Says which platform a tensor belongs to.

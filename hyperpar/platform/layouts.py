@@ -86,7 +86,7 @@ def _entries(model: Any, world_size: int) -> dict[str, Entry]:
         if name in entries:
             raise InvalidValueError(f"two parameters are both called {name!r}; rename one")
         with _naming(name):
-            view = views.get(name) or dispatcher.view_tensor(parameter)
+            view = views.get(name) or dispatcher.outline(parameter)
             if view is None:
                 raise InvalidValueError(f"expected a tensor, found a {type(parameter).__name__}")
             entries[name] = make_entry(view.dtype, view.shape, view.boxes, view.mesh_layout(), world_size)

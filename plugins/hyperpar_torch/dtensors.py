@@ -78,9 +78,9 @@ class PartialView(DTensorView):
         return dense(terms.full_tensor())
 
 
-def view(dtensor: torch.Tensor) -> DTensorView:
-    """A view of this rank's shards of a DTensor."""
+def view(dtensor: torch.Tensor, data: torch.Tensor | None = None) -> DTensorView:
+    """A view of this rank's shards of a DTensor. `data` holds them, if the local tensor only wraps that."""
     sharding = sharding_of(dtensor)
-    local = dense(internals.local_tensor(dtensor))
+    local = dense(internals.local_tensor(dtensor) if data is None else data)
     view_type = PartialView if sharding.is_partial else DTensorView
     return view_type(dtensor, local, sharding, sharding.key)

@@ -1,7 +1,7 @@
 """Takes a tensor subclass apart through PyTorch's own protocol: `__tensor_flatten__` and `__tensor_unflatten__`."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -37,13 +37,16 @@ def inner_tensors(tensor: torch.Tensor) -> dict[InnerPath, torch.Tensor]:
     return found
 
 
-def with_inner_tensors(tensor: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """A new tensor of the same class and context, over other inner tensors."""
+def with_inner_tensors(
+    tensor: Any, replace: Callable[[torch.Tensor], torch.Tensor], shape: Sequence[int] | None = None
+) -> torch.Tensor:
+    """A new tensor of the same class and context, over other inner tensors. By default, it has the same shape."""
     if not is_flattenable(tensor):
         return replace(tensor)
     parts, context = _flatten(tensor)
     new_parts = {name: with_inner_tensors(part, replace) for name, part in parts.items()}
-    twin: torch.Tensor = type(tensor).__tensor_unflatten__(new_parts, context, tensor.shape, tensor.stride())
+    like = tensor if shape is None else torch.empty(shape, device="meta")
+    twin: torch.Tensor = type(tensor).__tensor_unflatten__(new_parts, context, like.shape, like.stride())
     return twin
 
 

@@ -19,6 +19,7 @@ ShardOrder = tuple[tuple[int, tuple[int, ...]], ...]
 _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
 )
@@ -112,17 +113,6 @@ def is_fsdp2(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to the module: PyTorch's, or hyper-parallel's, which has the same methods."""
     is_from_pytorch = _is_instance(module, "torch.distributed.fsdp", "FSDPModule")
     return is_from_pytorch or _is_instance(module, "hyper_parallel.core.fully_shard.api", "HSDPModule")
-
-
-def is_fsdp1(module: nn.Module) -> bool:
-    """Whether the module is FSDP1's wrapper, or was taken out of one."""
-    if _is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-        return True
-    return any(map(is_fsdp1_parameter, module._parameters.values()))
-
-
-def is_fsdp1_parameter(tensor: torch.Tensor | None) -> bool:
-    return hasattr(tensor, "_is_flat_param") or getattr(tensor, "_fsdp_flattened", False)
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

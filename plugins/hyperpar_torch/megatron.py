@@ -36,7 +36,7 @@ class ShardsView(PiecesView, KeyedView):
     """The `ShardedTensor`s that this rank has under one key. Tied weights give it the same shard twice."""
 
     def __init__(self, shards: Sequence[Any]) -> None:
-        self._shards = shards
+        self.shards = shards
         first = shards[0]
         pieces: dict[Box, Piece] = {}
         self._replicas: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -52,7 +52,7 @@ class ShardsView(PiecesView, KeyedView):
         self.identity = None
 
     def joined(self, others: Sequence[KeyedView]) -> TensorView:
-        return ShardsView([shard for view in (self, *others) if isinstance(view, ShardsView) for shard in view._shards])
+        return ShardsView([shard for view in (self, *others) if isinstance(view, ShardsView) for shard in view.shards])
 
     def start_load(self) -> tuple[Parts, Callable[[], Any]] | None:
         return None if self._replicas else super().start_load()
@@ -107,7 +107,7 @@ def _pieces(shard: Any) -> list[Piece]:
     return pieces
 
 
-def _expand_factory(factory: Any, shard_type: type) -> Branch:
+def _expand_factory(factory: Any, shard_type: Any) -> Branch:
     """A factory cuts one tensor into several shards, as a gated MLP's weight is cut into its two halves."""
     built = factory.build()
     shards_by_key: dict[str, list[Any]] = {}
@@ -117,7 +117,7 @@ def _expand_factory(factory: Any, shard_type: type) -> Branch:
                 f"expected the factory {factory.key} to build ShardedTensors, found a {type(shard).__name__}; "
                 "pass what its build() returns instead"
             )
-        shards_by_key.setdefault(getattr(shard, "key"), []).append(shard)  # noqa: B009
+        shards_by_key.setdefault(shard.key, []).append(shard)
 
     def rebuild(_: dict[Any, Any]) -> Any:
         memory = factory.data.untyped_storage().data_ptr()

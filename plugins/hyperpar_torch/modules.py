@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperpar.errors import InvalidValueError
 from hyperpar.platform import Branch
 from hyperpar_torch import internals
 from hyperpar_torch.module_state import entries, metrics, trainable, unsaved
@@ -153,11 +152,6 @@ class _Capture:
 def _reshard(modules: Iterable[Any]) -> None:
     """After a forward pass, FSDP2 may expose gathered copies of the parameters, which it later throws away."""
     for module in modules:
-        if internals.is_fsdp1(module):
-            raise InvalidValueError(
-                "FullyShardedDataParallel (FSDP1) is not supported: its flat shards do not say which part of each "
-                "parameter they hold. Shard the model with torch.distributed.fsdp.fully_shard"
-            )
         if internals.is_fsdp2(module):
             module.reshard()
 

@@ -10,6 +10,7 @@ from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, SchedulerView, TensorView
 from hyperpar_torch import composites, pieces, sharded_subclasses
+from hyperpar_torch.fsdp1.optimizers import unflattened
 from hyperpar_torch.optimizer_state import hyperparameters, loaded_slots, nests, schedulers, slot_forms, wrappers
 from hyperpar_torch.optimizer_state.contents import LOOSE_STATE, Contents
 from hyperpar_torch.optimizer_state.rehearsal import rehearse
@@ -38,7 +39,7 @@ def view(value: Any, view_tensor: ViewTensor) -> OptimizerView | None:
 
 def by_parameter(optimizer: Contents, view_tensor: ViewTensor) -> OptimizerView:
     """The view of one optimizer's contents, whether it stands alone, or within a wrapper."""
-    return TorchOptimizer(optimizer, view_tensor)
+    return TorchOptimizer(unflattened(optimizer), view_tensor)
 
 
 class TorchOptimizer(OptimizerView):
@@ -78,7 +79,7 @@ class TorchOptimizer(OptimizerView):
         return hyperparameters.running_state(self._optimizer.source, self._optimizer.param_groups[group], stored)
 
     def view_scheduler(self, value: Any) -> SchedulerView | None:
-        return schedulers.view(value, [group["params"] for group in self._optimizer.param_groups])
+        return schedulers.view(value, self._optimizer.own_parameters)
 
     def takes_extra(self, key: str) -> bool:
         return self.has_own_state_dict or key == LOOSE_STATE
@@ -91,6 +92,9 @@ class TorchOptimizer(OptimizerView):
 
     def is_as_loaded(self, position: int) -> bool:
         tensor = self._tensors[position]
+        # Each rank updates its own shard, even where the values happen to stay the same.
+        if pieces.is_cut(self.parameters[position].parameter):
+            return False
         return loaded_slots.are_unchanged(tensor, self.kind, self._state_of(tensor))
 
     def progress(self, position: int) -> Progress:

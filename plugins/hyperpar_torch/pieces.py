@@ -9,6 +9,7 @@ import torch
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Box, Shape
 from hyperpar.platform import Fill, Parts, Sharded, TensorView
+from hyperpar.platform.encodings import Outline
 from hyperpar.platform.sharded import ShardedView
 from hyperpar_torch import tensors
 
@@ -73,12 +74,23 @@ class CutView(PiecesView):
         super().__init__(native, shape, local.dtype, cut(local.detach()))
 
 
+class UnplacedOutline(Outline):
+    """An optimizer's parameter that is cut, in a way that only its model can tell."""
+
+
+def is_cut(parameter: TensorView | None) -> bool:
+    """Whether an optimizer sees only a shard of this parameter, and does not know that it is one."""
+    return isinstance(parameter, CutView | UnplacedOutline)
+
+
 def placed(slot: Any, parameter: TensorView) -> Any:
     """Gives an optimizer's slot the sharding of its parameter, if the slot cannot know it.
 
     Raises:
         InvalidValueError: If the slot was computed from one shard, and is not shaped like it.
     """
+    if isinstance(parameter, UnplacedOutline):
+        raise InvalidValueError("its parameters are shards that only their model can place; put that in the state too")
     if not isinstance(parameter, CutView):
         return slot
     if type(slot) in tensors.ORDINARY_TYPES and slot.shape == parameter.local_shape:

@@ -29,8 +29,11 @@ from hyperpar_torch import (
     optimizers,
     sharded_subclasses,
     tensors,
+    thin_wrappers,
     values,
 )
+from hyperpar_torch.fsdp1 import models as fsdp1_models
+from hyperpar_torch.fsdp1 import parameters as fsdp1_parameters
 from hyperpar_torch.runtime import Runtime
 
 
@@ -70,22 +73,28 @@ class TorchPlatform(Platform):
 
     def named_parameters(self, model: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(model, torch.nn.Module):
-            return modules.named_parameters(model)
+            return _named_parameters(model)
         if not isinstance(model, Mapping | list | tuple):
             raise InvalidValueError(f"expected a torch.nn.Module or a dict of tensors, found a {type(model).__name__}")
-        return nested_parameters(model, torch.Tensor, torch.nn.Module, modules.named_parameters)
+        return nested_parameters(model, torch.Tensor, torch.nn.Module, _named_parameters)
 
     def view_tensor(self, value: Any) -> TensorView | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if fsdp1_parameters.is_flattened(value):
+            return fsdp1_parameters.view(value)
         if type(value) in tensors.ORDINARY_TYPES:
             return tensors.view(value)
-        if not isinstance(value, torch.Tensor) or composites.is_composite(value):
-            return None
+        if composites.is_composite(value):
+            return thin_wrappers.view(value)
         if internals.is_dtensor(value):
             return dtensors.view(value)
         return sharded_subclasses.view(value) or tensors.view(value)
 
     def _view_parameter(self, value: Any) -> TensorView | None:
         """A composite is no leaf, so an optimizer knows it by its outline."""
+        if isinstance(value, torch.Tensor) and fsdp1_parameters.is_flattened(value):
+            return fsdp1_parameters.view_for_optimizer(value)
         view = self.view_tensor(value)
         if view is None and composites.is_composite(value):
             return composites.outline(value)
@@ -95,16 +104,18 @@ class TorchPlatform(Platform):
         if isinstance(value, torch.Generator):
             return _expand_generator(value)
         if isinstance(value, torch.nn.Module):
-            return modules.expand(value)
+            return fsdp1_models.expand(value, modules.expand)
         if composites.is_composite(value):
             return composites.expand(value)
         return megatron.expand(value)
 
     def expand_state(self, value: Any) -> Branch | None:
-        return modules.expand_state(value) if isinstance(value, torch.nn.Module) else self.expand(value)
+        if isinstance(value, torch.nn.Module):
+            return fsdp1_models.expand(value, modules.expand_state)
+        return self.expand(value)
 
     def expand_trainable(self, model: Any) -> Branch | None:
-        return modules.expand_trainable(model) if isinstance(model, torch.nn.Module) else None
+        return fsdp1_models.expand(model, modules.expand_trainable) if isinstance(model, torch.nn.Module) else None
 
     def view_optimizer(self, value: Any) -> OptimizerView | None:
         return optimizers.view(value, self._view_parameter)
@@ -133,6 +144,10 @@ class TorchPlatform(Platform):
         for index in range(torch.cuda.device_count()):
             descriptions.append(f"cuda:{index} ({torch.cuda.get_device_name(index)})")
         return descriptions
+
+
+def _named_parameters(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    return fsdp1_models.named_parameters(model, modules.named_parameters)
 
 
 def _expand_generator(generator: torch.Generator) -> Branch:

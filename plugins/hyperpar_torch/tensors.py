@@ -36,6 +36,9 @@ class LocalView(TensorView):
         sharding_key: Tells apart tensors that share their local memory but are spread over the ranks differently.
     """
 
+    finish_load: Callable[[], torch.Tensor] | None = None
+    """If set, a load ends by calling it, and returns its result in place of `native`."""
+
     _copier: DeviceCopier | None = None
     """Set if NumPy cannot see the tensor's values in its memory, so that they have to be copied."""
 
@@ -100,16 +103,16 @@ class LocalView(TensorView):
         self._mark_changed()
         if self._copier is not None:
             self._copier.upload(self._local, self.boxes, self._holding.locate, fill)
-            return self._native
+            return self._finish()
         for box, array in self._host_parts():
             fill(box, array)
-        return self._native
+        return self._finish()
 
     def start_load(self) -> tuple[Parts, Callable[[], Any]] | None:
         if self._copier is not None:
             return self._start_load_through_copies()
         self._mark_changed()
-        return self._host_parts(), self._get_native
+        return self._host_parts(), self._finish
 
     def _start_load_through_copies(self) -> tuple[Parts, Callable[[], Any]] | None:
         """Offers spare host memory, unless that would be more than `load` itself uses."""
@@ -138,8 +141,8 @@ class LocalView(TensorView):
     def _part(self, box: Box) -> torch.Tensor:
         return self._local.detach()[self._holding.locate(box).slices()]
 
-    def _get_native(self) -> torch.Tensor:
-        return self._native
+    def _finish(self) -> torch.Tensor:
+        return self._native if self.finish_load is None else self.finish_load()
 
 
 def view(tensor: torch.Tensor) -> LocalView:
@@ -168,8 +171,6 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     Raises:
         InvalidValueError: If the tensor is a placeholder, or keeps its values in some other way.
     """
-    if internals.is_fsdp1_parameter(tensor):
-        raise InvalidValueError("a parameter that FSDP1 flattened is not supported; shard the model with fully_shard")
     if hasattr(tensor, "ds_id"):
         raise InvalidValueError(
             "a DeepSpeed ZeRO-3 parameter is not supported: its data is a placeholder, not the tensor. Describe its "

@@ -36,6 +36,8 @@ class Contents:
         self.source = source
         self.state = state
         self.param_groups = param_groups
+        self.own_parameters = [group["params"] for group in param_groups]
+        """Each group's parameters as the program's optimizer lists them, even if `param_groups` shows others."""
         self.finish = finish
         self.local_groups = param_groups if local_groups is None else local_groups
         self.extras = dict(extras or {})

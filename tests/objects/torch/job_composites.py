@@ -14,6 +14,7 @@ from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 from torchao.optim.subclass_4bit import OptimState4bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.optim.subclass_fp8 import OptimStateFp8
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight, int8_weight_only_quantized_training
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
@@ -38,6 +39,7 @@ KINDS = {
     "int8 training": Int8QuantizedTrainingLinearWeight.from_float,
     "float8 training": as_float8_training,
     "nested": lambda plain: TwoTensor(KINDS["int8 training"](plain), KINDS["int8 training"](-plain)),
+    "mxfp4": lambda plain: MXTensor.to_mx(plain, torch.float4_e2m1fn_x2, 32),
     "nf4": lambda plain: to_nf4(plain, 64, 16),
 }
 RESHARDABLE = [(kind, 0) for kind in KINDS if kind != "nf4"] + [("int4 groups", 1), ("float8 training", 1)]
@@ -48,12 +50,16 @@ def weight(seed, shape=SHAPE):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def bytes_of(tensor):
+    return tensor.flatten().contiguous().view(torch.uint8)
+
+
 def assert_same(found, expected):
     found_inner = flattening.inner_tensors(found)
     expected_inner = flattening.inner_tensors(expected)
     assert found_inner.keys() == expected_inner.keys()
     for path, tensor in found_inner.items():
-        assert torch.equal(tensor.double(), expected_inner[path].double()), path
+        assert torch.equal(bytes_of(tensor), bytes_of(expected_inner[path])), path
 
 
 def sharded(kind, dim, seed, mesh, shape=SHAPE):
@@ -88,6 +94,13 @@ def train(model, optimizer, steps):
     return losses
 
 
+def nf4_layer(seed, mesh):
+    """FSDP cuts the quantized weight, so its shards have the same mean of scales."""
+    layer = torch.nn.Linear(SHAPE[1], SHAPE[0], bias=False)
+    layer.weight = torch.nn.Parameter(to_nf4(weight(seed).bfloat16()), requires_grad=False)
+    return fully_shard(layer, mesh=mesh)
+
+
 def assert_loads(folder, kind, dim, mesh, shape=SHAPE):
     target = sharded(kind, dim, 1, mesh, shape)
     hp.load(folder, {"w": target})
@@ -99,6 +112,17 @@ def save(folder, mesh):
         hp.save(folder / f"{kind}-{dim}", {"w": sharded(kind, dim, 0, mesh)})
         assert_loads(folder / f"{kind}-{dim}", kind, dim, mesh)
     hp.save(folder / "uneven", {"w": sharded("int8 training", 0, 0, mesh, (5, 8))})
+
+    hp.save(folder / "nf4", nf4_layer(0, mesh))
+
+    # Each rank has found scales for its own columns, where the class would give every shard the same ones.
+    own_scales = sharded("int8 rows", 1, 0, mesh)
+    with pytest.raises(MismatchError, match=r"w\.scale differs"):
+        hp.save(folder / "own scales", {"w": own_scales})
+    hp.save(folder / "own scales", {"w": hp.PerRank(own_scales._local_tensor)})
+    target = sharded("int8 rows", 1, 1, mesh)
+    hp.load(folder / "own scales", {"w": hp.PerRank(target._local_tensor)})
+    assert_same(target._local_tensor, own_scales._local_tensor)
 
     model, optimizer = trainer(0, mesh)
     train(model, optimizer, range(2))
@@ -115,6 +139,10 @@ def load(folder, mesh):
         state = {"w": sharded(kind, dim, 1, mesh)}
         with pytest.raises(MismatchError, match=r"cannot be resharded.*dim 1 in 2 parts"):
             hp.load(folder / f"{kind}-{dim}", state, strict=False)
+
+    layer = nf4_layer(1, mesh)
+    hp.load(folder / "nf4", layer)
+    assert_same(layer.weight._local_tensor, nf4_layer(0, mesh).weight._local_tensor)
 
     # Five rows on four ranks leave one with a single row, and one with none.
     assert_loads(folder / "uneven", "int8 training", 0, mesh, (5, 8))

@@ -15,7 +15,6 @@ pytest.importorskip("torchao")
 from torchao import quantization  # noqa: E402
 from torchao.optim.subclass_8bit import OptimState8bit  # noqa: E402
 
-from hyperpar_torch import flattening  # noqa: E402
 from tests.objects.torch import job_composites as job  # noqa: E402
 
 
@@ -63,14 +62,56 @@ def test_another_encoding_is_refused_and_changes_nothing(arguments, message, str
     assert not target.codes.any()
 
 
-def test_a_fresh_float8_weight_gains_the_scale_of_a_running_one(tmp_path):
-    saved = job.KINDS["float8 training"](job.weight(0))
-    saved._precomputed_scale = torch.tensor(3.0)
-    target = job.KINDS["float8 training"](job.weight(1))
-    hp.save(tmp_path / "c", {"w": saved})
+def test_a_float8_training_weight_is_stored_as_the_plain_one(tmp_path):
+    hp.save(tmp_path / "plain", {"w": job.weight(0)})
+    wrapped = job.KINDS["float8 training"](job.weight(1))
+    wrapped._precomputed_scale = torch.tensor(3.0)
+    state = {"w": wrapped}
+    hp.load(tmp_path / "plain", state)
+    assert state["w"] is wrapped
+    assert wrapped._precomputed_scale is None
+    hp.save(tmp_path / "wrapped", state)
+    assert torch.equal(torch.tensor(hp.read(tmp_path / "wrapped")["w"]), job.weight(0))
+
+
+class Scaled(torch.Tensor):
+    """Its values are `data * factor`. Only a running one knows its greatest value."""
+
+    def __new__(cls, data, factor, greatest=None):
+        tensor = cls._make_wrapper_subclass(cls, data.shape, dtype=data.dtype)
+        vars(tensor).update(inner=data, factor=factor, _greatest=greatest)
+        return tensor
+
+    def __tensor_flatten__(self):
+        return ["inner"] if self._greatest is None else ["inner", "_greatest"], self.factor
+
+    @staticmethod
+    def __tensor_unflatten__(inner, factor, shape, strides):
+        return Scaled(inner["inner"], factor, inner.get("_greatest"))
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.detach.default:
+            return Scaled(args[0].inner, args[0].factor, args[0]._greatest)
+        return function(*[each.inner * each.factor if isinstance(each, Scaled) else each for each in args])
+
+
+def test_a_wrapper_that_changes_the_values_is_not_taken_for_its_inner_tensor(tmp_path):
+    hp.save(tmp_path / "plain", {"w": torch.ones(2)})
+    with pytest.raises(MismatchError, match=r"w\.inner: missing"):
+        hp.load(tmp_path / "plain", {"w": Scaled(torch.zeros(2), 2)})
+
+
+def test_a_fresh_subclass_gains_the_scalar_of_a_running_one(tmp_path):
+    hp.save(tmp_path / "c", {"w": Scaled(torch.ones(2), 2, torch.tensor(2.0))})
+    target = Scaled(torch.zeros(2), 2)
     hp.load(tmp_path / "c", {"w": target})
-    assert ("_precomputed_scale",) in flattening.inner_tensors(target)
-    job.assert_same(target, saved)
+    assert (target.inner.tolist(), target._greatest.item()) == ([1, 1], 2)
+
+
+def test_the_layout_of_a_quantized_model_has_the_weights_own_shapes():
+    model = quantized_model(0, quantization.Int8WeightOnlyConfig())
+    assert hp.get_current_layout(model)["0"]["0.weight"]["full_shape"] == [64, 64]
 
 
 def test_training_of_quantized_weights_resumes_exactly(tmp_path):

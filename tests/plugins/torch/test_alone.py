@@ -15,15 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives
-from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import hyperpar as hp
 import hyperpar_torch
-from hyperpar.errors import InvalidValueError, PlatformError
+from hyperpar.errors import PlatformError
 from hyperpar.platform import Group, Launch
 from hyperpar.testing import check_platform
 from hyperpar.testing.processes import free_port
@@ -68,19 +67,6 @@ def test_missing_ranks_and_a_taken_port_are_named():
         platform.start(Launch("slurm", 0, 2, host="127.0.0.1", port=taken.getsockname()[1]), 0.5)
     with pytest.raises(PlatformError, match=r"hyperpar\.init"):
         platform.build_groups(hp.ProcessGroupConfig.flat(dp=-1))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("original", [False, True])
-def test_fsdp1_and_sharded_tensors_are_refused(platform, original):
-    model = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"), use_orig_params=original)
-    for module in model, model.module, nn.Sequential(model):
-        with pytest.raises(InvalidValueError, match="FSDP1"):
-            platform.expand(module)
-    with pytest.raises(InvalidValueError, match="FSDP1"):
-        view_of(next(model.parameters()))
-    with pytest.raises(InvalidValueError, match="ShardedTensor"):
-        view_of(sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"]), 4))
 
 
 def test_private_apis_still_mean_what_we_assume(mesh):

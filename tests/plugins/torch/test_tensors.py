@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import hyperpar as hp
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.pytorch.names import DTYPES as SAVED_BY_TORCH
@@ -163,3 +164,12 @@ REFUSED = {
 def test_other_kinds_are_refused_by_name(kind):
     with pytest.raises(InvalidValueError, match=kind):
         view_of(REFUSED[kind]())
+
+
+@pytest.mark.parametrize("dtype", [torch.float4_e2m1fn_x2, torch.int4, torch.uint4])
+def test_four_bit_tensors_keep_their_bytes(dtype, tmp_path):
+    data = torch.arange(256, dtype=torch.uint8).reshape(8, 32).T
+    hp.save(tmp_path / "c", {"w": data.view(dtype)})
+    target = torch.zeros(32, 8, dtype=torch.uint8)
+    hp.load(tmp_path / "c", {"w": target.view(dtype)})
+    assert torch.equal(target, data)
