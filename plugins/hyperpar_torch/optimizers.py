@@ -1,6 +1,7 @@
 """Views of PyTorch's optimizers. Their state is read and written directly: `load_state_dict` would cast it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +18,13 @@ from hyperpar_torch.optimizer_state.rehearsal import rehearse
 
 ViewTensor = Callable[[Any], TensorView | None]
 
+# The details that a parameter's record may have, beside those of its step and of its slots' forms.
 _REWRITTEN = "rewritten"
+_RENAMED = "renamed"
+
+# hyperpar uses these keys itself, so an optimizer's slot that has one is stored with a prefix.
+_RESERVED_KEYS = ("step", "shared", "hyperparameters")
+_OWN_PREFIX = "own_"
 
 
 def view(value: Any, view_tensor: ViewTensor) -> OptimizerView | None:
@@ -67,7 +74,7 @@ class TorchOptimizer(OptimizerView):
             names = group.get("param_names") or [None] * len(group["params"])
             for tensor, name in zip(group["params"], names, strict=True):
                 is_elsewhere = id(tensor) not in local_ids
-                slots = self._as_slots(self._state_of(tensor))
+                slots = self._as_slots(self._saved_state_of(tensor))
                 parameters.append(ParameterState(view_tensor(tensor), slots, name, number, is_elsewhere))
                 self._tensors.append(tensor)
         self.parameters = parameters
@@ -102,18 +109,18 @@ class TorchOptimizer(OptimizerView):
         details = slot_forms.describe(tensor, self.parameters[position].slots)
         if id(tensor) in self._optimizer.rewritten:
             details[_REWRITTEN] = True
-        step = self._state_of(tensor).get("step")
-        if step is None:
+        state = self._saved_state_of(tensor)
+        renamed = _renamed_keys(state)
+        if renamed:
+            details[_RENAMED] = renamed
+        step: Any = state.get("step")
+        if step is None or "step" in renamed:
             return Progress(None, details)
-        is_tensor = isinstance(step, torch.Tensor)
-        count = step.item() if is_tensor and step.dim() == 0 else step
-        is_whole_number = type(count) in (int, float) and count % 1 == 0
-        if not is_whole_number:
-            raise InvalidValueError(
-                f"expected a whole number as a step, found {step!r:.60}; store state_dict() instead"
-            )
+        count = step.item() if isinstance(step, torch.Tensor) else step
+        if count % 1:
+            raise InvalidValueError(f"expected a whole number as a step, found {step!r:.60}; give it another key")
         # A load gives the step back in the same form: a tensor of this dtype, an int or a float.
-        details["step"] = dtypes.canonical(step.dtype) if is_tensor else type(step).__name__
+        details["step"] = dtypes.canonical(step.dtype) if isinstance(step, torch.Tensor) else type(step).__name__
         return Progress(int(count), details)
 
     def needed_slots(self, position: int) -> Sequence[str]:
@@ -148,8 +155,8 @@ class TorchOptimizer(OptimizerView):
     ) -> Mapping[str, Any]:
         tensor = self._tensors[position]
 
-        def rehearsed_slots() -> Mapping[str, Any]:
-            return self._as_slots(rehearse(self._optimizer.source, self._group_of(position), tensor))
+        def rehearsed_slots(parameter: torch.Tensor) -> Mapping[str, Any]:
+            return self._as_slots(rehearse(self._optimizer.source, self._group_of(position), parameter))
 
         if position not in self._slot_tensors:
             own_slots = self.parameters[position].slots
@@ -171,6 +178,9 @@ class TorchOptimizer(OptimizerView):
     ) -> None:
         tensor = self._tensors[position]
         state = {key: _on_device(value, tensor.device) for key, value in slots.items()}
+        for key in progress.details.get(_RENAMED, ()):
+            if _OWN_PREFIX + key in state:
+                state[key] = state.pop(_OWN_PREFIX + key)
         if self._is_sgd and "momentum" in state:
             state["momentum_buffer"] = state.pop("momentum")
         # Adam needs a step beside its moments, even if they come from an optimizer that keeps it elsewhere.
@@ -193,9 +203,21 @@ class TorchOptimizer(OptimizerView):
         state: Mapping[str, Any] = self._optimizer.state.get(tensor, {})
         return state
 
+    def _saved_state_of(self, tensor: torch.Tensor) -> Mapping[str, Any]:
+        """An empty shard's slots stay plain where the others are quantized, so the other ranks speak for it."""
+        is_left_to_others = slot_forms.holds_nothing_of(tensor) and self._has_composite_slots
+        return {} if is_left_to_others else self._state_of(tensor)
+
+    @cached_property
+    def _has_composite_slots(self) -> bool:
+        slots = nests.tensors_in(list(self._optimizer.state.values()))
+        return any(map(composites.is_composite, slots.values()))
+
     def _as_slots(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """A parameter's state without its step, and under hyperpar's names."""
         slots = dict(state)
+        for key in _renamed_keys(state):
+            slots[_OWN_PREFIX + key] = slots.pop(key)
         slots.pop("step", None)
         if self._is_sgd:
             momentum = slots.pop("momentum_buffer", None)
@@ -221,6 +243,18 @@ class TorchOptimizer(OptimizerView):
             return current.fill_(int(count))
         is_counted_on_device = group.get("capturable") or group.get("fused")
         return torch.tensor(int(count), dtype=dtype, device=tensor.device if is_counted_on_device else "cpu")
+
+
+def _renamed_keys(state: Mapping[str, Any]) -> tuple[str, ...]:
+    """A step that is a count is no slot. Any other, such as one for each element, is."""
+    return tuple(key for key in _RESERVED_KEYS if key in state and not (key == "step" and _could_count(state[key])))
+
+
+def _could_count(step: Any) -> bool:
+    """Does not read a tensor's value, which may be on a device, or not be there yet."""
+    if isinstance(step, torch.Tensor):
+        return step.dim() == 0
+    return step is None or (type(step) in (int, float) and step % 1 == 0)
 
 
 def _on_device(value: Any, device: torch.device) -> Any:

@@ -163,6 +163,40 @@ class Compressing(optim.Adam):
         super().load_state_dict(state_dict | {"state": state})
 
 
+class Projector:
+    """An object within a slot, as GaLore has."""
+
+    def __init__(self):
+        self.scale = None
+
+    def project(self, gradient):
+        self.scale = gradient.abs() if self.scale is None else self.scale + gradient.abs()
+        return gradient / (1 + self.scale)
+
+    def state_dict(self):
+        return {"scale": self.scale}
+
+    def load_state_dict(self, state_dict):
+        self.scale = state_dict["scale"]
+
+
+class Projecting(optim.Optimizer):
+    """It also counts each element's steps, and has a slot whose key hyperpar uses itself."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            if not state:
+                state.update(projector=Projector(), step=torch.zeros_like(parameter), shared=1.0)
+            state["step"] += parameter.grad > 0
+            state["shared"] /= 2
+            parameter -= state["shared"] * state["projector"].project(parameter.grad) / (1 + state["step"])
+
+
 class WithMasters:
     """Updates float32 copies of the weights, which have no names, and which its `state_dict` leaves out."""
 

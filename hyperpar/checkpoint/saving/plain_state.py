@@ -69,8 +69,7 @@ def merge_plain_states(
     merged = PlainState({}, {}, {}, {})
     variants_by_name: dict[str, _Variants] = {}
     containers_by_name: dict[str, list[list[Container]]] = {}
-    for message, ranks in zip(messages, ranks_by_message.values(), strict=True):
-        own = message.state
+    for own, ranks in zip((message.state for message in messages), ranks_by_message.values(), strict=True):
         for name, value in own.values.items():
             merged.values.setdefault(name, value)
             variants_by_name.setdefault(name, {}).setdefault(msgspec.json.encode(value), []).extend(ranks)

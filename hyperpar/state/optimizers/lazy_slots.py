@@ -52,7 +52,7 @@ class SlotMaker:
         tensors = self._metadata.tensors
         inner_names = [inner for inner in self._structure.names_under(name) if inner in tensors]
         stored = {inner.removeprefix(f"{name}."): tensors[inner] for inner in inner_names}
-        parts = self._site.view.new_parts(position, key, stored, details) if stored else {}
+        parts = self._site.view.new_parts(position, key, stored, details)
         return _around(parts, self._structure.under(name, with_tensors=True), "") if parts else None
 
 

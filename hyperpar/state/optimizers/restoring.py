@@ -5,7 +5,7 @@ from typing import Any
 
 from hyperpar.dtypes import Array
 from hyperpar.layout import Box
-from hyperpar.platform import Progress, Restored, Sharded
+from hyperpar.platform import Kept, Progress, Restored, Sharded
 from hyperpar.platform.reviving import revive
 from hyperpar.state.optimizers.planning import OptimizerPlan, ParameterPlan
 from hyperpar.state.optimizers.record import RECORD, STEP, decode_each
@@ -90,6 +90,8 @@ def _slots(site: OptimizerSite, position: int, parameter: ParameterPlan, found: 
             slots[slot.key] = _unwrapped(found[slot.key], own.get(slot.key))
         elif slot.key in own:
             slots[slot.key] = own[slot.key]
+        elif isinstance(slot.value, Kept):
+            slots[slot.key] = slot.value.value
         elif slot.value is not None:
             slots[slot.key] = _unwrapped(_zeroed(site, slot), None)
     return slots

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from hyperpar.errors import InvalidValueError
+from hyperpar.platform import Sharded, TensorView
 from hyperpar.state.optimizers.extras import named_extras, saved_names
 from hyperpar.state.optimizers.record import (
     RECORD,
@@ -76,7 +77,9 @@ def outline_slots(site: OptimizerSite) -> list[Slot]:
 def _standing(site: OptimizerSite, position: int, slots: Sequence[Slot]) -> Standing:
     if not slots:
         return Standing.BLANK
-    return Standing.AS_LOADED if site.view.is_as_loaded(position) else Standing.CURRENT
+    # No other rank could stand in for this rank's part of a slot that the program shards by hand.
+    is_a_part = any(isinstance(slot.value, Sharded | TensorView) for slot in slots)
+    return Standing.AS_LOADED if not is_a_part and site.view.is_as_loaded(position) else Standing.CURRENT
 
 
 def _master_copies(site: OptimizerSite, position: int) -> list[Slot]:
@@ -90,5 +93,5 @@ def _check_keys(slots: Mapping[str, Any]) -> None:
         if type(key) is not str or key in RESERVED_KEYS:
             raise InvalidValueError(
                 f"the optimizer has a slot called {key!r}; expected a string other than {RECORD!r}, {STEP!r} and "
-                f"{SHARED!r}. Store optimizer.state_dict() instead"
+                f"{SHARED!r}. Give it another key"
             )

@@ -105,6 +105,7 @@ class OptimizerSite:
         if saw_only_a_part and not is_scalar:
             raise InvalidValueError(
                 f"{key} of {place.name} was computed from one shard and is not shaped like it, so it is no part of "
-                "a whole tensor. Store hyperpar.PerRank(optimizer.state_dict()) instead"
+                "a whole tensor. Store hyperpar.PerRank(optimizer.state_dict()) instead, and after a load, pass its "
+                "value to optimizer.load_state_dict"
             )
         return Slot(key, place, other_form, value)

@@ -33,7 +33,8 @@ def are_unchanged(parameter: torch.Tensor, kind: str, slots: Mapping[str, Any]) 
 def _sample(slots: Mapping[str, Any]) -> Hashable:
     """None for sharded slots, which every rank updates. Values tell, since not every update raises a version."""
     items = dict(nests.find(slots, lambda item: isinstance(item, torch.Tensor | int | float)))
-    if any(isinstance(item, torch.Tensor) and type(item) is not torch.Tensor for item in items.values()):
+    tensors = nests.tensors_in(items).values()
+    if any(type(tensor) is not torch.Tensor or tensor.layout is not torch.strided for tensor in tensors):
         return None
     return hash(tuple((path, _some_bits(item)) for path, item in items.items()))
 

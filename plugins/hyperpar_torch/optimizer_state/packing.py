@@ -25,7 +25,7 @@ class Unpacked(Contents):
     def __init__(self, source: Optimizer, pack: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
         self._numbers = [group["params"] for group in pack["param_groups"]]
         groups = []
-        parameters = {}
+        parameters: dict[int, torch.Tensor] = {}
         for packed_group, group in zip(pack["param_groups"], source.param_groups, strict=True):
             settings = {key: value for key, value in packed_group.items() if key != _TAG}
             groups.append(settings | {"params": group["params"]})

@@ -21,7 +21,8 @@ _log = logging.getLogger("hyperpar")
 
 def rehearse(optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.Tensor) -> Mapping[str, Any]:
     """The state that a first step gives the parameter. It is empty if the optimizer cannot take such a step."""
-    if any(_is_shared_with_twin(name, attribute) for name, attribute in vars(optimizer).items()):
+    inner_optimizers = list(nests.find(_attributes(optimizer), lambda item: isinstance(item, Optimizer)))
+    if inner_optimizers:  # the twin would share them, and take a real step
         return {}
     accelerators = [] if parameter.device.type == "cpu" else [parameter.device]
     random_state = torch.random.fork_rng(accelerators, device_type=parameter.device.type if accelerators else "cuda")
@@ -40,18 +41,29 @@ def _first_state(optimizer: Optimizer, group: Mapping[str, Any], parameter: torc
     settings = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
 
     twin: Any = object.__new__(type(optimizer))
-    for name, attribute in vars(optimizer).items():
-        vars(twin)[name] = copy.copy(attribute) if isinstance(attribute, dict | list | set) else attribute
+    twin.defaults = dict(optimizer.defaults)
+    vars(twin).update({name: _unshared(attribute) for name, attribute in _attributes(optimizer).items()})
     twin.state = defaultdict(dict)
     twin.param_groups = [settings | {"params": [stand_in]}]
     # The bare method runs no hooks, and is not the one that a scheduler has put on the optimizer itself.
-    inspect.unwrap(type(optimizer).step)(twin)
+    step = inspect.unwrap(type(optimizer).step)
+    closure = inspect.signature(step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        step(twin, lambda: torch.ones(()))
+    else:
+        step(twin)
     state: Mapping[str, Any] = twin.state[stand_in]
     return state
 
 
-def _is_shared_with_twin(name: str, attribute: Any) -> bool:
-    """Whether the twin's step could change the optimizer through this attribute."""
-    if name in ("state", "param_groups", "defaults"):
-        return False
-    return any(True for _ in nests.find(attribute, lambda item: isinstance(item, torch.Tensor | Optimizer)))
+def _attributes(optimizer: Optimizer) -> dict[str, Any]:
+    return {name: item for name, item in vars(optimizer).items() if name not in ("state", "param_groups", "defaults")}
+
+
+def _unshared(attribute: Any) -> Any:
+    """A copy that the twin may change. Other objects, such as a process group, cannot be copied and stay shared."""
+
+    def cloned(_: str, item: Any) -> Any:
+        return item.clone() if isinstance(item, torch.Tensor) and not isinstance(item, torch.nn.Parameter) else item
+
+    return nests.replaced(copy.copy(attribute) if isinstance(attribute, dict | list | set) else attribute, cloned)

@@ -10,7 +10,7 @@ from hyperpar.platform.optimizers import is_group_list
 from hyperpar_torch.optimizer_state import hyperparameters, nests
 
 # How PyTorch's schedulers, and those that follow their example, end the names of their lists by group.
-_GROUP_LIST_ENDINGS = ("lrs", "_last_lr", "momentums", "lr_lambdas")
+_GROUP_LIST_ENDINGS = ("lrs", "_last_lr", "momentums", "lr_lambdas", "base_values")
 
 
 def view(value: Any, parameters: Sequence[Sequence[Any]]) -> SchedulerView | None:

@@ -1,18 +1,23 @@
-"""Slots that are not simply like their parameter: sharded in a way of their own, or of a tensor subclass.
+"""Slots that are not simply like their parameter: sharded in a way of their own, tensor subclasses, or objects.
 
 A save notes the *form* of each such tensor, so that a load into a fresh optimizer can make one like it. A form is
 `plain`, or `own` for one that only the optimizer can make, or else a DTensor's placements on its parameter's mesh.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 import torch
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
+from hyperpar.platform import Kept
 from hyperpar_torch import composites, internals
 from hyperpar_torch.optimizer_state import nests
+from hyperpar_torch.shardings import sharding_of
 
 _FORMS = "forms"
 _PARAMETER_FORM = "parameter_form"
@@ -30,8 +35,8 @@ def describe(parameter: torch.Tensor, slots: Mapping[str, Any]) -> dict[str, Any
     if type(parameter) is torch.nn.Parameter and all(type(slot) is torch.Tensor for slot in slots.values()):
         return {}
     forms = []
-    for path, tensor in nests.tensors_in(slots).items():
-        form = _form_of(tensor, parameter, is_nested=path not in slots)
+    for path, part in _parts(slots).items():
+        form = _form_of(part, parameter, is_nested=path not in slots)
         if form is not None:
             forms.append((path, form))
     if not forms:
@@ -48,55 +53,62 @@ class SlotTensors:
     Args:
         parameter: The parameter.
         own: The slots that the optimizer has for it now.
-        rehearse: Gives the slots that the optimizer would make for it.
+        rehearse: Gives the slots that the optimizer would make for a parameter.
     """
 
-    def __init__(self, parameter: torch.Tensor, own: Mapping[str, Any], rehearse: Callable[[], Any]) -> None:
+    def __init__(self, parameter: torch.Tensor, own: Mapping[str, Any], rehearse: Callable[[Any], Any]) -> None:
         self._parameter = parameter
-        self._own = nests.tensors_in(own)
+        self._own = _parts(own)
         self._rehearse = rehearse
-        self._rehearsed: dict[str, torch.Tensor] | None = None
+        self._rehearsed: dict[str, Any] | None = None
 
     def make(self, key: str, stored: Mapping[str, tuple[Shape, str]], details: Mapping[str, Any]) -> dict[str, Any]:
         """As `OptimizerView.new_parts`."""
         forms: dict[str, Form] = dict(details.get(_FORMS, ()))
         own_paths = [path for path, form in forms.items() if form == _OWN and f"{path}.".startswith(f"{key}.")]
-        made = {path: self._made_by_optimizer(path) for path in own_paths}
-        for inner_path, (shape, dtype) in stored.items():
-            path = nests.child_path(key, inner_path) if inner_path else key
+        stored_by_path = {f"{key}.{inner}" if inner else key: tensor for inner, tensor in stored.items()}
+        made = {path: self._made_by_optimizer(path, is_one_tensor=path in stored_by_path) for path in own_paths}
+        for path, (shape, dtype) in stored_by_path.items():
             if any(f"{path}.".startswith(f"{own_path}.") for own_path in own_paths):
                 continue
             is_sharded_anew = internals.is_dtensor(self._parameter) and _PARAMETER_FORM not in details
-            tensor = self._sharded_anew(path, shape, dtype) if is_sharded_anew and inner_path and shape else None
+            tensor = self._sharded_anew(path, shape, dtype) if is_sharded_anew and path != key and shape else None
             if tensor is None and path in forms:
                 tensor = self._of_form(forms[path], details.get(_PARAMETER_FORM, ()), shape, getattr(torch, dtype))
             if tensor is not None:
                 made[path] = tensor
         return {path.removeprefix(key).removeprefix("."): tensor for path, tensor in made.items()}
 
-    def _optimizers_tensors(self, path: str) -> Mapping[str, torch.Tensor]:
+    def _optimizers_parts(self, path: str) -> Mapping[str, Any]:
         if path in self._own:
             return self._own
         if self._rehearsed is None:
-            self._rehearsed = nests.tensors_in(self._rehearse())
+            self._rehearsed = _parts(self._rehearse(self._parameter))
         return self._rehearsed
 
-    def _made_by_optimizer(self, path: str) -> torch.Tensor:
-        tensor = self._optimizers_tensors(path).get(path)
-        if tensor is None:
+    def _made_by_optimizer(self, path: str, *, is_one_tensor: bool) -> Any:
+        part = self._optimizers_parts(path).get(path)
+        if part is None:
             raise InvalidValueError(
-                f"its slot {path!r} is a kind of tensor that only the optimizer can make, and a trial step made none; "
-                "take one step on any batch before you load, which the load will undo"
+                f"its slot {path!r} is of a class that only the optimizer can make, and a trial step made none; take "
+                "one step on any batch before you load, which the load will undo"
             )
-        return tensor
+        # An optimizer may quantize only shards of some size, and this rank's may be smaller than the saved ones were.
+        is_plain_shard = internals.is_dtensor(part) and not composites.is_composite(part)
+        if is_one_tensor or not is_plain_shard:
+            return part
+        if holds_nothing_of(part):
+            return Kept(part)
+        whole = _parts(self._rehearse(torch.zeros(part.shape, dtype=self._parameter.dtype, device=part.device)))
+        return _shard_of(whole.get(path), part)
 
     def _sharded_anew(self, path: str, shape: Shape, dtype: str) -> torch.Tensor | None:
         """A parameter that was saved whole does not tell how its slots are sharded now, so the optimizer has to."""
-        tensors = self._optimizers_tensors(path)
-        model = tensors.get(path)
-        if model is not None and model.shape == shape:
-            return torch.empty_like(model, dtype=getattr(torch, dtype))
-        uses_dtensors = any(internals.is_dtensor(tensor) for inner, tensor in tensors.items() if "." in inner)
+        parts = self._optimizers_parts(path)
+        example = parts.get(path)
+        if isinstance(example, torch.Tensor) and example.shape == shape:
+            return torch.empty_like(example, dtype=getattr(torch, dtype))
+        uses_dtensors = any(internals.is_dtensor(part) for inner, part in parts.items() if "." in inner)
         return self._parameter.detach().new_zeros(shape, dtype=getattr(torch, dtype)) if uses_dtensors else None
 
     def _of_form(self, form: Form, saved_parameter: Sequence[Any], shape: Shape, dtype: torch.dtype) -> torch.Tensor:
@@ -115,9 +127,41 @@ class SlotTensors:
         return new
 
 
-def _form_of(tensor: torch.Tensor, parameter: torch.Tensor, *, is_nested: bool) -> Form | None:
+def holds_nothing_of(tensor: torch.Tensor) -> bool:
+    """Whether all of a DTensor's elements are on other ranks."""
+    return internals.is_dtensor(tensor) and tensor.numel() > 0 and not sharding_of(tensor).boxes
+
+
+def _parts(slots: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors and the objects within a parameter's slots, by path."""
+    return dict(nests.find(dict(slots), _is_tensor_or_object))
+
+
+def _is_tensor_or_object(value: Any) -> bool:
+    if isinstance(value, torch.Tensor) or hasattr(value, "_fields"):
+        return True
+    is_plain_with_attributes = isinstance(value, dict | list | str | Enum | PurePath | type)
+    return (hasattr(value, "__dict__") or dataclasses.is_dataclass(value)) and not is_plain_with_attributes
+
+
+def _shard_of(whole: Any, like: Any) -> Any:
+    """This rank's rows of a composite, as a DTensor. If it cannot be cut there, `like`, which the load will refuse."""
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements, _ = internals.sharding_of(like)
+    box, *other_boxes = sharding_of(like).boxes
+    if other_boxes or box.size[1:] != tuple(like.shape[1:]) or not composites.is_composite(whole):
+        return like
+    try:
+        local = whole[box.offset[0] : box.end[0]]
+    except (ValueError, NotImplementedError):
+        return like
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=like.shape, stride=like.stride())
+
+
+def _form_of(tensor: Any, parameter: torch.Tensor, *, is_nested: bool) -> Form | None:
     """None if a load would make such a tensor anyway."""
-    if composites.is_composite(tensor):
+    if not isinstance(tensor, torch.Tensor) or composites.is_composite(tensor):
         return _OWN
     if not internals.is_dtensor(tensor):
         is_unlike_parameter = internals.is_dtensor(parameter) and tensor.dim() > 0

@@ -125,11 +125,20 @@ def _zero_contents(value: Any, sharded: Any) -> Contents:
     local = getattr(sharded, "optim", None)
     if not isinstance(local, Optimizer):
         raise InvalidValueError("a ZeroRedundancyOptimizer with overlap_with_ddp is not supported; turn that off")
-    if not _is_ordinary(local) or len(_holders(local)) > 1:
+    own = contents_of(local)
+    if own is None or len(own.param_groups) != len(sharded.param_groups):
         raise InvalidValueError(
-            f"{type(local).__name__} has a state_dict of its own; store hyperpar.PerRank(optimizer.optim) instead"
+            f"{type(local).__name__} has a state_dict that does not go by parameter, so its parts on the ranks of a "
+            "ZeroRedundancyOptimizer cannot be joined; use it without that wrapper"
         )
-    return Contents(local, local.state, sharded.param_groups, lambda _: value, local_groups=local.param_groups)
+
+    def finish(extras: Mapping[str, Any]) -> Any:
+        own.finish(extras)
+        return value
+
+    whole = Contents(local, own.state, sharded.param_groups, finish, local_groups=own.param_groups, extras=own.extras)
+    whole.rewritten = own.rewritten
+    return whole
 
 
 def _wrapper_contents(value: Any, wrapper: Any, holders: Mapping[str, Any]) -> Contents | None:

@@ -28,7 +28,11 @@ MAKERS = {
 
 
 def build(make, seed):
-    model = fully_shard(network(seed, width=128), mesh=MESH)
+    """torchao quantizes a shard of 4,096 elements or more. Four ranks cut the norm finer, and one holds the head."""
+    model = network(seed, width=128)
+    model.norm = torch.nn.Parameter(torch.rand(8192))
+    model.head = torch.nn.Parameter(torch.rand(1, 4096))
+    fully_shard(model, mesh=MESH)
     return {"model": model, "optimizer": make(model.parameters())}
 
 
@@ -43,13 +47,18 @@ def train(state):
 
 def save():
     for name, make in MAKERS.items():
-        hp.save(DIRECTORY / name, train(build(make, 0)))
+        unbroken = train(build(make, 0))
+        hp.save(DIRECTORY / name, unbroken)
+        hp.save(DIRECTORY / f"{name}, later", train(unbroken)["model"])
 
 
 def load():
     for name, make in MAKERS.items():
         resumed = hp.load(DIRECTORY / name, build(make, 1))
-        assert weights(train(resumed)) == weights(train(train(build(make, 0)))), name
+        hp.save(DIRECTORY / f"{name}, again", resumed, overwrite=True)
+        resumed = hp.load(DIRECTORY / f"{name}, again", build(make, 1))
+        expected = {key: array.tolist() for key, array in hp.read(DIRECTORY / f"{name}, later").items()}
+        assert weights(train(resumed)) == expected, name
 
 
 for check in sys.argv[2:]:

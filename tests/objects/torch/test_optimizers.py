@@ -165,9 +165,10 @@ def test_a_refused_load_leaves_a_low_bit_optimizer_as_it_was(tmp_path):
 @torch.compiler.set_stance("force_eager")
 def test_an_optimizer_that_cannot_take_a_trial_step_loads_after_a_real_one(tmp_path):
     class Scaled(low_bit.AdamW8bit):
-        def __init__(self, params):
-            super().__init__(params)
-            self.scale = torch.ones(1)
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad /= self.param_groups[0]["params"][-2].numel()
+            super().step()
 
     unbroken = train(build(Scaled, width=64)[0])
     hp.save(tmp_path, unbroken)

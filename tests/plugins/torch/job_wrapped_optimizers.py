@@ -114,6 +114,42 @@ def load_sharded_masters():
         assert train_masters(hp.load(DIRECTORY / saved, on_masters(1, sharding))) == train_masters(unbroken)
 
 
+def under_zero(params):
+    return ZeroRedundancyOptimizer(params, zoo.Compressing, lr=0.1)
+
+
+def save_inner_under_zero():
+    hp.save(DIRECTORY / "rewritten under zero", train(build(under_zero)))
+
+
+def load_inner_under_zero():
+    resumed = hp.load(DIRECTORY / "rewritten under zero", build(under_zero, 1))
+    assert weights(train(resumed)) == weights(train(build(under_zero), 6))
+
+
+def follow_remedy_for_factored_shards():
+    def built():
+        weight = nn.Parameter(torch.ones(2, 3))
+        return weight, optim.Adafactor([weight])
+
+    def step(weight, optimizer):
+        weight.grad = weight.detach() * torch.arange(6.0).reshape(2, 3).add(RANK).sin()
+        optimizer.step()
+        return weight.tolist()
+
+    def state(weight, optimizer):
+        return {"weight": hp.Sharded(weight, (4, 3), (2 * RANK, 0)), "optimizer": hp.PerRank(optimizer.state_dict())}
+
+    unbroken = built()
+    step(*unbroken)
+    with pytest.raises(hp.HyperparError, match=r"Store hyperpar\.PerRank\(optimizer\.state_dict\(\)\)"):
+        hp.save(DIRECTORY / "factored", state(*unbroken) | {"optimizer": unbroken[1]})
+    hp.save(DIRECTORY / "factored", state(*unbroken))
+    weight, optimizer = built()
+    optimizer.load_state_dict(hp.load(DIRECTORY / "factored", state(weight, optimizer))["optimizer"].value)
+    assert step(weight, optimizer) == step(*unbroken)
+
+
 def own_layers(*ends):
     return range((0, *ends)[RANK], (*ends, stages.LAYER_COUNT)[RANK])
 

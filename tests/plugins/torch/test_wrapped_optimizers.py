@@ -25,6 +25,7 @@ MAKERS = {
     "state of no parameter": lambda params: zoo.Counting(params, 0.1, momentum=0.9),
     "rewritten slots": lambda params: zoo.Compressing(params, 0.1),
     "lists of slots": zoo.Preconditioned,
+    "objects in slots": zoo.Projecting,
 }
 
 
@@ -195,7 +196,8 @@ def test_an_optimizer_may_list_frozen_parameters_beside_trainable(tmp_path):
 def test_two_ranks_then_three(tmp_path):
     job = ["-m", "tests.plugins.torch.job_wrapped_optimizers"]
     saving = ["save_sharded_lists", "save_owned_slots", "save_sharded_masters", "save_stages", "stages_must_agree"]
-    loading = ["load_sharded_lists", "load_owned_slots", "load_sharded_masters", "load_stages"]
+    saving += ["save_inner_under_zero", "follow_remedy_for_factored_shards"]
+    loading = ["load_sharded_lists", "load_owned_slots", "load_sharded_masters", "load_stages", "load_inner_under_zero"]
     for world_size, checks in (2, saving + loading), (3, loading):
         outputs = run_ranks([sys.executable, *job, tmp_path, *checks], world_size, timeout=240)
         assert [output.split() for output in outputs] == [checks] * world_size
