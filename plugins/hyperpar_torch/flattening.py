@@ -102,8 +102,9 @@ class _ContextReader:
                 yield from self.entries(f"{key}.{name}", item, depth + 1)
 
     def _items(self, value: Any) -> Mapping[Any, Any]:
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return _without_autograd_flag(dict(zip(value._fields, value, strict=True)))
+        field_names = getattr(value, "_fields", None) if isinstance(value, tuple) else None
+        if field_names is not None:
+            return _without_autograd_flag(dict(zip(field_names, value, strict=True)))
         if isinstance(value, list | tuple):
             is_like_shape = len(value) == self.ndim and all(type(item) is int for item in value)
             left_out = self.cut_dims if is_like_shape else ()
