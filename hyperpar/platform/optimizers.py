@@ -143,6 +143,9 @@ class OptimizerView(ABC):
     Hyperparameters, counters and details are restored only between optimizers of one kind.
     """
 
+    other_kinds: frozenset[str] = frozenset()
+    """More names under which this very optimizer may have been stored, such as that of its wrapper."""
+
     parameters: Sequence[ParameterState]
     """What the optimizer holds for each of its parameters. A *position* is an index into this."""
 

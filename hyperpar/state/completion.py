@@ -27,7 +27,7 @@ from hyperpar.state.walker import Walker
 
 _STORED_WHOLE = (
     "the checkpoint has its own state_dict, which knows the parameters by position, so they must be in the order that "
-    "they had at the save"
+    "they had at the save. Whatever that leaves out, such as an inner optimizer, is as it was"
 )
 
 

@@ -41,7 +41,12 @@ def view(value: Any, view_tensor: ViewTensor) -> OptimizerView | None:
         InvalidValueError: If it is a `ZeroRedundancyOptimizer` whose state cannot be described.
     """
     contents = wrappers.contents_of(value)
-    return None if contents is None else by_parameter(contents, view_tensor)
+    if contents is None:
+        return None
+    found = by_parameter(contents, view_tensor)
+    # The first release named the kind after the outermost class, even if that only wrapped the optimizer.
+    found.other_kinds = frozenset({f"torch.{type(value).__name__}"})
+    return found
 
 
 def by_parameter(optimizer: Contents, view_tensor: ViewTensor) -> OptimizerView:

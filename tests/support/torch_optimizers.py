@@ -99,6 +99,20 @@ class Lookahead(optim.Optimizer):
         self.state.clear()
 
 
+class Clipping(optim.Optimizer):
+    """Shares the inner optimizer's state and groups, and inherits its `state_dict`."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+        self.state = inner.state
+        self.param_groups = inner.param_groups
+
+    def step(self):
+        nn.utils.clip_grad_value_(self.param_groups[0]["params"], 0.1)
+        self.inner.step()
+
+
 class Warmup:
     """No `Optimizer` at all. Its `state_dict` nests the inner one's, beside a list that grows."""
 

@@ -91,7 +91,8 @@ class _Planner:
         self._stored = StoredOptimizer(site, metadata)
         self._slot_maker = SlotMaker(site, self._stored, metadata, structure)
         self._found = [self._stored.find(places) for places in site.places]
-        self._stored_kinds = frozenset(record.optimizer for _, record in self._found if record is not None)
+        kinds = {record.optimizer for _, record in self._found if record is not None}
+        self._stored_kinds = frozenset(site.view.kind if kind in site.view.other_kinds else kind for kind in kinds)
         self._is_same_kind = self._stored_kinds == {site.view.kind}
 
     def plan(self, ignore: NamePredicate) -> OptimizerPlan:

@@ -59,10 +59,16 @@ class Unpacked(Contents):
         return self
 
 
-def unpack(wrapper: Any, optimizers: Sequence[Optimizer]) -> Any:
+def unpack(wrapper: Any, optimizers: Sequence[Optimizer], holders: Sequence[Any]) -> Any:
     """The wrapper's `state_dict`, with an `Unpacked` in place of each pack of these optimizers.
 
-    Returns None if the wrapper has taken a pack apart in a way of its own.
+    Args:
+        wrapper: The outermost object.
+        optimizers: The optimizers within it, one for each state.
+        holders: All the optimizers and wrappers. One that shares an optimizer's state may be the one to pack it.
+
+    Returns:
+        The `state_dict`, or None if the wrapper has taken a pack apart in a way of its own.
     """
     packed_numbers: set[int] = set()
 
@@ -72,9 +78,12 @@ def unpack(wrapper: Any, optimizers: Sequence[Optimizer]) -> Any:
             group[_TAG] = number
 
     with ExitStack() as hooks:
-        for number, optimizer in enumerate(optimizers):
+        numbers = {id(optimizer.state): number for number, optimizer in enumerate(optimizers)}
+        for holder in holders:
+            number = numbers.get(id(vars(holder).get("state")))
             with suppress(AttributeError):  # a wrapper that never ran `Optimizer.__init__` has no hooks, and no pack
-                hooks.callback(optimizer.register_state_dict_post_hook(partial(tag, number)).remove)
+                if number is not None:
+                    hooks.callback(holder.register_state_dict_post_hook(partial(tag, number)).remove)
         state_dict = wrapper.state_dict()
 
     found_numbers = []

@@ -147,7 +147,7 @@ def _wrapper_contents(value: Any, wrapper: Any, holders: Mapping[str, Any]) -> C
     optimizers = {name: holders[name] for name in by_state.values()}
     if not optimizers:
         return None
-    state_dict = packing.unpack(wrapper, list(optimizers.values()))
+    state_dict = packing.unpack(wrapper, list(optimizers.values()), list(holders.values()))
     packs = list(packing.all_unpacked(state_dict))
     is_keyed_by_text = isinstance(state_dict, dict) and all(type(key) is str for key in state_dict)
     is_wrapper = len(holders) > 1 and _acts_as_optimizer(wrapper)

@@ -19,6 +19,7 @@ MAKERS = {
     "inner optimizer": lambda params: zoo.SharpnessAware(params, lr=0.1),
     "inner optimizer, relinked": lambda params: zoo.RelinkingSharpnessAware(params, lr=0.1),
     "state outside the state_dict": lambda params: zoo.Lookahead(optim.Adam(params, 0.1)),
+    "shared state": lambda params: zoo.Clipping(optim.RMSprop(params)),
     "nested state_dict": lambda params: zoo.Warmup(optim.Adam(params)),
     "wrapper of a wrapper": lambda params: zoo.Warmup(zoo.Lookahead(zoo.SharpnessAware(params))),
     "several optimizers": zoo.Combined,
@@ -87,6 +88,19 @@ def test_a_checkpoint_of_the_wrappers_own_state_dict_still_loads(tmp_path, name,
     notes = load(tmp_path, {"all": wrap(resumed)})
     assert weights(train(resumed)) == weights(train(unbroken))
     assert wrap is hp.PerRank or "by position" in notes[0]
+
+
+def test_a_checkpoint_that_names_the_wrappers_class_still_loads(tmp_path):
+    """That is how the first release stored a wrapper without a `state_dict` of its own."""
+    unbroken = train(build(MAKERS["shared state"]))
+    wrapper = unbroken["optimizer"]
+    inner = vars(wrapper).pop("inner")
+    hp.save(tmp_path, unbroken)
+    wrapper.inner = inner
+    resumed = build(MAKERS["shared state"], seed=1)
+    assert "torch.Clipping" in hp.read(tmp_path)["optimizer.hyperparameters.first.weight"]
+    assert load(tmp_path, resumed) == ()
+    assert weights(train(resumed)) == weights(train(unbroken))
 
 
 def test_an_inner_optimizer_that_was_not_saved_is_named(tmp_path):
