@@ -25,7 +25,7 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(0, device="cpu")
     if not local.untyped_storage().nbytes():
         return torch.empty(0, device="cpu")
-    return local.detach().view(-1)[:_SAMPLED_ELEMENTS].to("cpu", copy=True)
+    return local.detach().view(-1)[:_SAMPLED_ELEMENTS].to("cpu", copy=True).resolve_conj()
 
 
 def raw_bytes(elements: torch.Tensor) -> bytes:

@@ -145,11 +145,11 @@ def _sort_added(
             f"{type(module).__name__} puts {attribute!r} in its state_dict, but its load_state_dict cannot take that "
             f"back, so it cannot be restored. {_REMEDY}"
         )
-        entries.children[key] = Kept(value, error=error)
-        # A quantized weight means nothing without its scales, so it must not be saved or loaded alone.
+        # A quantized weight means nothing without its scales, so the weight is what must be left out.
         described_key = prefix + attribute.partition(".")[0]
-        if described_key in state:
-            entries.children.setdefault(described_key, Kept(state[described_key], error=error))
+        refused_key = described_key if described_key in state else key
+        entries.children[key] = Kept(value)
+        entries.children[refused_key] = Kept(state[refused_key], error=error)
 
 
 def _may_grow(value: Any) -> bool:

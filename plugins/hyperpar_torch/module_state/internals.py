@@ -40,8 +40,8 @@ def has_switchable_buffers(module: nn.Module) -> bool:
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
-    """How often a tensor has been changed in place; None for an inference tensor, which keeps no count."""
-    return None if tensor.is_inference() else int(tensor._version)
+    """How often a tensor has been changed in place; None for a lazy or an inference tensor, which has no count."""
+    return None if nn.parameter.is_lazy(tensor) or tensor.is_inference() else int(tensor._version)
 
 
 def fsdp2_memory(module: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -27,7 +27,8 @@ class Recomputer:
             is_suspect: Whether it may be blank. Then a zero does not pass for a small number.
         """
         buffer = internals.buffers(lineage[0])[name]
-        if type(buffer) is not torch.Tensor or buffer.nbytes > _MAX_BYTES or not _has_initializer(lineage):
+        is_dense = type(buffer) is torch.Tensor and buffer.layout is torch.strided and not buffer.is_nested
+        if not is_dense or buffer.nbytes > _MAX_BYTES or not _has_initializer(lineage):
             return None
         try:
             # If the result depends on neither the old contents nor the seed, the initialisers set all of it.

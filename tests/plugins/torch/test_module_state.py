@@ -120,6 +120,29 @@ def test_an_initializer_shows_a_buffer_that_was_forgotten_when_the_weights_were_
     assert load(tmp_path, model).notes == ()
 
 
+UNUSUAL_BUFFERS = {
+    "sparse": lambda: torch.eye(2).to_sparse(),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "lazy": nn.UninitializedBuffer,
+    "expanded": lambda: torch.arange(3).expand(2, 3),
+    "conjugated": lambda: torch.ones(2, dtype=torch.complex64).conj(),
+    "narrow": lambda: torch.ones(3, dtype=torch.float8_e4m3fn),
+    "scalar": lambda: torch.tensor(True),
+    "mask": lambda: torch.full((4, 4), -torch.inf).triu(1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+@pytest.mark.parametrize("make", UNUSUAL_BUFFERS.values(), ids=UNUSUAL_BUFFERS)
+def test_a_buffer_that_is_kept_may_be_of_any_kind(tmp_path, saved, make):
+    models = Net(Rotary), emptied(Rotary)
+    for model in models:
+        model.first.register_buffer("unusual", make(), persistent=False)
+    sound, blank = (load(tmp_path, model) for model in models)
+    assert sound.notes == ()
+    assert sound.kept == blank.kept == ("first.unusual", "rotary.angles")
+
+
 def test_a_buffer_on_meta_is_named(tmp_path, saved):
     model = Net(Rotary)
     model.rotary.to("meta")
