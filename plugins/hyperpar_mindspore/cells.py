@@ -1,6 +1,6 @@
 """A Cell's parameters and buffers, named by attribute path."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -14,17 +14,22 @@ from hyperpar_mindspore.names import WRAPPED_ATTRIBUTES
 from hyperpar_mindspore.wrappers import is_built_in_wrapper
 
 _EXTRA_STATE = "_extra_state"
+_SEQUENCES = frozenset({list, tuple, ms.ParameterTuple})
+_OPTIMIZERS = (nn.Optimizer, optim.Optimizer)
 
 
 class _Placed(NamedTuple):
     prefix: str
     """What the paths of the Cell's tensors start with."""
     cell: Any
+    children: Mapping[str, Any]
+    sequences: Mapping[str, Any]
+    """Its attributes that are lists or tuples, and not empty."""
     is_wrapper: bool
 
 
 def is_optimizer(value: Any) -> bool:
-    return isinstance(value, nn.Optimizer | optim.Optimizer)
+    return isinstance(value, _OPTIMIZERS)
 
 
 def named_parameters(root: Any) -> Iterator[tuple[str, Any]]:
@@ -58,15 +63,17 @@ def expand(root: Any, rank: int, world_size: int) -> Branch:
     cells = list(_walk(root, ""))
     children = _tensors_by_path(cells)
     has_buffers = not all(isinstance(tensor, ms.Parameter) for tensor in children.values())
-    compiled_cells = [cell for _, cell, _ in cells if cell.parameter_layout_dict]
+    compiled_cells = [placed.cell for placed in cells if placed.cell.parameter_layout_dict]
     if compiled_cells:
         children.update(auto_parallel.views(children, compiled_cells, rank, world_size))
 
-    extra_state_owners = {prefix + _EXTRA_STATE: cell for prefix, cell, _ in cells if _has_extra_state(cell)}
+    extra_state_owners = {own.prefix + _EXTRA_STATE: own.cell for own in cells if _has_extra_state(own.cell)}
     for path, cell in extra_state_owners.items():
         children[path] = cell.get_extra_state()
-    for prefix, cell, _ in cells:
-        children.update({prefix + name: optimizer for name, optimizer in held_optimizers(cell).items()})
+    for placed in cells:
+        if placed.children or placed.sequences:
+            for name, optimizer in _optimizers_among(placed.children, placed.sequences).items():
+                children[placed.prefix + name] = optimizer
 
     def rebuild(loaded: dict[Any, Any]) -> Any:
         for path, cell in extra_state_owners.items():
@@ -82,12 +89,15 @@ def expand(root: Any, rank: int, world_size: int) -> Branch:
 
 def held_optimizers(cell: Any) -> dict[str, Any]:
     """The optimizers that are a Cell's children, and any others that it keeps in a plain list or tuple."""
-    optimizers = {name: child for name, child in internals.own_cells(cell).items() if is_optimizer(child)}
-    for name, items in vars(cell).items():
-        if type(items) in (list, tuple) and items and is_optimizer(items[0]):
-            for position, item in enumerate(items):
-                if is_optimizer(item) and not any(item is known for known in optimizers.values()):
-                    optimizers[f"{name}.{position}"] = item
+    return _optimizers_among(internals.own_cells(cell), _sequences_of(cell))
+
+
+def _optimizers_among(children: Mapping[str, Any], sequences: Mapping[str, Any]) -> dict[str, Any]:
+    optimizers = {name: child for name, child in children.items() if is_optimizer(child)}
+    for name, items in sequences.items():
+        for position, item in enumerate(items if is_optimizer(items[0]) else ()):
+            if is_optimizer(item) and not any(item is known for known in optimizers.values()):
+                optimizers[f"{name}.{position}"] = item
     return optimizers
 
 
@@ -95,35 +105,40 @@ def _has_extra_state(cell: Any) -> bool:
     return type(cell).get_extra_state is not nn.Cell.get_extra_state
 
 
-def _walk(cell: Any, prefix: str, ancestor_ids: tuple[int, ...] = ()) -> Iterator[_Placed]:
-    """A Cell and all inside it but optimizers. A shared Cell appears under each of its paths."""
+def _walk(
+    cell: Any, prefix: str, ancestor_ids: tuple[int, ...] = (), wrapped: Collection[str] | None = None
+) -> Iterator[_Placed]:
+    """A Cell and all inside it but optimizers. A shared Cell appears under each of its paths.
+
+    `wrapped` names the children that add nothing to a path. By default, they are those that the Cell only wraps.
+    """
     if id(cell) in ancestor_ids:
         return
-    wrapped = _wrapped_names(cell, ancestor_ids)
-    yield from _walk_with(cell, prefix, ancestor_ids, wrapped)
-
-
-def _walk_with(cell: Any, prefix: str, ancestor_ids: tuple[int, ...], wrapped: set[str]) -> Iterator[_Placed]:
-    """`wrapped` names the children that add nothing to a path."""
-    yield _Placed(prefix, cell, is_wrapper=bool(wrapped))
-    for name, child in internals.own_cells(cell).items():
+    children = internals.own_cells(cell)
+    if wrapped is None:
+        candidates = children.keys() & WRAPPED_ATTRIBUTES
+        wrapped = _wrapped_names(cell, candidates, ancestor_ids) if candidates else ()
+    yield _Placed(prefix, cell, children, _sequences_of(cell), bool(wrapped))
+    for name, child in children.items():
         if not is_optimizer(child):
             child_prefix = prefix if name in wrapped else f"{prefix}{name}."
             yield from _walk(child, child_prefix, (*ancestor_ids, id(cell)))
 
 
-def _wrapped_names(cell: Any, ancestor_ids: tuple[int, ...]) -> set[str]:
-    """The names of the children that the Cell only wraps."""
-    candidates = {name for name in internals.own_cells(cell) if name in WRAPPED_ATTRIBUTES}
+def _wrapped_names(cell: Any, candidates: set[str], ancestor_ids: tuple[int, ...]) -> set[str]:
     built_in = {name for name in candidates if is_built_in_wrapper(cell, name)}
     # A program's own wrapper says what it is with `auto_prefix=False`, as MindSpore asks it to.
     if candidates == built_in or internals.adds_prefixes(cell):
         return built_in
     try:
-        _tensors_by_path(list(_walk_with(cell, "", ancestor_ids, candidates)))
+        _tensors_by_path(list(_walk(cell, "", ancestor_ids, candidates)))
     except InvalidValueError:
         return built_in  # only the child's name tells two tensors apart
     return candidates
+
+
+def _sequences_of(cell: Any) -> dict[str, Any]:
+    return {name: items for name, items in vars(cell).items() if type(items) in _SEQUENCES and items}
 
 
 def _tensors_by_path(cells: list[_Placed]) -> dict[str, Any]:
@@ -135,7 +150,7 @@ def _tensors_by_path(cells: list[_Placed]) -> dict[str, Any]:
 
     # These count only if no ordinary Cell has registered the same tensor.
     candidates: list[tuple[str, Any]] = []
-    for prefix, cell, is_wrapper in cells:
+    for prefix, cell, _, sequences, is_wrapper in cells:
         registered = {**internals.own_parameters(cell), **internals.own_persistent_buffers(cell)}
         for name, tensor in registered.items():
             # A wrapper registers the weights of the network that it wraps a second time.
@@ -143,7 +158,8 @@ def _tensors_by_path(cells: list[_Placed]) -> dict[str, Any]:
                 candidates.append((prefix + name, tensor))
             else:
                 add(prefix + name, tensor)
-        candidates.extend(_listed_parameters(cell, prefix))
+        if sequences:
+            candidates.extend(_listed_parameters(cell, sequences, prefix))
 
     registered_ids = set(map(id, tensors.values()))
     for path, tensor in candidates:
@@ -152,13 +168,13 @@ def _tensors_by_path(cells: list[_Placed]) -> dict[str, Any]:
     return tensors
 
 
-def _listed_parameters(cell: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def _listed_parameters(cell: Any, sequences: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     """Parameters in a list or tuple attribute, with which MindSpore computes although it has not registered them.
 
     It registers those of a `ParameterTuple`, but by their own names, so that one may push out another.
     """
-    for name, items in vars(cell).items():
-        if isinstance(items, list | tuple) and items and isinstance(items[0], ms.Parameter):
+    for name, items in sequences.items():
+        if isinstance(items[0], ms.Parameter):
             is_plain = type(items) in (list, tuple)
             registered_ids = set() if is_plain else set(map(id, internals.own_parameters(cell).values()))
             for position, item in enumerate(items):

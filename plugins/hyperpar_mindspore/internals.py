@@ -3,9 +3,10 @@
 import errno
 import re
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
-from mindspore import Parameter, _c_dataengine
+from mindspore import Parameter, _c_dataengine, nn
 from mindspore.common import api
 from mindspore.communication import GlobalComm
 
@@ -82,6 +83,12 @@ def own_persistent_buffers(cell: Any) -> Mapping[str, Any]:
 def own_cells(cell: Any) -> Mapping[str, Any]:
     """A Cell's children. A shared child is listed under each of its names."""
     return {name: item for name, item in cell._cells.items() if item is not None}
+
+
+@cache
+def cell_attributes() -> frozenset[str]:
+    """The names of the attributes in which every Cell keeps its books."""
+    return frozenset(vars(nn.Cell()))
 
 
 def adds_prefixes(cell: Any) -> bool:

@@ -2,10 +2,11 @@
 
 They declare nothing about their state, so it is told apart by its form. A tuple with one Parameter for each weight is a
 slot. Any other Parameter that is not a setting is a counter if it holds one number, and is shared state if not.
+Whatever else an optimizer holds is an extra.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +18,10 @@ from hyperpar.dtypes import Array
 from hyperpar.layout import Box
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, TensorView
 from hyperpar.platform.beta_powers import BETA_NAMES, STEP_IS_LOWER_BOUND, UpdateCount, count_updates
-from hyperpar_mindspore import internals, placements
+from hyperpar_mindspore import cells, internals, placements
 from hyperpar_mindspore.aliases import ALIASES
-from hyperpar_mindspore.tensors import MindSporeView
+from hyperpar_mindspore.extras import InnerOptimizer, find_extras
+from hyperpar_mindspore.tensors import MindSporeView, view_of
 
 Settings = dict[str, Any]
 """One group's hyperparameters under their common names: numbers, and tensors that hold one number."""
@@ -62,15 +64,21 @@ _NOT_STARTED = "stat"
 
 
 class MindSporeOptimizer(OptimizerView):
-    """An optimizer whose state exists from the start, in Parameters that a load fills in place."""
+    """An optimizer whose state exists from the start, in Parameters that a load fills in place.
 
-    def __init__(self, optimizer: Any) -> None:
+    Args:
+        value: An optimizer, or an `InnerOptimizer`.
+        get_rank: Gives this process's rank.
+    """
+
+    def __init__(self, value: Any, get_rank: Callable[[], int]) -> None:
         ALIASES.forget()
+        optimizer, originals = (value.optimizer, value.originals) if isinstance(value, InnerOptimizer) else (value, {})
+        self._value = value
         self._optimizer = optimizer
         self.kind = _kind_of(optimizer)
         weights = tuple(optimizer.parameters)
         self._settings, group_numbers = _read_groups(optimizer, len(weights))
-        self.fixed = _fixed_settings(self._settings)
 
         known_ids = set(map(id, weights))
         for settings in self._settings:
@@ -87,15 +95,29 @@ class MindSporeOptimizer(OptimizerView):
         self._counters = {name: item for name, item in others.items() if item.size == 1}
         self.shared = {name: item for name, item in others.items() if item.size != 1}
 
+        known_ids.update(map(id, others.values()))
+        # An inner optimizer's state for a master copy goes by the name and the sharding of the weight behind it.
+        weights = tuple(originals.get(id(weight), weight) for weight in weights)
+        self._weights = weights
+        in_place, self._assigned = find_extras(optimizer, known_ids, _weights_by_copy(optimizer, weights))
+        self.extras = in_place | self._assigned
+        self.fixed = _fixed_settings(self._settings) - {_SETTING_NAMES.get(name) for name in self._assigned}
+
         slot_names = _slot_names(optimizer)
         named_tuples = {slot_names.get(attribute, attribute): tensors for attribute, tensors in slot_tuples.items()}
+        # A Cell's first call may rename its Parameters. It still lists them under the names that they came with.
+        first_names = {id(item): name for name, item in internals.own_parameters(optimizer).items()}
         parameters = []
         for position, (weight, group) in enumerate(zip(weights, group_numbers, strict=True)):
             slots = {name: tensors[position] for name, tensors in named_tuples.items()}
             # This slot is allocated whether or not it is used.
             if not self._settings[group].get("amsgrad", True):
                 slots.pop("max_exp_avg_sq", None)
-            parameters.append(ParameterState(_whole_view(weight), slots, None, group))
+            name = first_names.get(id(weight)) or weight.name
+            # Without a layout of its own, only the model knows a weight's sharding, and the core asks that.
+            has_layout = vars(weight).get("layout") is not None
+            view = view_of(weight, get_rank) if has_layout else _whole_view(weight)
+            parameters.append(ParameterState(view, slots, name, group))
         self.parameters = parameters
 
     def hyperparameters(self, group: int) -> Mapping[str, Any]:
@@ -115,6 +137,9 @@ class MindSporeOptimizer(OptimizerView):
     def counters(self) -> Mapping[str, Any]:
         return {name: _first_element(counter) for name, counter in self._counters.items()}
 
+    def parameter_tensor(self, position: int) -> Any:
+        return self._weights[position]
+
     def placed(self, slot: Any, parameter: TensorView) -> Any:
         if isinstance(parameter, MindSporeView) and isinstance(slot, ms.Tensor):
             return parameter.alike(slot) or slot
@@ -130,7 +155,11 @@ class MindSporeOptimizer(OptimizerView):
             has_taken_no_step = restored.step == 0
             for position, (_, progress) in restored.parameters.items():
                 _fill(self._not_started[position], progress.details.get(_NOT_STARTED, has_taken_no_step))
-        return self._optimizer
+        for name, before in self._assigned.items():
+            loaded = restored.shared.get(name, before)
+            if loaded is not before:
+                setattr(self._optimizer, name, loaded)
+        return self._value
 
     def _restore_settings(self, group: int, stored: Mapping[str, Any]) -> None:
         for name, current in self._settings[group].items():
@@ -169,6 +198,15 @@ def _kind_of(optimizer: Any) -> str:
     packages = optimizer_type.__module__.split(".")
     family = packages[1] if packages[0] == "mindspore" else "custom"
     return f"mindspore.{family}.{optimizer_type.__name__}"
+
+
+def _weights_by_copy(optimizer: Any, weights: Sequence[Any]) -> dict[int, Any]:
+    """Each weight, by the ids of the Parameters that the optimizer keeps for it and that have its shape."""
+    by_copy = {}
+    for tensors in internals.own_parameter_tuples(optimizer).values() if cells.held_optimizers(optimizer) else ():
+        if [tensor.shape for tensor in tensors] == [weight.shape for weight in weights]:
+            by_copy.update(zip(map(id, tensors), weights, strict=True))
+    return by_copy
 
 
 def _slot_names(optimizer: Any) -> dict[str, str]:

@@ -20,6 +20,7 @@ from hyperpar.platform import (
     nested_parameters,
 )
 from hyperpar_mindspore import cells, groups, memory, objects, runtime, trainable, values
+from hyperpar_mindspore.extras import InnerOptimizer
 from hyperpar_mindspore.optimizers import MindSporeOptimizer
 from hyperpar_mindspore.tensors import view_of
 
@@ -84,7 +85,8 @@ class MindSporePlatform(Platform):
         return view_of(value, self.get_rank) if isinstance(value, ms.Tensor) else None
 
     def view_optimizer(self, value: Any) -> OptimizerView | None:
-        return MindSporeOptimizer(value) if cells.is_optimizer(value) else None
+        is_optimizer = cells.is_optimizer(value) or isinstance(value, InnerOptimizer)
+        return MindSporeOptimizer(value, self.get_rank) if is_optimizer else None
 
     def expand(self, value: Any) -> Branch | None:
         if isinstance(value, ms.nn.Cell):

@@ -72,3 +72,7 @@ def test_the_entry_module_does_not_import_mindspore():
 def test_auto_prefix():
     assert internals.adds_prefixes(nn.Cell())
     assert not internals.adds_prefixes(nn.Cell(auto_prefix=False))
+
+
+def test_a_cells_own_books():
+    assert {"_params", "_cells", "_params_list"} <= internals.cell_attributes()
