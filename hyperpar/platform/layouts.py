@@ -114,7 +114,7 @@ def _named_parameters(model: Any, dispatcher: Dispatcher) -> Iterable[tuple[str,
 
 def _views_from_models(model: Any, dispatcher: Dispatcher) -> dict[str, TensorView]:
     """In some frameworks the model knows the sharding and its parameters do not. Its branch then holds their views."""
-    views = {}
+    views: dict[str, TensorView] = {}
     for name, item in nested_items(model):
         branch = dispatcher.expand(item)
         prefix = f"{name}." if name else ""

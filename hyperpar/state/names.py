@@ -44,7 +44,7 @@ def match_unwrapped(wanted: Iterable[str], available: Iterable[str], taken: Iter
         taken: The names that are both wanted and stored.
     """
     available_by_bare_name = _by_bare_name(available)
-    pairs = {}
+    pairs: dict[str, str] = {}
     for bare_name, names in _by_bare_name(wanted).items():
         pairs |= _pair_by_depth(names, available_by_bare_name.get(bare_name, []))
     if not pairs:

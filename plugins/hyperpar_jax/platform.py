@@ -121,7 +121,7 @@ class JaxPlatform(Platform):
     def new_tensor_beside(self, tensor: Any, shape: Shape, dtype: str) -> Any:
         sharding = getattr(tensor, "sharding", None)
         if isinstance(sharding, jax.sharding.NamedSharding):  # its spec may not suit the new shape
-            sharding = sharding.update(spec=jax.sharding.PartitionSpec())
+            sharding = sharding.update(spec=jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
         elif not getattr(tensor, "committed", True):
             sharding = None
         return jax.ShapeDtypeStruct(shape, dtypes.numpy_dtype(dtype), sharding=sharding)  # type: ignore[no-untyped-call]

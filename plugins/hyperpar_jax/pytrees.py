@@ -61,7 +61,7 @@ def expand_node(node: Any, *, describes_static: bool = False) -> Branch | None:
     branch = NodeBranch(dict(zip(keys, children, strict=True)), rebuild)
     # A box's static data is its sharding, which may well differ from the saved one.
     if describes_static and not is_transparent:
-        _, auxiliary = structure.node_data()
+        _, auxiliary = structure.node_data()  # type: ignore[attr-defined]
         branch.static = static_values(node, keys, auxiliary)
     return branch
 

@@ -108,7 +108,7 @@ def _assigned_by_updates(optimizer_type: type) -> list[str]:
     own_classes = [base for base in optimizer_type.__mro__ if not _is_from_mindspore(base)]
     waiting = list(_UPDATING_METHODS)
     seen = set(waiting)
-    assigned = set()
+    assigned: set[str] = set()
     while waiting:
         name = waiting.pop()
         methods = [inspect.unwrap(vars(base)[name]) for base in own_classes if name in vars(base)]

@@ -202,7 +202,7 @@ def _kind_of(optimizer: Any) -> str:
 
 def _weights_by_copy(optimizer: Any, weights: Sequence[Any]) -> dict[int, Any]:
     """Each weight, by the ids of the Parameters that the optimizer keeps for it and that have its shape."""
-    by_copy = {}
+    by_copy: dict[int, Any] = {}
     for tensors in internals.own_parameter_tuples(optimizer).values() if cells.held_optimizers(optimizer) else ():
         if [tensor.shape for tensor in tensors] == [weight.shape for weight in weights]:
             by_copy.update(zip(map(id, tensors), weights, strict=True))
