@@ -21,8 +21,10 @@ _LEFT_TO_THE_CORE = frozenset({type(None), bool, int, float, str, bytes, dict, l
 
 def expand(value: Any) -> Branch | None:
     """The contents of any container that JAX or Flax knows, and that the core cannot take apart by itself."""
-    if type(value) in _LEFT_TO_THE_CORE or _is_namedtuple(value):
+    if type(value) in _LEFT_TO_THE_CORE:
         return None
+    if _is_namedtuple(value):
+        return _expand_namedtuple(value)
     if isinstance(value, jax.Ref):
         return nnx.expand_ref(value)
     if is_array(value):
@@ -64,6 +66,14 @@ def expand_node(node: Any, *, describes_static: bool = False) -> Branch | None:
         _, auxiliary = structure.node_data()  # type: ignore[attr-defined]
         branch.static = static_values(node, keys, auxiliary)
     return branch
+
+
+def _expand_namedtuple(value: Any) -> Branch | None:
+    """A named tuple is left to the core, unless it serves as a model: with functions beside JAX's arrays."""
+    holds_function = any(callable(item) and expand_node(item) is None for item in value)
+    if not holds_function or not any(map(is_array, jax.tree_util.tree_leaves(value))):
+        return None
+    return NodeBranch(value._asdict(), lambda loaded: value._replace(**loaded))
 
 
 def named_parameters(model: Any) -> Iterator[tuple[str, Any]]:

@@ -17,6 +17,7 @@ from hyperpar.platform.views import ProgramBranch
 
 _DEEPEST = 4
 _MOST_VALUES = 64
+_SCALARS = (int, float, str, type(None), enum.Enum, np.number)
 
 # A mesh or a graph's description is no part of a run's progress, and may differ on other devices.
 _DESCRIPTIONS = ("jax.", "jaxlib.", "flax.nnx.")
@@ -59,12 +60,15 @@ def static_values(node: Any, keys: list[Any], auxiliary: Any) -> dict[str, Any]:
     if isinstance(node, Mapping):
         return {}
     if dataclasses.is_dataclass(node) and all(isinstance(key, str) for key in keys):
-        fields = {name: value for name, value in _fields(node).items() if name not in keys}
+        fields = {name: getattr(node, name, None) for name in _field_names(type(node)) if name not in keys}
     else:
         fields = {"auxiliary data": auxiliary}
     values: dict[str, Any] = {}
     for name, field in fields.items():
-        values.update(islice(_plain_parts(name, field, _DEEPEST), _MOST_VALUES))
+        if isinstance(field, _SCALARS):
+            values[name] = field
+        else:
+            values.update(islice(_plain_parts(name, field, _DEEPEST), _MOST_VALUES))
     return values
 
 
@@ -80,7 +84,7 @@ def _plain_parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]
     elif isinstance(value, tuple | list):
         parts = dict(enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = _fields(value)
+        parts = {key: getattr(value, key, None) for key in _field_names(type(value))}
     elif not callable(value) and not inspect.ismodule(value):
         parts = {key: item for key, item in getattr(value, "__dict__", {}).items() if not key.startswith("_")}
     for key, item in parts.items():
@@ -90,11 +94,12 @@ def _plain_parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]
 def _is_plain(value: Any) -> bool:
     if type(value) in (tuple, list):
         return all(map(_is_plain, value))
-    return value is None or isinstance(value, int | float | str | enum.Enum | np.number)
+    return isinstance(value, _SCALARS)
 
 
-def _fields(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name, None) for field in dataclasses.fields(instance)}
+@functools.lru_cache(maxsize=1024)
+def _field_names(dataclass: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(dataclass)]
 
 
 def _holds_arrays(value: Any, depth: int) -> bool:

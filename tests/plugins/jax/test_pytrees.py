@@ -91,6 +91,15 @@ def test_static_data_that_differs_is_reported(tmp_path, node):
     assert not load(tmp_path, {"node": node(jnp.ones(2), None, 7)})[1].notes
 
 
+def test_a_named_tuple_keeps_its_function_only_beside_arrays(tmp_path):
+    Model = namedtuple("Model", ["params", "apply"])
+    hp.save(tmp_path, Model({"w": jnp.ones(1)}, jnp.sin))
+    loaded = hp.load(tmp_path, Model({"w": jnp.zeros(1)}, jnp.cos))
+    assert (loaded.params["w"].tolist(), loaded.apply) == ([1], jnp.cos)
+    with pytest.raises(hp.HyperparError, match="nothing is pickled"):
+        hp.save(tmp_path / "refused", {"transform": optax.adam(0.1)})
+
+
 def test_a_counter_in_an_nnx_module_is_reported_until_it_is_a_leaf(tmp_path):
     class Counting(nnx.Module):
         def __init__(self, calls):
