@@ -5,8 +5,8 @@ from typing import Any
 
 import mindspore as ms
 
-from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
+from hyperpar_mindspore import memory
 
 
 def describe(value: Any) -> tuple[str, str] | None:
@@ -26,6 +26,6 @@ def _dtypes_by_name() -> dict[str, Any]:
 
 def _name(dtype: Any) -> str:
     try:
-        return dtypes.canonical(str(dtype))
+        return memory.dtype_name(dtype)
     except InvalidValueError:
         return str(dtype)

@@ -92,6 +92,12 @@ def test_mindspore_and_its_files_agree_on_packed_integers(tmp_path):
         hp.load(tmp_path / "own", {"w": jnp.zeros(BYTES.shape, jnp.int4)})
 
 
+def test_qint4x2_as_a_value_is_not_int4(tmp_path):
+    hp.save(tmp_path, {"dtype": ms.qint4x2})
+    assert hp.load(tmp_path, {"dtype": ms.int8})["dtype"] == ms.qint4x2
+    assert "qint4x2" in repr(hp.read(tmp_path)["dtype"])
+
+
 def test_orbax_agrees_on_unpacked_ones(tmp_path):
     tree = {dtype: jnp.asarray(random_values((4, 3), dtype)) for dtype in ("int4", "float4_e2m1fn")}
     with ocp.StandardCheckpointer() as checkpointer:
