@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
-from hyperpar.errors import InvalidValueError
+from hyperpar.errors import InvalidValueError, PlatformError
 from hyperpar.layout.entries import Entry, make_entry
 from hyperpar.layout.files import Layout
 from hyperpar.platform import codec
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.nested import is_nested, nested_items
+from hyperpar.platform.protocol import Platform
 from hyperpar.platform.registry import get_platform, job_platform
 from hyperpar.platform.trainable import Trainable, trainable_part
 from hyperpar.platform.views import Kept, TensorView
@@ -96,7 +97,7 @@ def _entries(model: Any, world_size: int) -> dict[str, Entry]:
 def _named_parameters(model: Any, dispatcher: Dispatcher) -> Iterable[tuple[str, Any]]:
     """A plugin's `named_parameters` may take only models, so it is not asked about a dict of nothing but tensors."""
     if not is_nested(model):
-        return get_platform(model).named_parameters(model)
+        return _owner(model, dispatcher).named_parameters(model)
     parameters = []
     seen_ids = set()
     for name, item in nested_items(model):
@@ -105,11 +106,22 @@ def _named_parameters(model: Any, dispatcher: Dispatcher) -> Iterable[tuple[str,
         with _naming(name):
             view = dispatcher.view_tensor(item)
         if view is None:
-            return get_platform(model).named_parameters(model)
+            return _owner(model, dispatcher).named_parameters(model)
         if view.immutable or id(item) not in seen_ids:
             seen_ids.add(id(item))
             parameters.append((name, item))
     return parameters
+
+
+def _owner(model: Any, dispatcher: Dispatcher) -> Platform:
+    """A program's own class may show no sign of its framework, except that one platform can take it apart."""
+    try:
+        return get_platform(model)
+    except PlatformError:
+        owners = [platform for platform in dispatcher.platforms if platform.expand(model) is not None]
+        if len(owners) != 1:
+            raise
+        return owners[0]
 
 
 def _views_from_models(model: Any, dispatcher: Dispatcher) -> dict[str, TensorView]:

@@ -20,7 +20,7 @@ def hyperpar_backend() -> Backend:
     """Declares the backend."""
     return Backend(
         name="jax",
-        modules=("jax", "jaxlib", "flax", "optax"),
+        modules=("jax", "jaxlib", "flax", "optax", "equinox"),
         create=_create,
         unwrap_name=_unwrap_name,
         peer_failure_patterns=_PEER_FAILURE_PATTERNS,

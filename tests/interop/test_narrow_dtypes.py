@@ -95,7 +95,7 @@ def test_mindspore_and_its_files_agree_on_packed_integers(tmp_path):
 def test_qint4x2_as_a_value_is_not_int4(tmp_path):
     hp.save(tmp_path, {"dtype": ms.qint4x2})
     assert hp.load(tmp_path, {"dtype": ms.int8})["dtype"] == ms.qint4x2
-    assert "qint4x2" in repr(hp.read(tmp_path)["dtype"])
+    assert hp.get_platform("mindspore").describe_value(ms.qint4x2) == ("dtype", "qint4x2")
 
 
 def test_orbax_agrees_on_unpacked_ones(tmp_path):

@@ -1,7 +1,9 @@
 """A model that is only dicts and lists of tensors is described alike on every backend."""
 
+import dataclasses
 from collections import namedtuple
 
+import jax
 import numpy as np
 import pytest
 
@@ -41,3 +43,13 @@ def test_a_dict_may_hold_models(name, layer):
     net = getattr(pytest.importorskip(name).nn, layer)(2, 3)
     layout = hp.get_global_layout({"actor": net, "tied": net.weight})
     assert list(layout["0"]) == ["actor.weight", "actor.bias"]
+
+
+def test_a_programs_own_pytree_is_found_among_several_frameworks():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Model:
+        weight: object
+
+    hp.get_platform("torch")
+    assert list(hp.get_current_layout(Model(jax.numpy.ones(2)))["0"]) == ["weight"]
