@@ -17,7 +17,7 @@ from hyperpar.errors import DamagedError, HyperparError, InvalidValueError
 from hyperpar.formats.features import PACKED_RECORDS, features_of_dtypes, features_of_json
 from hyperpar.formats.packing import Pack, Packed, is_whole, try_pack, whole_array
 from hyperpar.formats.reader import Part, Reader, read_box
-from hyperpar.formats.unpacking import can_unpack_into, offsets_of, unpack
+from hyperpar.formats.unpacking import can_unpack_into, stacks_of, unpack
 from hyperpar.layout import Box
 from hyperpar.metadata import Container, Metadata, Origin, StoredTensor
 from hyperpar.platform import Parts, Sharded, TensorView, codec
@@ -78,7 +78,7 @@ def pack_record(name: str, value: Any, *, packs_containers: bool = True) -> byte
     )
     parts = [len(header).to_bytes(_LENGTH_BYTES, "little"), header, *arrays]
     for found in packed.values():
-        parts += found.data
+        parts += [stack.tobytes() for stack in found.stacks]
     return b"".join([*parts, bytes(-sum(map(len, parts)) % _PADDING_BYTES)])
 
 
@@ -115,8 +115,7 @@ class RecordReader(Reader):
 
     def __init__(self, data: bytes | memoryview, location: str) -> None:
         self.arrays: dict[str, Array] = {}
-        self._data = data
-        self._offsets: dict[str, list[int]] = {}
+        self._stacks: dict[str, list[Array]] = {}
         position = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
         try:
             header = msgspec.json.decode(data[_LENGTH_BYTES:position], type=_Header)
@@ -127,9 +126,9 @@ class RecordReader(Reader):
                 position += tensor.nbytes
             self.packs = header.packs or {}
             for name, pack in self.packs.items():
-                self._offsets[name] = offsets_of(pack, position)
-                position = self._offsets[name][-1]
-                _check_pack(pack, values[name], position <= len(data))
+                _check_pack(pack, values[name])
+                self._stacks[name] = stacks_of(pack, data, position)
+                position += sum(stack.nbytes for stack in self._stacks[name])
         except _DECODING_ERRORS as error:
             raise DamagedError(f"{location} is not a valid record: {error}") from None
         self.metadata = Metadata(
@@ -155,7 +154,7 @@ class RecordReader(Reader):
     def unpack(self, name: str, values: Sequence[Any], own: Any, *, as_numpy: bool) -> Any:
         """Builds a pack's container from its loaded plain values, and fills those tensors of `own` that fit."""
         try:
-            return unpack(self.packs[name], values, self._data, self._offsets[name], own, as_numpy=as_numpy)
+            return unpack(self.packs[name], values, self._stacks[name], own, as_numpy=as_numpy)
         except HyperparError:
             raise
         except _DECODING_ERRORS as error:
@@ -199,12 +198,12 @@ def _capture_with_packs(value: Any) -> tuple[Captured, dict[str, Packed]]:
     return capture_record(value), {}
 
 
-def _check_pack(pack: Pack, values: Any, is_within_record: bool) -> None:
+def _check_pack(pack: Pack, values: Any) -> None:
     kind, detail, _ = pack.layout
     if kind == "dict" and type(values[detail]) is not tuple:
         raise ValueError("a packed dict has no keys")
-    if not is_within_record:
-        raise ValueError("its tensors lie beyond its end")
+    if max(pack.tensors, default=0) >= len(pack.types):
+        raise ValueError("a packed tensor has no type")
 
 
 def _encode_header(header: _Header) -> bytes:

@@ -1,6 +1,6 @@
 """The built-in platform: NumPy arrays in one process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -128,11 +128,23 @@ class NumpyPlatform(Platform):
         """Returns an uninitialised array."""
         return np.empty(shape, dtypes.numpy_dtype(dtype))
 
-    def host_array(self, tensor: Any, *, will_write: bool = False) -> tuple[Array, str] | None:
-        """Returns the array itself, unless it is a subclass's, has its bytes swapped, or cannot be written as asked."""
-        if type(tensor) is not np.ndarray or not tensor.dtype.isnative:
+    def stack_tensors(self, tensors: Sequence[Any]) -> Array | None:
+        """Returns the arrays as the rows of one, unless they are a subclass's or have their bytes swapped."""
+        return np.array(tensors, tensors[0].dtype) if _is_ordinary(tensors[0]) else None
+
+    def unstack_tensors(self, array: Array, dtype: str, into: Sequence[Any] | None = None) -> Sequence[Any] | None:
+        """Returns a copy of each row, or `into` once it holds them."""
+        rows = array.view(dtypes.numpy_dtype(dtype))
+        if into is None:
+            return list(map(np.array, rows))
+        if not _is_ordinary(into[0]):
             return None
-        return None if will_write and not _can_fill_directly(tensor) else (tensor, dtypes.canonical(tensor.dtype))
+        try:
+            for tensor, row in zip(into, rows, strict=True):
+                tensor[...] = row
+        except ValueError:  # one of them cannot be written
+            return None
+        return into
 
     def devices(self) -> list[str]:
         """Returns the CPU."""
@@ -158,6 +170,10 @@ def _as_base_class(array: Array) -> Array:
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidValueError("a masked array would lose its mask; store its .data and .mask as two arrays")
     return np.asarray(array)
+
+
+def _is_ordinary(array: Array) -> bool:
+    return type(array) is np.ndarray and array.dtype.isnative
 
 
 def _can_fill_directly(array: Array) -> bool:

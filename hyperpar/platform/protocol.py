@@ -1,7 +1,7 @@
 """The interface between hyperpar's core and a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from hyperpar.dtypes import Array
@@ -203,16 +203,28 @@ class Platform(ABC):
         """
         return self.new_tensor(shape, dtype)
 
-    def host_array(self, tensor: Any, *, will_write: bool = False) -> tuple[Array, str] | None:
-        """Offers a quicker way than `view_tensor` to an ordinary tensor's data, for lists of thousands of small ones.
+    def stack_tensors(self, tensors: Sequence[Any]) -> Array | None:
+        """Copies thousands of small tensors at once, where a view of each would take far longer.
 
         Args:
-            tensor: An object of a class for which `view_tensor` has given a view.
-            will_write: Whether the caller may change the data.
+            tensors: This framework's tensors, all of one class, shape and dtype.
 
         Returns:
-            An array of the tensor's shape over its own memory, with any dtype of the same width, and the canonical
-            name of the tensor's dtype. `None`, the default, if the tensor needs a view, as a sharded one does.
+            An array with a row for each, and with any dtype of the same width. `None`, the default, if they need
+            views, as sharded ones do.
+        """
+        return None
+
+    def unstack_tensors(self, array: Array, dtype: str, into: Sequence[Any] | None = None) -> Sequence[Any] | None:
+        """Undoes `stack_tensors`.
+
+        Args:
+            array: A row for each tensor, with an opaque dtype.
+            dtype: The canonical name of the tensors' dtype.
+            into: The tensors to fill, all of one class and of that shape and dtype. By default, new ones are made.
+
+        Returns:
+            The tensors, of which new ones share no memory. `None`, the default, if they need views.
         """
         return None
 

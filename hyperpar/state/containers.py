@@ -5,7 +5,6 @@ import dataclasses
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, MutableMapping
-from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -181,8 +180,11 @@ def refill(own: Any, loaded: Any, changed: set[int]) -> Any:
 
 
 def _refilled_items(own: Iterable[Any], loaded: Iterable[Any], changed: set[int]) -> list[Any]:
-    padded = chain(own, repeat(None))
-    return [refill(old, item, changed) for old, item in zip(padded, loaded, strict=False)]
+    items = list(loaded)
+    for index, (old, item) in enumerate(zip(own, items, strict=False)):
+        if old is not item:
+            items[index] = refill(old, item, changed)
+    return items
 
 
 def _set_attributes(namespace: Any, attributes: dict[Any, Any]) -> Any:

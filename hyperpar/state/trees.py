@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from hyperpar.errors import InvalidValueError
 from hyperpar.metadata import Metadata
+from hyperpar.platform import codec
 from hyperpar.state.containers import container_kind, is_one_value
-from hyperpar.state.paths import Position, stored_path
+from hyperpar.state.paths import Position, key_text, stored_path
 
 
 def tree_leaves(tree: Any, position: Position) -> Iterator[tuple[Position, Any]]:
@@ -28,7 +31,8 @@ def stored_tree(metadata: Metadata, names: Iterable[str], make_tensor: Callable[
     """
     root = _Unfinished()
     for name in names:
-        *outer_levels, (kind, key) = stored_path(metadata, name) or [("dict", "")]
+        path = [(kind, _portable_key(key)) for kind, key in stored_path(metadata, name)]
+        *outer_levels, (kind, key) = path or [("dict", "")]
         parent = root
         for outer_kind, outer_key in outer_levels:
             parent.kind = outer_kind
@@ -48,6 +52,13 @@ def as_sequence(kind: str, children: dict[Any, Any]) -> list[Any] | tuple[Any, .
         return None
     items = [children[index] for index in range(len(children))]
     return items if kind == "list" else tuple(items)
+
+
+def _portable_key(key: Any) -> Any:
+    """Other tools' files have no place for a key such as an enum's member, so its text stands for it."""
+    if type(key) is tuple:
+        return key if all(_portable_key(part) is part for part in key) else key_text(key)
+    return key if type(key) in codec.SCALARS or isinstance(key, np.number | np.bool_) else key_text(key)
 
 
 class _Unfinished(dict[Any, Any]):

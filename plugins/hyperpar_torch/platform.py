@@ -1,6 +1,6 @@
 """The `Platform` for PyTorch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +22,12 @@ from hyperpar.platform import (
 from hyperpar_torch import (
     composites,
     dtensors,
-    host_arrays,
     internals,
     megatron,
     modules,
     optimizers,
     sharded_subclasses,
+    stacking,
     tensors,
     thin_wrappers,
     values,
@@ -130,8 +130,13 @@ class TorchPlatform(Platform):
         new = self.new_tensor(shape, dtype)
         return new if tensor.is_meta else torch.empty_like(new, device=tensor.device)
 
-    def host_array(self, tensor: Any, *, will_write: bool = False) -> tuple[dtypes.Array, str] | None:
-        return host_arrays.host_array(tensor, will_write)
+    def stack_tensors(self, tensors: Sequence[Any]) -> dtypes.Array | None:
+        return stacking.stack(tensors)
+
+    def unstack_tensors(
+        self, array: dtypes.Array, dtype: str, into: Sequence[Any] | None = None
+    ) -> Sequence[Any] | None:
+        return stacking.unstack(array, self.new_tensor(array.shape, dtype), into)
 
     def describe_value(self, value: Any) -> tuple[str, str] | None:
         return values.describe(value)

@@ -22,6 +22,7 @@ import pytest
 from click.testing import CliRunner
 
 import hyperpar as hp
+from hyperpar.checkpoint.naming import CosmosNaming
 from hyperpar.cli import main
 from hyperpar.errors import DamagedError, MismatchError
 from hyperpar.platform import codec
@@ -111,6 +112,7 @@ PAIRS = [
     (np.str_("cat"), ""),
     (np.str_(""), ""),
     (np.datetime64("2020-01-01"), None),
+    (np.timedelta64(5, "ns"), None),
     (frozenset({Level.LOW}), frozenset()),
     ({Mode.TEST: 1, Level.LOW: Path("a"), (Decay.LINEAR, 2): 3, date.min: 4}, {}),
     (Namespace(out=Path("out"), mode=Mode.TEST, layers=[1, 2], more={"a": None}), Namespace(out=None, more={"b": 1})),
@@ -337,4 +339,15 @@ def test_the_commands_and_the_exports_cope(tmp_path):
         left_out = hp.convert(tmp_path / "a", tmp_path / f"{to}.ckpt", to=to).left_out
         exported = hp.read(tmp_path / f"{to}.ckpt")
         assert {"means.TEST", "means.1"} <= exported.keys()
-        assert [name for name in values if name not in left_out and exported[name] != values[name]] == []
+        assert all(exported[name] == values[name] for name in values.keys() - left_out)
+        assert all(isinstance(values[name], str) for name in values.keys() - left_out)
+
+
+def test_another_tools_run_takes_a_member_as_a_key_and_refuses_it_as_a_value(tmp_path):
+    state = {"model": {"w": np.ones(1)}, "means": Holder({Mode.TEST: np.ones(1)})}
+    with hp.Checkpointer(tmp_path, naming=CosmosNaming(hp.get_platform("numpy"))) as checkpoints:
+        checkpoints.save(1, state, wait=True)
+        with pytest.raises(hp.HyperparError, match="would not read"):
+            checkpoints.save(2, state | {"args": {"mode": Mode.TEST}}, wait=True)
+        resumed = checkpoints.resume(state | {"means": Holder({Mode.TEST: np.zeros(1)})})
+    assert resumed.state["means"].value == {Mode.TEST: 1}

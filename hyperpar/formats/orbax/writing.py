@@ -126,7 +126,7 @@ def _value_type(leaf: Any) -> str | None:
         return "np.ndarray"
     if isinstance(leaf, str):
         return "string"
-    if isinstance(leaf, bool | int | float | np.number | np.bool_):
+    if isinstance(leaf, bool | int | float | np.number | np.bool_) and not isinstance(leaf, np.timedelta64):
         is_too_large = np.array(leaf).dtype == object
         return None if is_too_large else "scalar"
     return _EMPTY_TYPES.get(type(leaf))

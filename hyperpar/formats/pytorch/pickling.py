@@ -80,7 +80,9 @@ class Pickler:
             return pickle.EMPTY_LIST + self._marked(value) + pickle.APPENDS
         if isinstance(value, tuple):
             return self._marked(value) + pickle.TUPLE
-        return self._scalar(value.item() if isinstance(value, np.generic) else value)
+        # A time's `item` may be a bare count of its units.
+        has_item = isinstance(value, np.generic) and not isinstance(value, np.datetime64 | np.timedelta64)
+        return self._scalar(value.item() if has_item else value)
 
     def _call(self, call: Call) -> bytes:
         encoded = self._encode(Name(call.dotted)) + self._encode(call.arguments)

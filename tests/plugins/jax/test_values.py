@@ -81,6 +81,6 @@ def test_a_new_array_joins_the_device_of_its_siblings(tmp_path):
 
 
 def test_an_export_to_orbax_lists_the_values_that_it_leaves_out(tmp_path):
-    values = {"dtype": jnp.float32, "dates": [datetime.date.min], "day": np.datetime64("2020-01-01")}
+    values = {"dtype": jnp.float32, "dates": [datetime.date.min], "day": np.timedelta64(1, "D")}
     hp.save(tmp_path / "saved", {"weight": jnp.ones(1), **values})
     assert hp.convert(tmp_path / "saved", tmp_path / "orbax", to="orbax").left_out == list(values)
