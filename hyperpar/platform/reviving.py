@@ -160,10 +160,7 @@ def instance_of(cls: Any, plain: Any) -> Any:
 
 
 def lacking_class_note(stored_name: str, base: type) -> str:
-    return (
-        f"a {stored_name} was loaded as a plain {base.__name__}, since nothing in the state has that class; put one "
-        "there, or name the class in a dataclass's annotation"
-    )
+    return f"a {stored_name} was loaded as a plain {base.__name__}; to get one, put one in its place in the state"
 
 
 def _member_of(enum_class: type[Enum], stored: StoredMember) -> Enum:

@@ -72,15 +72,17 @@ class Resizer:
         children = {}
         for key, child in node.children.items():
             child_position = position if key == "" and not is_container else position.child(kind, key)
-            if isinstance(child, TensorNode) and is_container and _may_be_unset(node.original):
-                children[key] = self._tensor_or_none(child, child_position)
+            if isinstance(child, TensorNode) and is_container:
+                children[key] = self._tensor(child, child_position, node.original)
             else:
                 children[key] = self.resized(child, child_position)
         is_unchanged = all(children[key] is child for key, child in node.children.items())
         return node if is_unchanged else msgspec.structs.replace(node, children=children, is_settled=False)
 
-    def _tensor_or_none(self, node: TensorNode, position: Position) -> Node:
-        if node.name not in self._metadata.values:
+    def _tensor(self, node: TensorNode, position: Position, holder: Any) -> Node:
+        has_collected = 0 in node.view.shape and node.name in self._metadata.tensors
+        may_have_been_unset = node.name in self._metadata.values and _may_be_unset(holder)
+        if not has_collected and not may_have_been_unset:
             return node
         return self._grower.merge(node, StoredNode(node.name), position, _ANY_ITEMS) or node
 
@@ -130,8 +132,9 @@ class Resizer:
         stored_keys = set(map(key_text, stored.children))
         if has_fixed_fields(type(node.original)):
             return False
-        loses_keys = container_kind(node.original) != "dict" or isinstance(node.original, defaultdict)
-        return bool(stored_keys - own_keys) or (loses_keys and own_keys != stored_keys)
+        # A dict that lacks some keys and has others is likelier to have had them renamed than to have grown.
+        may_lose_keys = container_kind(node.original) != "dict" or isinstance(node.original, (defaultdict, *NAMESPACES))
+        return own_keys != stored_keys if may_lose_keys else own_keys < stored_keys
 
     def _may_take(self, node: ValueNode | ParentNode, stored: StoredNode) -> bool:
         """Whether every tensor that the state would gain is spare, and can be made along with its containers."""

@@ -14,7 +14,7 @@ from tests.support.growth import *  # noqa: F403
 from tests.support.growth import Children, described
 from tests.support.holder import Holder
 from tests.support.places import load_with_report
-from tests.support.shards import rows
+from tests.support.shards import edit_manifest, rows
 from tests.support.world import run_world
 
 
@@ -60,7 +60,7 @@ def test_an_object_is_not_made_of_nothing(tmp_path):
 def test_a_sharded_tensor_needs_a_place(tmp_path, wrap):
     array = np.arange(4)
     run_world(2, lambda rank: hp.save(tmp_path, {"seen": wrap({"step": 1, "all": [rows(array, rank, 2)]})}))
-    with pytest.raises(MismatchError, match=r"such as seen\.all\.0: put a int64\[4\] there, sharded as you want"):
+    with pytest.raises(MismatchError, match=r"such as seen\.all\.0: put one of int64\[4\] there, sharded as you want"):
         hp.load(tmp_path, {"seen": wrap({"step": 0, "all": []})})
 
     def job(rank):
@@ -90,6 +90,19 @@ def test_a_guess_at_the_framework_is_reported(tmp_path):
     hp.convert(tmp_path / "saved", tmp_path / "converted")
     _, report = load_with_report(tmp_path / "converted", {"history": []})
     assert report.notes[0].startswith("history.0: made as a tensor of numpy")
+
+
+def test_the_first_release_did_not_say_whose_each_tensor_was(tmp_path):
+    hp.save(tmp_path, {"best": np.ones(1)})
+    edit_manifest(tmp_path, lambda body: body.update(platform="numpy+other"))
+    _, report = load_with_report(tmp_path, {"best": None})
+    assert report.notes[0].startswith("best: made as a tensor of numpy")
+
+
+def test_a_renamed_key_is_not_taken_for_growth(tmp_path):
+    hp.save(tmp_path, {"step": 1, "progress": {"epoch": 1}})
+    with pytest.raises(MismatchError, match=r"(?s)epochs: missing.*epoch: stored, but unused"):
+        hp.load(tmp_path, {"step": 0, "progress": {"epochs": 0}})
 
 
 def long_list(start=0):

@@ -36,6 +36,7 @@ HOLDERS = {
 CHANGES = {
     "into an empty list": (lambda t: [t(1), t(2, 3)], lambda t: []),
     "into None": (lambda t: t(1, 2), lambda t: None),
+    "into an empty tensor": (lambda t: t(1, 2), lambda t: t()),
     "a list into None": (lambda t: [t(1), {"a.b": t(2), 3: (t(4), "text")}], lambda t: None),
     "into an empty dict": (lambda t: {"a": t(1), "n": 2}, lambda t: {}),
     "a dict of values that gained keys": (lambda t: {"n": 1, "m": 2, "a": t(3)}, lambda t: {"n": 0}),

@@ -13,6 +13,7 @@ from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.metadata import Metadata
 from hyperpar.rules.mapping import idle_rule_notes
 from hyperpar.state.names import suggestion
+from hyperpar.state.new_containers import DICT_CLASS_NAMES
 
 _SUGGESTED_NAMES = 10
 
@@ -115,9 +116,10 @@ def _how_to_make_room(unused: Sequence[str], metadata: Metadata) -> str:
     if sharded:
         return (
             f". A load cannot make a tensor that some ranks held only in part or not at all, such as {sharded[0]}: put "
-            f"a {metadata.tensors[sharded[0]]} there, sharded as you want it, on the ranks that are to have it"
+            f"one of {metadata.tensors[sharded[0]]} there, sharded as you want it, on the ranks that are to have it"
         )
-    if tensors and metadata.containers:
+    holders = (metadata.containers.get(name.rpartition(".")[0], ()) for name in tensors if "." in name)
+    if any(len(own) == 1 and own[0].type_name in (None, *DICT_CLASS_NAMES) for own in holders):
         return ". A container that is to gain tensors, and is no model, can be wrapped in hyperpar.state.Growing"
     return ""
 

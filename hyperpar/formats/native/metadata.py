@@ -9,7 +9,6 @@ from hyperpar.formats.optimizers import ALL_CONVENTIONS, MINDSPORE, OPTAX, TORCH
 from hyperpar.formats.registry import NATIVE_NAME
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.platform import codec
-from hyperpar.platform.dispatch import main_platform_name
 
 _CONVENTIONS_BY_PLATFORM = {"torch": TORCH, "jax": OPTAX, "mindspore": MINDSPORE}
 
@@ -47,12 +46,10 @@ def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
 
 
 def _tensor_platform(manifest: Manifest) -> str | None:
-    platforms = manifest.platform.split("+")
-    main_platform = main_platform_name(platforms)
     is_converted = manifest.optimizer_conventions is not None
-    # The first release gave no origins to the tensors of the other platforms.
-    marks_others = any(origin.platform not in (None, main_platform) for origin in manifest.origins.values())
-    return main_platform if not is_converted and (len(platforms) == 1 or marks_others) else None
+    if is_converted:
+        return None
+    return manifest.main_platform if "+" in manifest.platform else manifest.platform
 
 
 def _optimizer_conventions(manifest: Manifest) -> Sequence[str]:

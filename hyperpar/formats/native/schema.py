@@ -56,3 +56,5 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     step: Count | None = None
     facts: StepFacts | None = None
     requires: list[str] = []
+    main_platform: str | None = None
+    """If there are several platforms, the one that owned every tensor which has no origin."""

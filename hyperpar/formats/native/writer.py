@@ -15,6 +15,7 @@ from hyperpar.formats.native.manifest import MANIFEST_NAME, encode_manifest, rea
 from hyperpar.formats.native.schema import FileEntry, Manifest, TensorEntry
 from hyperpar.formats.step_names import LATEST_POINTER
 from hyperpar.formats.writer import Save, Writer, Written
+from hyperpar.platform.dispatch import main_platform_name
 from hyperpar.reshard.write_plan import WritePlan
 from hyperpar.storage import Storage
 
@@ -111,6 +112,7 @@ def _layout(plan: WritePlan, block_bytes: int) -> FileLayout:
 def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
     """The file table is in rank order, so that the plan's tilings, which name ranks, can be stored as they are."""
     conventions = save.optimizer_conventions
+    platforms = save.platform_name.split("+")
     return Manifest(
         platform=save.platform_name,
         world_size=save.world_size,
@@ -129,4 +131,5 @@ def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
         step=save.step,
         facts=save.facts,
         requires=sorted(save.record_features),
+        main_platform=main_platform_name(platforms) if len(platforms) > 1 else None,
     )

@@ -10,6 +10,7 @@ import torch
 import hyperpar as hp
 from hyperpar.errors import MismatchError
 from hyperpar.formats.packing import MIN_ITEMS
+from hyperpar.runs import open_checkpoint
 from hyperpar.state import Branch, kinds, register_kind
 from tests.support.growth import *  # noqa: F403
 from tests.support.growth import described
@@ -46,6 +47,13 @@ def test_a_process_without_pytorch_reads_its_values_and_does_not_import_it(tmp_p
     script = "import sys, hyperpar as hp; print(hp.read(sys.argv[1])['dtype'], 'torch' in sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True, timeout=60)
     assert output == "torch.dtype(bfloat16) False\n"
+
+
+def test_a_dtype_in_an_optimizers_group_is_a_required_feature(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "dtype": torch.bfloat16}], lr=0.1)
+    hp.save(tmp_path, {"model": model, "optimizer": optimizer})
+    assert open_checkpoint(tmp_path).metadata.requires == ["typed_values"]
 
 
 def test_a_version_loads_into_a_string(tmp_path):
