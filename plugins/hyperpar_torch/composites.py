@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
@@ -20,11 +21,24 @@ from hyperpar_torch.shardings import Sharding, sharding_of
 
 _FORMAT = "format"
 _ANY_SHARDING = "as whole tensors"
+SHARD_PREFIX = "shard_"
+"""How the name of each local tensor begins, in a composite that is stored shard by shard."""
+
+_stored_by_shard: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def is_composite(value: Any) -> bool:
     """Whether a value is a tensor subclass with `__tensor_flatten__`, or a DTensor whose local tensor is one."""
-    return flattening.is_flattenable(_local(value))
+    return flattening.is_flattenable(_local(value)) or is_stored_by_shard(value)
+
+
+def set_stored_by_shard(dtensor: torch.Tensor, is_by_shard: bool) -> None:
+    """Makes a DTensor a composite that is stored shard by shard, even on a rank whose local tensor is plain."""
+    _stored_by_shard[dtensor] = is_by_shard
+
+
+def is_stored_by_shard(value: Any) -> bool:
+    return bool(_stored_by_shard) and internals.is_dtensor(value) and _stored_by_shard.get(value, False)
 
 
 def outline(composite: torch.Tensor) -> TensorView:
@@ -41,6 +55,8 @@ def outline(composite: torch.Tensor) -> TensorView:
 
 def expand(composite: torch.Tensor) -> Branch:
     """The inner tensors of a composite, under the names of their attributes."""
+    if is_stored_by_shard(composite):
+        return _expand_by_shard(composite)
     local = _local(composite)
     inner: dict[InnerPath, Any] = dict(flattening.inner_tensors(local))
     if local is composite:
@@ -57,13 +73,13 @@ def expand(composite: torch.Tensor) -> Branch:
     _check_local_shape(local, sharding)
     holdings = inner_shards.inner_holdings(local, sharding)
     if holdings is None:
-        return expand_by_shard(composite)
+        return _expand_by_shard(composite)
     for path, holding in holdings.items():
         inner[path] = tensors.LocalView(inner[path], tensors.dense(inner[path]), holding, sharding.key)
     return _branch(composite, inner, flattening.settings(local, inner_shards.cut_dims(local, sharding)))
 
 
-def expand_by_shard(dtensor: torch.Tensor) -> Branch:
+def _expand_by_shard(dtensor: torch.Tensor) -> Branch:
     """Stores each local tensor of a DTensor under a name of its own, so that it loads only where it is cut alike.
 
     The local tensor may be of any kind, and of another kind on each rank.
@@ -73,7 +89,7 @@ def expand_by_shard(dtensor: torch.Tensor) -> Branch:
         return Branch({_FORMAT: Encoding(None, outline(dtensor))}, lambda _: dtensor)
     settings = {**_outer_settings(dtensor), "sharding": f"shard by shard ({sharding.description})"}
     box = sharding.boxes[0]
-    shard_name = "shard_" + "_".join(f"{start}-{end}" for start, end in zip(box.offset, box.end, strict=True))
+    shard_name = SHARD_PREFIX + "_".join(f"{start}-{end}" for start, end in zip(box.offset, box.end, strict=True))
     children = {_FORMAT: Encoding(settings, outline(dtensor)), shard_name: internals.local_tensor(dtensor)}
     return Branch(children, lambda _: dtensor)
 

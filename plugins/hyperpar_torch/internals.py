@@ -161,6 +161,12 @@ def has_custom_state_dict(optimizer: torch.optim.Optimizer) -> bool:
     return overrides_saving or overrides_loading or any(hooks)
 
 
+def slot_maker(optimizer: object) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """The function with which one of torchao's optimizers makes a slot for a tensor, which it may quantize."""
+    new_buffer = getattr(optimizer, "_new_buffer", None) if hasattr(optimizer, "_subclass_zeros") else None
+    return None if new_buffer is None else lambda tensor: new_buffer(tensor, True)
+
+
 def default_store() -> Any:
     """The key-value store through which the job's ranks connected."""
     return torch.distributed.distributed_c10d._get_default_store()

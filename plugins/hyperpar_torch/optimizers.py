@@ -12,7 +12,15 @@ from hyperpar.layout import Shape
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored, SchedulerView, TensorView
 from hyperpar_torch import composites, pieces, sharded_subclasses
 from hyperpar_torch.fsdp1.optimizers import unflattened
-from hyperpar_torch.optimizer_state import hyperparameters, loaded_slots, nests, schedulers, slot_forms, wrappers
+from hyperpar_torch.optimizer_state import (
+    hyperparameters,
+    loaded_slots,
+    nests,
+    schedulers,
+    slot_forms,
+    uneven_slots,
+    wrappers,
+)
 from hyperpar_torch.optimizer_state.contents import LOOSE_STATE, Contents
 from hyperpar_torch.optimizer_state.rehearsal import rehearse
 
@@ -79,6 +87,7 @@ class TorchOptimizer(OptimizerView):
             names = group.get("param_names") or [None] * len(group["params"])
             for tensor, name in zip(group["params"], names, strict=True):
                 is_elsewhere = id(tensor) not in local_ids
+                uneven_slots.store_by_shard_if_mixed(optimizer.source, tensor, self._state_of(tensor))
                 slots = self._as_slots(self._saved_state_of(tensor))
                 parameters.append(ParameterState(view_tensor(tensor), slots, name, number, is_elsewhere))
                 self._tensors.append(tensor)
@@ -198,6 +207,7 @@ class TorchOptimizer(OptimizerView):
             self._optimizer.state.pop(tensor, None)
         if progress.details.get(_REWRITTEN):
             self._optimizer.rewritten.add(id(tensor))
+        uneven_slots.note_loaded(state)
         loaded_slots.remember(tensor, self.kind, state)
 
     def _group_of(self, position: int) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class TorchPlatform(Platform):
         if type(value) in tensors.ORDINARY_TYPES:
             return tensors.view(value)
         if composites.is_composite(value):
-            return thin_wrappers.view(value)
+            return None if composites.is_stored_by_shard(value) else thin_wrappers.view(value)
         if internals.is_dtensor(value):
             return dtensors.view(value)
         return sharded_subclasses.view(value) or tensors.view(value)

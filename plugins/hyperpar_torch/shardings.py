@@ -7,7 +7,8 @@ is. A sharding is a pure function of such values, so it stays right whatever job
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -63,8 +64,14 @@ class Sharding(Holding):
         spans_by_dim = [splits.held_spans(length, splits_by_dim[dim]) for dim, length in enumerate(shape)]
         self.local_shape = tuple(splits.total_length(spans) for spans in spans_by_dim)
         self.mesh_layout = None if self.is_partial else _mesh_layout(shape, mesh, splits_by_dim)
+        self._splits_by_dim = splits_by_dim
         self.description = _describe(splits_by_dim)
         super().__init__(shape, splits.local_boxes(spans_by_dim) if self.is_member else {})
+
+    @cached_property
+    def all_local_shapes(self) -> set[Shape]:
+        """The shapes of all the ranks' local tensors, apart from the empty ones."""
+        return set(product(*map(splits.held_lengths, self.shape, self._splits_by_dim)))
 
 
 class _HashedOnce:

@@ -65,6 +65,15 @@ def held_spans(length: int, splits: Sequence[Split]) -> list[Span]:
     return spans
 
 
+def held_lengths(length: int, splits: Sequence[Split]) -> set[int]:
+    """How much of a dim the ranks keep, for those that keep any."""
+    lengths = {length}
+    for split in splits:
+        choices = [[Split(split.axis, split.parts, kept, split.factor)] for kept in range(split.parts)]
+        lengths = {total_length(held_spans(before, choice)) for before in lengths for choice in choices}
+    return lengths - {0}
+
+
 def total_length(spans: Sequence[Span]) -> int:
     return sum(span.length for span in spans)
 

@@ -5,7 +5,7 @@ A save notes the *form* of each such tensor, so that a load into a fresh optimiz
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -67,7 +67,7 @@ class SlotTensors:
         forms: dict[str, Form] = dict(details.get(_FORMS, ()))
         own_paths = [path for path, form in forms.items() if form == _OWN and f"{path}.".startswith(f"{key}.")]
         stored_by_path = {f"{key}.{inner}" if inner else key: tensor for inner, tensor in stored.items()}
-        made = {path: self._made_by_optimizer(path, is_one_tensor=path in stored_by_path) for path in own_paths}
+        made = {path: self._made_by_optimizer(path, stored_by_path) for path in own_paths}
         for path, (shape, dtype) in stored_by_path.items():
             if any(f"{path}.".startswith(f"{own_path}.") for own_path in own_paths):
                 continue
@@ -86,16 +86,19 @@ class SlotTensors:
             self._rehearsed = _parts(self._rehearse(self._parameter))
         return self._rehearsed
 
-    def _made_by_optimizer(self, path: str, *, is_one_tensor: bool) -> Any:
+    def _made_by_optimizer(self, path: str, stored_paths: Collection[str]) -> Any:
         part = self._optimizers_parts(path).get(path)
         if part is None:
             raise InvalidValueError(
                 f"its slot {path!r} is of a class that only the optimizer can make, and a trial step made none; take "
                 "one step on any batch before you load, which the load will undo"
             )
+        if internals.is_dtensor(part):
+            is_by_shard = any(stored.startswith(f"{path}.{composites.SHARD_PREFIX}") for stored in stored_paths)
+            composites.set_stored_by_shard(part, is_by_shard)
         # An optimizer may quantize only shards of some size, and this rank's may be smaller than the saved ones were.
         is_plain_shard = internals.is_dtensor(part) and not composites.is_composite(part)
-        if is_one_tensor or not is_plain_shard:
+        if path in stored_paths or not is_plain_shard:
             return part
         if holds_nothing_of(part):
             return Kept(part)

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing._internal.two_tensor import TwoTensor
 from torchao import quantization
 from torchao.float8.float8_training_tensor import LinearMMConfig
 from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
+from torchao.optim import AdamW8bit
 from torchao.optim.subclass_4bit import OptimState4bit
 from torchao.optim.subclass_8bit import OptimState8bit
 from torchao.optim.subclass_fp8 import OptimStateFp8
@@ -101,6 +102,24 @@ def nf4_layer(seed, mesh):
     return fully_shard(layer, mesh=mesh)
 
 
+def low_bit_run(seed, mesh):
+    """Of 255 rows, only the first rank's are whole blocks. The blocks of a column shard are no part of the whole's."""
+    torch.manual_seed(seed)
+    model = torch.nn.Module()
+    model.uneven = torch.nn.Parameter(distribute_tensor(torch.randn(255, 64), mesh, [Shard(0)]))
+    model.columns = torch.nn.Parameter(distribute_tensor(torch.randn(64, 256), mesh, [Shard(1)]))
+    return {"model": model, "optimizer": AdamW8bit(model.parameters())}
+
+
+def low_bit_steps(run):
+    for _ in range(2):
+        for parameter in run["model"].parameters():
+            parameter.grad = parameter.detach().sin()
+        with torch.compiler.set_stance("force_eager"):
+            run["optimizer"].step()
+    return [parameter.to_local().tolist() for parameter in run["model"].parameters()]
+
+
 def assert_loads(folder, kind, dim, mesh, shape=SHAPE):
     target = sharded(kind, dim, 1, mesh, shape)
     hp.load(folder, {"w": target})
@@ -114,6 +133,14 @@ def save(folder, mesh):
     hp.save(folder / "uneven", {"w": sharded("int8 training", 0, 0, mesh, (5, 8))})
 
     hp.save(folder / "nf4", nf4_layer(0, mesh))
+
+    unbroken = low_bit_run(0, mesh)
+    low_bit_steps(unbroken)
+    resumed = unbroken
+    for seed in 1, 2:
+        hp.save(folder / "low bit", resumed, overwrite=True)
+        resumed = hp.load(folder / "low bit", low_bit_run(seed, mesh))
+        assert low_bit_steps(resumed) == low_bit_steps(unbroken)
 
     # Each rank has found scales for its own columns, where the class would give every shard the same ones.
     own_scales = sharded("int8 rows", 1, 0, mesh)
@@ -143,6 +170,10 @@ def load(folder, mesh):
     layer = nf4_layer(1, mesh)
     hp.load(folder / "nf4", layer)
     assert_same(layer.weight._local_tensor, nf4_layer(0, mesh).weight._local_tensor)
+
+    with pytest.raises(MismatchError, match="cannot be resharded"):
+        hp.load(folder / "low bit", low_bit_run(1, mesh))
+    hp.load(folder / "low bit", low_bit_run(1, mesh), ignore=["optimizer"])
 
     # Five rows on four ranks leave one with a single row, and one with none.
     assert_loads(folder / "uneven", "int8 training", 0, mesh, (5, 8))
