@@ -24,7 +24,7 @@ _ANY_SHARDING = "as whole tensors"
 SHARD_PREFIX = "shard_"
 """How the name of each local tensor begins, in a composite that is stored shard by shard."""
 
-_stored_by_shard: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_stored_by_shard: Any = WeakIdKeyDictionary()
 
 
 def is_composite(value: Any) -> bool:

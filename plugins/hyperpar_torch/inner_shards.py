@@ -186,7 +186,7 @@ def _is_cut(whole: torch.Tensor, dim: int, parts: Sequence[torch.Tensor], shares
     lengths = [share * whole.shape[dim] for share in shares]
     if sum(shares) != 1 or any(length.denominator != 1 for length in lengths):
         return False
-    return all(map(_same_bits, parts, whole.split([int(length) for length in lengths], dim)))
+    return all(map(_same_bits, parts, torch.split(whole, [int(length) for length in lengths], dim)))
 
 
 def _random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -57,7 +57,7 @@ class ShardsView(PiecesView, KeyedView):
     def start_load(self) -> tuple[Parts, Callable[[], Any]] | None:
         return None if self._replicas else super().start_load()
 
-    def load(self, fill: Fill) -> None:
+    def load(self, fill: Fill) -> Any:
         super().load(fill)
         for replica, main in self._replicas:
             replica.copy_(main)

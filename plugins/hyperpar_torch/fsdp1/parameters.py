@@ -5,7 +5,7 @@ Such a parameter does not know its range. It is noted here whenever its model or
 
 from collections.abc import Hashable
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -44,7 +44,7 @@ class _Range(NamedTuple):
         return [Piece(tuple(offset[place] for place in places), tensor.permute(places)) for offset, tensor in pieces]
 
 
-_ranges = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_ranges: Any = WeakIdKeyDictionary()
 
 
 def is_flattened(tensor: torch.Tensor) -> bool:

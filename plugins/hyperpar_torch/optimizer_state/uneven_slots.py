@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hyperpar_torch import composites, internals
 from hyperpar_torch.shardings import sharding_of
 
-_loaded: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_loaded: Any = WeakIdKeyDictionary()
 
 
 def note_loaded(slots: Mapping[str, Any]) -> None:

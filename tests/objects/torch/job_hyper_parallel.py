@@ -5,12 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import hyper_parallel
+import pytest
 import torch
 import torch.distributed as dist
 from hyper_parallel import DTensor, Layout, SkipDTensorDispatch
 from torch import nn
 
 import hyperpar as hp
+from hyperpar.errors import InvalidValueError
 
 WHOLE = torch.arange(32.0).reshape(8, 4)
 HAS_FULLY_SHARD = find_spec("hyper_parallel.core.fully_shard") is not None
@@ -57,6 +59,14 @@ def save(folder):
     train(state, range(2))
     hp.save(folder / "run", state)
     if HAS_FULLY_SHARD:
+        from hyper_parallel.core.placement_types import Partial
+
+        terms = DTensor.from_local(WHOLE.clone(), state["model"].rows.device_mesh, [Partial()])
+        with pytest.raises(InvalidValueError, match="reduce_partial"):
+            hp.save(folder / "sum", {"w": terms})
+        hp.save(folder / "sum", {"w": terms.reduce_partial()})
+        assert hp.read(folder / "sum")["w"].tolist() == (WHOLE * 2).tolist()
+
         network = sharded_network(0)
         network(WHOLE)  # leaves the parameters gathered
         hp.save(folder / "network", {"model": network})

@@ -3,9 +3,11 @@
 Every rank trains on the same batch. A gradient averaged over two or four ranks then has the bits of one process's.
 """
 
+import logging
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -110,6 +112,26 @@ def save(folder):
     check_a_save_between_forward_and_backward(folder)
     check_trainable(folder)
     check_refusals(folder)
+    check_different_step_counts(folder)
+
+
+def check_different_step_counts(folder):
+    plain = state_of(Network(0))
+    train(plain, range(1))
+    plain["model"].head.bias.requires_grad_(False)
+    train(plain, range(1, 3))
+    hp.save(folder / "counts", plain)
+
+    joined = state_of(wrap(Network(1)))
+    with mock.patch.object(logging.getLogger("hyperpar"), "warning") as warning:
+        hp.load(folder / "counts", joined)
+    holds_the_bias = dist.get_rank() == 1
+    assert ("use_orig_params=True" in str(warning.call_args_list)) == holds_the_bias
+
+    apart = state_of(wrap(Network(1), use_orig_params=True))
+    hp.load(folder / "counts", apart)
+    steps = {int(slots["step"]) for slots in apart["optimizer"].state.values()}
+    assert steps == ({1, 3} if holds_the_bias else {3})
 
 
 def check_a_save_between_forward_and_backward(folder):
@@ -158,6 +180,14 @@ def check_refusals(folder):
     hp.load(folder / "per rank", {"model": fresh["model"], "optimizer": own})
     fresh["optimizer"].load_state_dict(own.value)
     assert train(fresh, [1, 2]) == train(state, [1, 2])
+
+    def halve(module, entries, prefix, metadata):
+        entries[f"{prefix}weight"] = entries[f"{prefix}weight"].half()
+
+    hooked = Network(0)
+    hooked.blocks[0].convolution.register_state_dict_post_hook(halve)
+    with pytest.raises(InvalidValueError, match="gives copies"):
+        hp.save(folder / "refused", wrap(hooked))
 
     original = wrap(Network(0), use_orig_params=True)
     alone = {"optimizer": torch.optim.SGD(original.named_parameters(), momentum=0.9)}
