@@ -59,8 +59,9 @@ def static_values(node: Any, keys: list[Any], auxiliary: Any) -> dict[str, Any]:
     # A mapping's auxiliary data is its keys, which are in the leaves' names.
     if isinstance(node, Mapping):
         return {}
+    node_type: type = type(node)
     if dataclasses.is_dataclass(node) and all(isinstance(key, str) for key in keys):
-        fields = {name: getattr(node, name, None) for name in _field_names(type(node)) if name not in keys}
+        fields = {name: getattr(node, name, None) for name in _field_names(node_type) if name not in keys}
     else:
         fields = {"auxiliary data": auxiliary}
     values: dict[str, Any] = {}
@@ -78,13 +79,14 @@ def _plain_parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]
         return
     if not depth or type(value).__module__.startswith(_DESCRIPTIONS):
         return
+    value_type: type = type(value)
     parts: Mapping[Any, Any] = {}
     if isinstance(value, Mapping):
         parts = {key: item for key, item in value.items() if _is_plain(key)}
     elif isinstance(value, tuple | list):
         parts = dict(enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {key: getattr(value, key, None) for key in _field_names(type(value))}
+        parts = {key: getattr(value, key, None) for key in _field_names(value_type)}
     elif not callable(value) and not inspect.ismodule(value):
         parts = {key: item for key, item in getattr(value, "__dict__", {}).items() if not key.startswith("_")}
     for key, item in parts.items():
