@@ -74,7 +74,11 @@ def _stored_counters(parameters: Sequence[ParameterPlan]) -> dict[str, Any] | No
 
 
 def _slots(site: OptimizerSite, position: int, parameter: ParameterPlan, found: Mapping[str, Any]) -> dict[str, Any]:
-    """All the slots of one parameter. One that was not loaded stays as it is, or is zero if it is new."""
+    """All the slots of one parameter. One that was not loaded stays as it is.
+
+    If it is new, a tensor is zero and a container is left out. Whatever the optimizer itself made for the load stays as
+    it is too: either fresh, or filled in place with this rank's part of what is stored.
+    """
     own = site.view.parameters[position].slots
     slots: dict[str, Any] = {}
     if parameter.is_blank:
@@ -92,7 +96,7 @@ def _slots(site: OptimizerSite, position: int, parameter: ParameterPlan, found: 
             slots[slot.key] = own[slot.key]
         elif isinstance(slot.value, Kept):
             slots[slot.key] = slot.value.value
-        elif slot.value is not None:
+        elif slot.value is not None and not isinstance(slot.value, dict | list | tuple):
             slots[slot.key] = _unwrapped(_zeroed(site, slot), None)
     return slots
 

@@ -37,7 +37,7 @@ def rehearse(optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.Te
 
 def _first_state(optimizer: Optimizer, group: Mapping[str, Any], parameter: torch.Tensor) -> Mapping[str, Any]:
     stand_in = torch.zeros_like(parameter).requires_grad_()
-    stand_in.grad = torch.ones_like(parameter)
+    stand_in.grad = torch.zeros_like(parameter)  # so that a slot which the load ignores starts afresh
     settings = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
 
     twin: Any = object.__new__(type(optimizer))

@@ -153,6 +153,15 @@ def test_low_bit_slots_continue_exactly(tmp_path, make, wrap):
 
 
 @torch.compiler.set_stance("force_eager")
+def test_an_ignored_low_bit_slot_is_zero(tmp_path):
+    hp.save(tmp_path, train(build(low_bit.AdamW8bit, width=64)[0]))
+    state = hp.load(tmp_path, build(low_bit.AdamW8bit, width=64)[0], ignore="optimizer.exp_avg")
+    slots = state["optimizer"].state[state["model"].first.weight]
+    assert not slots["exp_avg"].dequantize().any()
+    assert slots["exp_avg_sq"].dequantize().any()
+
+
+@torch.compiler.set_stance("force_eager")
 def test_a_refused_load_leaves_a_low_bit_optimizer_as_it_was(tmp_path):
     hp.save(tmp_path, train(build(low_bit.AdamW8bit, width=64)[0]))
     state, _ = build(lambda params: low_bit.AdamW8bit(params, block_size=128), seed=1, width=64)
