@@ -100,6 +100,7 @@ def scale(session: nox.Session) -> None:
     session.run("python", "benchmarks/scale.py")
     session.run("python", "benchmarks/simulated.py")
     session.run("python", "benchmarks/long_runs.py")
+    session.run("python", "benchmarks/rank_lists.py")
 
 
 @nox.session(reuse_venv=True)

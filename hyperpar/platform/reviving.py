@@ -149,7 +149,7 @@ class Reviver:
 
 def instance_of(cls: Any, plain: Any) -> Any:
     """A plain value as an instance of a subclass of its type, whose own constructor may take other arguments."""
-    base = type(plain)
+    base: Any = type(plain)
     try:
         instance = base.__new__(cls, plain)
     except TypeError:  # a class that is written in C can be made only by its own constructor

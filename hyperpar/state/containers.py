@@ -30,7 +30,7 @@ def is_plain(value: Any, depth: int = 0) -> bool:
         return True
     if depth > MAX_DEPTH:
         return False
-    if value_type in (set, frozenset):
+    if value_type is set or value_type is frozenset:
         return all(is_plain_key(item, depth + 1) for item in value)
     if value_type not in CONTAINERS:
         return _is_typed_value(value, depth)
@@ -104,6 +104,8 @@ def has_fixed_fields(cls: type) -> bool:
 
 def container_kind(container: Any) -> ContainerKind:
     """Whatever has keys or fields counts as a dict, a named tuple included."""
+    if type(container) is dict:  # by far the commonest
+        return "dict"
     if isinstance(container, list | deque):
         return "list"
     return "tuple" if isinstance(container, tuple) and not hasattr(container, "_fields") else "dict"

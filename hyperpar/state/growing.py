@@ -147,19 +147,20 @@ class Grower:
             return own
         if isinstance(own, TensorNode | KeptNode):
             tensor = self._fitting_tensor(own, name, freedom)
+            if tensor is own.original:
+                return own
         elif own is None or self.holdings(own).are_values:
             tensor = self.tensor_maker.new(name, sibling)
         else:
             return own
-        is_unchanged = tensor is None or (own is not None and tensor is own.original)
-        return own if is_unchanged else self._walker.walk(tensor, position)
+        return own if tensor is None else self._walker.walk(tensor, position)
 
     def _value(self, own: Node | None, position: Position, freedom: Freedom) -> Node | None:
         """The node keeps the state's own value, which says what classes the stored one is to have."""
         name = position.name
         if own is None:
             return ValueNode(name, None, position.value_origin())
-        if isinstance(own, ValueNode):
+        if not isinstance(own, ContainerNode | TensorNode):
             return own
         holdings = self.holdings(own)
         if holdings.are_values:
@@ -213,7 +214,7 @@ class Grower:
             return own
         for key, child in own_children.items():
             if key not in children:
-                staying = self._unstored_child(holder, child, freedom, is_outermost)
+                staying = self._unstored_child(holder, key, child, freedom, is_outermost)
                 children |= {} if staying is None else {key: staying}
 
         if stored.kind != "dict":
@@ -253,11 +254,11 @@ class Grower:
                 children[self._reviver.revive(key, own_key, lambda text: self.note(position.name, text))] = own
         return children
 
-    def _unstored_child(self, holder: Any, child: Node, freedom: Freedom, is_outermost: bool) -> Node | None:
+    def _unstored_child(self, holder: Any, key: Any, child: Node, freedom: Freedom, is_outermost: bool) -> Node | None:
         """What becomes of a child that only the state has. One that stays as it is will be reported as missing."""
         holdings = self.holdings(child)
         if isinstance(holder, NAMESPACES) and holdings.are_values:
-            return KeptNode(holdings.name, child.original, _ADDED_SINCE)
+            return KeptNode(holdings.name, vars(holder)[key], _ADDED_SINCE)
         if _is_collection(holder) and self._may_drop(holdings, holder, freedom):
             if not holdings.are_values and not isinstance(holder, deque):
                 self.note(holdings.name, "dropped, since the checkpoint's list or dict has no such item")

@@ -106,11 +106,15 @@ class Walker:
         if node is not None:
             return node
 
-        # What a deque holds comes and goes, as in an object that grows.
-        is_deque = isinstance(value, deque)
-        inner = self._value_or_container(value, Position(position.name, position.path, True) if is_deque else position)
-        is_one_container = is_container and isinstance(inner, ValueNode)
-        is_open = is_vacant(value) or is_one_container or is_deque or isinstance(value, NAMESPACES)
+        if is_container:
+            inner = self._value_or_container(value, position)
+            is_open = type(inner) is ValueNode
+        elif isinstance(value, deque):  # what it holds comes and goes, as in an object that grows
+            inner = self._value_or_container(value, Position(position.name, position.path, in_object=True))
+            is_open = True
+        else:
+            inner = self._value_or_container(value, position)
+            is_open = is_vacant(value) or isinstance(value, NAMESPACES)
         if is_open and not position.in_object:  # within an object, the whole `state_dict` is open already
             self._unsettled_count += 1
             return OpenNode(position, value, inner)

@@ -28,7 +28,7 @@ def unstack(array: Array, stacked: torch.Tensor, into: Sequence[torch.Tensor] | 
     dtypes.as_raw(as_array(stacked))[...] = array
     try:
         if into is None:
-            return torch.unbind_copy(stacked)  # type: ignore[func-returns-value, no-any-return]
+            return torch.unbind_copy(stacked)  # type: ignore[func-returns-value]
         torch.unbind_copy(stacked, out=list(into))
     except RuntimeError:  # one is expanded, say, or PyTorch cannot copy this dtype
         return None
