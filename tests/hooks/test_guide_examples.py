@@ -10,20 +10,20 @@ from click.testing import CliRunner
 
 import hyperpar as hp
 from hyperpar.cli import main
-from hyperpar.errors import AlreadyExistsError, DamagedError, InvalidValueError, MismatchError
+from hyperpar.errors import AlreadyExistsError, DamagedError, InvalidValueError
 
 GUIDE = Path(__file__).parents[2] / "docs" / "plugins.md"
 MATRIX = np.arange(6, dtype="float32").reshape(2, 3)
 
 
 def example(heading):
-    section = GUIDE.read_text().partition(f"\n## {heading}\n")[2]
+    section = GUIDE.read_text().partition(f"## {heading}\n")[2]
     return re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
 
 
 @pytest.fixture(autouse=True)
 def _install_examples(install_plugin, tmp_path, monkeypatch):
-    install_plugin("guide_kind", example("Kinds of state"))
+    install_plugin("guide_kind", example("From a package"))
     install_plugin("guide_format", example("Formats"))
     install_plugin("guide_run", example("Run directories"))
     monkeypatch.chdir(tmp_path)
@@ -43,27 +43,10 @@ def resume():
         return checkpoints.resume({"w": np.zeros_like(MATRIX)})
 
 
-@pytest.mark.parametrize("held_before", [0, 1])
-def test_a_queue_takes_the_stored_items(held_before):
-    hp.save("checkpoint", {"recent": deque([MATRIX, 0.5])})
-    queue = deque([np.zeros_like(MATRIX) for _ in range(held_before)], maxlen=5)
-    assert hp.load("checkpoint", {"recent": queue})["recent"] is queue
-    assert len(queue) == 2
-    np.testing.assert_array_equal(queue[0], MATRIX, strict=True)
-    assert queue[1] == 0.5
-
-
-def test_a_queue_with_more_tensors_than_were_stored_is_refused_unchanged():
-    hp.save("checkpoint", {"recent": deque([MATRIX])})
-    queue = deque([np.zeros_like(MATRIX), np.zeros_like(MATRIX)])
-    with pytest.raises(MismatchError, match=r"recent\.items\.1: missing"):
-        hp.load("checkpoint", {"recent": queue})
-    assert [item.any() for item in queue] == [False, False]
-
-
-def test_an_empty_queue_empties_a_full_one():
-    hp.save("checkpoint", {"recent": deque()})
-    assert hp.load("checkpoint", {"recent": deque([1.0])})["recent"] == deque()
+def test_a_regular_expression_comes_back():
+    pattern = re.compile("a+", re.IGNORECASE)
+    hp.save("checkpoint", {"filters": [pattern]})
+    assert hp.load("checkpoint", {"filters": [re.compile("")]}) == {"filters": [pattern]}
 
 
 def test_an_error_from_expand_names_the_object_and_changes_nothing(install_plugin):
