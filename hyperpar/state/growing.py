@@ -30,6 +30,7 @@ from hyperpar.state.paths import Position, key_text
 from hyperpar.state.stored_structure import StoredNode, StoredStructure
 from hyperpar.state.walker import Walker
 
+RESIZED = "it held tensors already, and now has as many items as the checkpoint's"
 _ADDED_SINCE = "the checkpoint has no such attribute, so the namespace keeps its own"
 
 
@@ -205,9 +206,7 @@ class Grower:
             holder = None
             own_children = {}
 
-        is_resized = isinstance(holder, list) and len(own_children) != len(stored.children)
-        if freedom.makes_tensors and (isinstance(holder, deque) or (is_resized and freedom.drops_tensors)):
-            freedom = Freedom(drops_tensors=True, any_shape=True)  # its items are not those that were saved
+        freedom = self._freedom_of_items(holder, own_children, stored, position.name, freedom)
         sibling = next((child.original for child in own_children.values() if type(child) is TensorNode), sibling)
         children = self._stored_children(holder, own_children, stored, position, freedom, sibling)
         if stored.children and not children:
@@ -224,6 +223,19 @@ class Grower:
         original = None if own is None else own.original
         build = self._builder(holder, stored, children, position.name)
         return ContainerNode(position.name, original, children, build, is_settled=False, may_change=False)
+
+    def _freedom_of_items(
+        self, holder: Any, own_children: Mapping[Any, Node], stored: StoredNode, name: str, freedom: Freedom
+    ) -> Freedom:
+        """The items of a deque, or of a list of another length, are not those that were saved, and may differ."""
+        if isinstance(holder, deque) and freedom.makes_tensors:
+            return Freedom(drops_tensors=True, any_shape=True)
+        is_resized = isinstance(holder, list) and len(own_children) != len(stored.children)
+        if not is_resized or not freedom.drops_tensors or freedom.any_shape:
+            return freedom
+        if not all(self.holdings(child).are_values for child in own_children.values()):
+            self.note(name, RESIZED)
+        return freedom._replace(any_shape=True)
 
     def _own_children(self, own: ContainerNode | ValueNode | None, position: Position) -> Mapping[Any, Node]:
         if isinstance(own, ContainerNode):

@@ -13,7 +13,7 @@ import msgspec
 from hyperpar.metadata import Metadata, enclosing_names
 from hyperpar.platform.reviving import Reviver
 from hyperpar.state.containers import NAMESPACES, container_kind, has_fixed_fields, is_model, is_vacant
-from hyperpar.state.growing import Freedom, Grower
+from hyperpar.state.growing import RESIZED, Freedom, Grower
 from hyperpar.state.leaves import leaves_of
 from hyperpar.state.new_containers import can_make_classes
 from hyperpar.state.nodes import ContainerNode, Node, OpenNode, ParentNode, TensorNode, ValueNode
@@ -95,16 +95,27 @@ class Resizer:
         if name in self._metadata.values:
             return self._grower.merge(node, StoredNode(name), position, _ANY_ITEMS)
         if name in self._metadata.tensors:
-            takes_tensor = node.original is None and name in self._spare
-            return self._grower.merge(node, StoredNode(name), position, _ANY_ITEMS) if takes_tensor else None
+            return self._tensor_for_none(node, position) if node.original is None and name in self._spare else None
 
         stored = self._structure.under(name, with_tensors=True)
         if not self._differs(node, stored, name) or not self._may_take(node, stored):
             return None
         fitted = self._grower.merge(node, stored, position, _ANY_ITEMS, is_outermost=True)
         if isinstance(node, ContainerNode) and not self._grower.holdings(node).are_values and fitted is not node:
-            self._grower.note(name, "it held tensors already, and now has as many items as the checkpoint's")
+            self._grower.note(name, RESIZED)
         return fitted
+
+    def _tensor_for_none(self, node: Node, position: Position) -> Node | None:
+        """None may also stand for a weight that a model shares, which a new tensor would no longer be tied to."""
+        name = position.name
+        made = self._grower.merge(node, StoredNode(name), position, _ANY_ITEMS)
+        ties = self._metadata.ties
+        holder = ties.get(name, name)
+        tied = [holder, *(alias for alias in ties if ties[alias] == holder)]
+        other = next((other for other in tied if other not in self._spare), None)
+        if made is not node and other is not None and self._metadata.tensors[name].shape:
+            self._grower.note(name, f"it was saved tied to {other}, and is now a copy; to keep None, use ignore=")
+        return made
 
     def _is_free(self, node: ValueNode | ParentNode) -> bool:
         """Whether it is a value or a container, and nothing suggests that it holds a model's parameters."""
@@ -117,9 +128,8 @@ class Resizer:
         if any(own.are_fixed for own in holdings):
             return False
         # A list of layers has its tensors a level further down.
-        is_flat = all(
-            own.are_values or type(child) is TensorNode for own, child in zip(holdings, children, strict=True)
-        )
+        with_tensors = [child for own, child in zip(holdings, children, strict=True) if not own.are_values]
+        is_flat = all(isinstance(child, TensorNode) for child in with_tensors)
         return isinstance(node.original, defaultdict) or (isinstance(node.original, list) and is_flat)
 
     def _differs(self, node: ValueNode | ParentNode, stored: StoredNode, name: str) -> bool:

@@ -50,6 +50,17 @@ def test_a_tensor_grows_although_it_is_tied_to_one_that_the_state_has(tmp_path):
     assert described(hp.load(tmp_path, {"last": np.zeros(1), "history": []})["history"]) == described([loss])
 
 
+def test_a_tied_tensor_that_takes_the_place_of_none_is_reported(tmp_path):
+    weight = np.ones(2)
+    hp.save(tmp_path, {"embedding": weight, "head": weight})
+    loaded, report = load_with_report(tmp_path, {"embedding": np.zeros(2), "head": None})
+    assert described(loaded["head"]) == described(weight)
+    assert report.notes[0].startswith("head: it was saved tied to embedding")
+
+    loaded = hp.load(tmp_path, {"embedding": np.zeros(2), "head": None}, ignore=["head"])
+    assert described(loaded) == described({"embedding": weight, "head": None})
+
+
 def test_an_object_is_not_made_of_nothing(tmp_path):
     hp.save(tmp_path, {"step": 1, "ema": Holder({"w": np.ones(1)}), "own": hp.PerRank(1)})
     with pytest.raises(MismatchError, match=r"(?s)(?=.*ema\.w: stored, but unused)(?=.*own: )"):

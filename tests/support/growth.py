@@ -91,9 +91,10 @@ def test_each_grown_tensor_is_of_the_framework_that_saved_it(tmp_path, tensor):
     assert report.notes == ()
 
 
-def test_a_list_that_held_tensors_says_that_its_length_changed(tmp_path, tensor):
-    hp.save(tmp_path, {"seen": [tensor(1), tensor(2)]})
-    _, report = load_with_report(tmp_path, {"seen": [tensor(0)]})
+@pytest.mark.parametrize("wrap", [list, Holder])
+def test_a_list_that_held_other_tensors_says_that_its_length_changed(tmp_path, tensor, wrap):
+    hp.save(tmp_path, {"seen": wrap([tensor(1, 2), tensor(3)])})
+    _, report = load_with_report(tmp_path, {"seen": wrap([tensor(0)])})
     assert report.notes[0].startswith("seen: it held tensors already")
 
 
