@@ -13,7 +13,7 @@ from hyperpar_torch.optimizer_state import nests
 
 _SAMPLE_LENGTH = 1024
 
-_samples_by_parameter: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_samples_by_parameter: Any = WeakIdKeyDictionary()
 """For each parameter, a sample of the loaded slots by the kind of optimizer, since an inner one has the same."""
 
 
