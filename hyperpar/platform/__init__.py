@@ -8,11 +8,12 @@ from hyperpar.hooks import hookimpl
 from hyperpar.launchers import Launch
 from hyperpar.platform.backend import Backend
 from hyperpar.platform.nested import nested_parameters
-from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored, SchedulerView
+from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored
 from hyperpar.platform.padding import gather_padded
 from hyperpar.platform.process_groups import Group, ProcessGroups
 from hyperpar.platform.protocol import Platform
 from hyperpar.platform.registry import get_platform, init
+from hyperpar.platform.schedulers import SchedulerView
 from hyperpar.platform.sharded import Sharded
 from hyperpar.platform.views import Branch, Fill, Growing, Kept, Parts, TensorView
 

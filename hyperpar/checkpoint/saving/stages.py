@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hyperpar.metadata import enclosing_names
 from hyperpar.platform import codec
-from hyperpar.platform.optimizers import is_group_list
+from hyperpar.platform.schedulers import is_group_list
 from hyperpar.rules.stored import same_value
 from hyperpar.state.optimizers.schedules import EMPTIED_LISTS
 from hyperpar.state.paths import key_text

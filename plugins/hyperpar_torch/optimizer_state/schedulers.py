@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperpar.errors import InvalidValueError
 from hyperpar.platform import SchedulerView, codec
-from hyperpar.platform.optimizers import is_group_list
+from hyperpar.platform.schedulers import is_group_list
 from hyperpar_torch.optimizer_state import hyperparameters, nests
 
 # How PyTorch's schedulers, and those that follow their example, end the names of their lists by group.
