@@ -1,7 +1,8 @@
 """Slots that are not simply like their parameter: sharded in a way of their own, tensor subclasses, or objects.
 
 A save notes the *form* of each such tensor, so that a load into a fresh optimizer can make one like it. A form is
-`plain`, or `own` for one that only the optimizer can make, or else a DTensor's placements on its parameter's mesh.
+`plain`, `column-major`, or `own` for one that only the optimizer can make, or else a DTensor's placements on its
+parameter's mesh.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from hyperpar_torch.shardings import sharding_of
 _FORMS = "forms"
 _PARAMETER_FORM = "parameter_form"
 _PLAIN = "plain"
+_COLUMN_MAJOR = "column-major"
 _OWN = "own"
 _REPLICATED = "replicated"
 _LIKE_PARAMETER = "like the parameter"
@@ -32,7 +34,7 @@ Form = str | tuple[str | int, ...]
 
 def describe(parameter: torch.Tensor, slots: Mapping[str, Any]) -> dict[str, Any]:
     """The details to store for a parameter's slots. Most have none."""
-    if type(parameter) is torch.nn.Parameter and all(type(slot) is torch.Tensor for slot in slots.values()):
+    if type(parameter) is torch.nn.Parameter and all(map(_is_ordinary, slots.values())):
         return {}
     forms = []
     for path, part in _parts(slots).items():
@@ -116,6 +118,9 @@ class SlotTensors:
 
     def _of_form(self, form: Form, saved_parameter: Sequence[Any], shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         parameter = self._parameter
+        if form == _COLUMN_MAJOR:
+            *batch, rows, columns = shape
+            return torch.empty((*batch, columns, rows), dtype=dtype, device=parameter.device).mT
         if form == _PLAIN or not internals.is_dtensor(parameter):
             return torch.empty(shape, dtype=dtype, device=parameter.device)
         if form == _LIKE_PARAMETER and parameter.shape == shape:
@@ -133,6 +138,16 @@ class SlotTensors:
 def holds_nothing_of(tensor: torch.Tensor) -> bool:
     """Whether all of a DTensor's elements are on other ranks."""
     return internals.is_dtensor(tensor) and tensor.numel() > 0 and not sharding_of(tensor).boxes
+
+
+def _is_ordinary(slot: Any) -> bool:
+    return type(slot) is torch.Tensor and not _is_column_major(slot)
+
+
+def _is_column_major(tensor: torch.Tensor) -> bool:
+    """`torch.linalg` returns such matrices, and a product with one rounds differently from that with a plain copy."""
+    is_matrix = tensor.layout is torch.strided and tensor.dim() > 1
+    return is_matrix and not tensor.is_contiguous() and tensor.mT.is_contiguous()
 
 
 def _parts(slots: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,6 +182,9 @@ def _form_of(tensor: Any, parameter: torch.Tensor, *, is_nested: bool) -> Form |
     if not isinstance(tensor, torch.Tensor) or composites.is_composite(tensor):
         return _OWN
     if not internals.is_dtensor(tensor):
+        # A slot in its parameter's shape may be a shard that the program has cut by hand.
+        if _is_column_major(tensor) and (is_nested or tensor.shape != parameter.shape):
+            return _COLUMN_MAJOR
         is_unlike_parameter = internals.is_dtensor(parameter) and tensor.dim() > 0
         return _PLAIN if is_nested or is_unlike_parameter else None
     if not internals.is_dtensor(parameter):

@@ -231,3 +231,14 @@ def test_a_group_may_hold_a_dtype_a_device_and_an_enum(tmp_path):
     (group,) = hp.load(tmp_path, built(torch.float32, rounding.NEAREST))["optimizer"].param_groups
     assert (group["momentum_dtype"], group["device"]) == (torch.bfloat16, torch.device("cpu"))
     assert group["rounding"] is rounding.STOCHASTIC
+
+
+def test_a_slots_matrices_keep_their_order_in_memory(tmp_path):
+    """SOAP multiplies by what `qr` returns, and the product's last bits depend on that order."""
+    saved = build(optim.Adam)
+    basis = torch.linalg.qr(torch.rand(2, 3, 3)).Q
+    saved["optimizer"].state[saved["model"].first.weight] = {"bases": [basis[0], basis[0].contiguous()], "all": basis}
+    hp.save(tmp_path, saved)
+    resumed = hp.load(tmp_path, build(optim.Adam))
+    (found,), (expected,) = (state["optimizer"].state.values() for state in (resumed, saved))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
