@@ -52,8 +52,14 @@ def _may_be_optimizer(value: Any) -> bool:
         return False
     has_methods = all(callable(getattr(value, name, None)) for name in ("step", "state_dict", "load_state_dict"))
     # A trainer has those methods too, and is more than its optimizer.
-    holds_model = any(isinstance(attribute, torch.nn.Module) for attribute in vars(value).values())
-    return has_methods and (not holds_model or hasattr(value, "param_groups"))
+    return has_methods and (hasattr(value, "param_groups") or not _holds_model(value))
+
+
+def _holds_model(value: Any) -> bool:
+    """Several models, or the parts of one, may be in a list or a dict."""
+    attributes = list(vars(value).values())
+    items = [item for attribute in attributes for _, item in nests.children(attribute)]
+    return any(isinstance(item, torch.nn.Module) for item in (*attributes, *items))
 
 
 def _acts_as_optimizer(value: Any) -> bool:

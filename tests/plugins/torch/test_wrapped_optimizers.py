@@ -242,3 +242,27 @@ def test_a_slots_matrices_keep_their_order_in_memory(tmp_path):
     resumed = hp.load(tmp_path, build(optim.Adam))
     (found,), (expected,) = (state["optimizer"].state.values() for state in (resumed, saved))
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+
+
+def test_a_trainer_with_a_list_of_models_is_no_optimizer(tmp_path):
+    class Trainer:
+        def __init__(self, seed):
+            self.models = [network(seed)]
+            self.optimizer = optim.Adam(self.models[0].parameters())
+
+        def step(self):
+            return weights(train({"model": self.models[0], "optimizer": self.optimizer}))
+
+        def state_dict(self):
+            return {"model": self.models[0].state_dict(), "optimizer": self.optimizer.state_dict()}
+
+        def load_state_dict(self, state_dict):
+            self.models[0].load_state_dict(state_dict["model"])
+            self.optimizer.load_state_dict(state_dict["optimizer"])
+
+    unbroken, resumed = Trainer(0), Trainer(1)
+    unbroken.step()
+    hp.save(tmp_path, {"trainer": unbroken})
+    assert load(tmp_path, {"trainer": resumed}) == ()
+    assert not any("hyperparameters" in name for name in hp.read(tmp_path))
+    assert resumed.step() == unbroken.step()
