@@ -99,6 +99,19 @@ class Lookahead(optim.Optimizer):
         self.state.clear()
 
 
+class RenamingLookahead(Lookahead):
+    """Its `state_dict` renames the inner state, and knows the slow weights by ids that no other process has."""
+
+    def state_dict(self):
+        packed = super().state_dict()
+        packed["fast_state"] = packed.pop("state")
+        return packed | {"slow_state": {id(parameter): slots for parameter, slots in self.state.items()}}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict | {"state": state_dict["fast_state"]})
+        self.state.update(state_dict["slow_state"])
+
+
 class Clipping(optim.Optimizer):
     """Shares the inner optimizer's state and groups, and inherits its `state_dict`."""
 

@@ -4,7 +4,7 @@ PyTorch *packs* an optimizer as a dict with `state` and `param_groups`, in which
 `state_dict` has such packs somewhere in it. Unpacked, they know their parameters again, and can be stored by name.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -20,9 +20,10 @@ _TAG = "hyperpar_owner"
 
 
 class Unpacked(Contents):
-    """One pack. Its other entries are its extras."""
+    """One pack, which has the slots under `state_key`. Its other entries are its extras."""
 
-    def __init__(self, source: Optimizer, pack: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
+    def __init__(self, source: Optimizer, pack: Mapping[str, Any], state_key: str, extras: Mapping[str, Any]) -> None:
+        self._state_key = state_key
         self._numbers = [group["params"] for group in pack["param_groups"]]
         groups = []
         parameters: dict[int, torch.Tensor] = {}
@@ -30,8 +31,8 @@ class Unpacked(Contents):
             settings = {key: value for key, value in packed_group.items() if key != _TAG}
             groups.append(settings | {"params": group["params"]})
             parameters.update(zip(packed_group["params"], group["params"], strict=True))
-        state = {parameters[key]: slots for key, slots in pack["state"].items() if key in parameters}
-        loose = {key: value for key, value in pack["state"].items() if key not in parameters}
+        state = {parameters[key]: slots for key, slots in pack[state_key].items() if key in parameters}
+        loose = {key: value for key, value in pack[state_key].items() if key not in parameters}
         extras = {**extras, LOOSE_STATE: loose} if loose else extras
 
         super().__init__(source, state, groups, self._take_extras, extras=extras, has_own_state_dict=True)
@@ -46,7 +47,7 @@ class Unpacked(Contents):
             groups.append(group | {"params": numbers})
             own = zip(numbers, group["params"], strict=True)
             state |= {number: dict(self.state[tensor]) for number, tensor in own if tensor in self.state}
-        return {"state": state, "param_groups": groups, **extras}
+        return {self._state_key: state, "param_groups": groups, **extras}
 
     def undo_casts(self) -> None:
         """`load_state_dict` casts slots to their parameter's dtype, which a float32 moment of bf16 weights ruins."""
@@ -70,10 +71,10 @@ def unpack(wrapper: Any, optimizers: Sequence[Optimizer], holders: Sequence[Any]
     Returns:
         The `state_dict`, or None if the wrapper has taken a pack apart in a way of its own.
     """
-    packed_numbers: set[int] = set()
+    packed_states: dict[int, Any] = {}
 
     def tag(number: int, _: Optimizer, pack: dict[str, Any]) -> None:
-        packed_numbers.add(number)
+        packed_states[number] = pack.get("state")
         for group in pack["param_groups"]:
             group[_TAG] = number
 
@@ -89,15 +90,16 @@ def unpack(wrapper: Any, optimizers: Sequence[Optimizer], holders: Sequence[Any]
     found_numbers = []
 
     def unpacked(_: str, value: Any) -> Any:
-        number = _owner_number(value, optimizers)
+        state_key = _state_key(value, packed_states.values())
+        number = _owner_number(value, state_key, optimizers)
         if number is None:
             return value
         found_numbers.append(number)
-        others = {key: item for key, item in value.items() if key not in ("state", "param_groups")}
-        return Unpacked(optimizers[number], value, nests.replaced(others, unpacked))
+        others = {key: item for key, item in value.items() if key not in (state_key, "param_groups")}
+        return Unpacked(optimizers[number], value, state_key, nests.replaced(others, unpacked))
 
     result = nests.replaced(state_dict, unpacked)
-    return result if sorted(found_numbers) == sorted(packed_numbers) else None
+    return result if sorted(found_numbers) == sorted(packed_states) else None
 
 
 def all_unpacked(value: Any) -> Iterator[Unpacked]:
@@ -142,11 +144,18 @@ def _packed(value: Any) -> Any:
     return nests.replaced(value, lambda _, item: item.packed() if isinstance(item, Unpacked) else item)
 
 
-def _owner_number(value: Any, optimizers: Sequence[Optimizer]) -> int | None:
+def _state_key(value: Any, packed_states: Collection[Any]) -> str:
+    """A wrapper may move a pack's slots to another key, as Lookahead does to `fast_state`."""
+    if not isinstance(value, dict) or "state" in value or "param_groups" not in value:
+        return "state"
+    return next((key for key, item in value.items() if any(item is state for state in packed_states)), "state")
+
+
+def _owner_number(value: Any, state_key: str, optimizers: Sequence[Optimizer]) -> int | None:
     """Whose pack a value is, if it is one, and still has that optimizer's groups."""
     if not isinstance(value, dict) or not all(type(key) is str for key in value):
         return None
-    state = value.get("state")
+    state = value.get(state_key)
     groups = value.get("param_groups")
     if not isinstance(state, dict) or not isinstance(groups, list) or not groups:
         return None

@@ -19,6 +19,7 @@ MAKERS = {
     "inner optimizer": lambda params: zoo.SharpnessAware(params, lr=0.1),
     "inner optimizer, relinked": lambda params: zoo.RelinkingSharpnessAware(params, lr=0.1),
     "state outside the state_dict": lambda params: zoo.Lookahead(optim.Adam(params, 0.1)),
+    "renamed state": lambda params: zoo.RenamingLookahead(optim.Adam(params, 0.1)),
     "shared state": lambda params: zoo.Clipping(optim.RMSprop(params)),
     "nested state_dict": lambda params: zoo.Warmup(optim.Adam(params)),
     "wrapper of a wrapper": lambda params: zoo.Warmup(zoo.Lookahead(zoo.SharpnessAware(params))),
