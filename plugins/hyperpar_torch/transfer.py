@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from hyperpar import dtypes
 from hyperpar.dtypes import Array
@@ -35,6 +36,9 @@ def as_array(tensor: torch.Tensor) -> Array:
     stand_in = _STAND_INS.get(tensor.dtype)
     if stand_in is not None:
         tensor = tensor.view(stand_in)
+    if tensor.numel() <= 1:
+        # PyTorch never resizes memory that NumPy has seen, and this may be a placeholder, such as an observer's scale.
+        tensor = from_dlpack(to_dlpack(tensor.detach()))
     # Here `force` only detaches the tensor, which it does faster than a separate call.
     return tensor.numpy(force=True)
 

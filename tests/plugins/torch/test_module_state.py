@@ -367,3 +367,15 @@ def test_an_entry_that_the_modules_code_discards_is_warned_of(tmp_path, caplog):
     hp.save(tmp_path, saved)
     hp.load(tmp_path, fresh)
     assert caplog.messages[0].startswith("scale: load_state_dict was given the stored values")
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (1,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_a_placeholder_can_still_be_resized_after_a_save_and_a_load(tmp_path, shape, dtype):
+    """An observer does that to its scale, whatever object has put that in the state."""
+    saved, loaded = torch.ones(shape, dtype=dtype), torch.zeros(shape, dtype=dtype)
+    hp.save(tmp_path / "blocking", {"scale": saved})
+    hp.save_async(tmp_path / "async", {"scale": saved}).result()
+    hp.load(tmp_path / "async", {"scale": loaded})
+    assert torch.equal(loaded, saved)
+    assert saved.resize_(64).shape == loaded.resize_(64).shape == (64,)
