@@ -220,8 +220,8 @@ class Growing:
         value: What the object holds now. `rebuild` gets its loaded form under the child's key. A `Kept` around
             an empty tensor stands for a place that holds nothing yet. It is not saved, and it takes a tensor on the
             same device if one is stored.
-        any_shape: Whether its tensors take the stored shape, as a per-channel scale does. Otherwise only an empty
-            tensor does. A tensor of another shape is replaced by a new one on the same device.
+        any_shape: Whether its tensors take the stored shape and dtype, as a metric's sums do. Otherwise only an empty
+            tensor takes another shape. A tensor that differs is replaced by a new one on the same device.
     """
 
     value: Any

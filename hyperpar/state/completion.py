@@ -111,7 +111,7 @@ class _Completer:
     def grow(self, node: OpenNode) -> OpenNode:
         if self._resizer is not None and self._resizer.has_fitted(node):
             return node
-        freedom = self._freedom._replace(any_shape=True) if node.any_shape else self._freedom
+        freedom = self._freedom._replace(any_shape=True, any_dtype=True) if node.any_shape else self._freedom
         with self._noting_problems(node.position.name):
             return self._grower.grown(self._regrouped(node), freedom)
         return node

@@ -41,6 +41,8 @@ class Freedom(NamedTuple):
     drops_tensors: bool = False
     any_shape: bool = False
     """Whether a tensor may take the stored shape. Otherwise only an empty one may."""
+    any_dtype: bool = False
+    """Whether a tensor that may take the stored shape also takes the stored dtype, where only that differs."""
 
 
 class Grower:
@@ -180,7 +182,9 @@ class Grower:
         if isinstance(own, KeptNode):  # it holds the place of a tensor that the object does not have yet
             view = self._dispatcher.view_tensor(own.original)
             return None if view is None else self.tensor_maker.in_place_of(own.original, view, name)
-        if own.view.shape == self._metadata.tensors[name].shape:
+        stored = self._metadata.tensors[name]
+        adopts_dtype = freedom.any_dtype and own.view.dtype != stored.dtype
+        if own.view.shape == stored.shape and not adopts_dtype:
             return self.tensor_maker.untied(own.original, own.view, name)
         # A fresh object may hold an empty tensor where a running one has collected something.
         may_adopt_shape = freedom.any_shape or 0 in own.view.shape

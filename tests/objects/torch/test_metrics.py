@@ -48,6 +48,17 @@ def test_a_persistent_metric_resumes_exactly(tmp_path, make, wrap, stop, seen_by
     torch.testing.assert_close(resumed.compute(), fed(make, BATCHES).compute(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("wrap", [lambda metric: metric, hp.PerRank], ids=["shared", "per_rank"])
+def test_sums_that_have_taken_the_dtype_of_the_inputs_keep_it(tmp_path, wrap):
+    batches = [batch[..., 0].double() / 3 for batch in BATCHES]
+    hp.save(tmp_path, {"metric": wrap(fed(regression.ExplainedVariance, batches[:2]))})
+    resumed = fed(regression.ExplainedVariance, [])
+    assert load(tmp_path, {"metric": wrap(resumed)}).notes == ()
+    for batch in batches[2:]:
+        resumed(*batch)
+    assert resumed.compute() == fed(regression.ExplainedVariance, batches).compute()
+
+
 class Averaging(torchmetrics.Metric):
     full_state_update = False
 
