@@ -112,6 +112,11 @@ class OptimizerView(ABC):
     lazy: bool = False
     """Whether each parameter gets its slots, and a step count of its own, only at its first update."""
 
+    @property
+    def group_count(self) -> int:
+        """The number of parameter groups. An optimizer whose last group may be empty overrides this."""
+        return 1 + max((state.group for state in self.parameters), default=0)
+
     @abstractmethod
     def hyperparameters(self, group: int) -> Mapping[str, Any]:
         """Gives one group's hyperparameters.

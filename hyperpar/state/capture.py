@@ -147,7 +147,7 @@ def _with_slots(captured: Captured, choose_slots: Callable[[OptimizerSite], Sequ
 
     with Walker(captured.dispatcher, captured.ignore) as walker:
         root = rewrite(captured.root, add_slots)
-    group_counts = {own.name: site.group_count for site in captured.sites.values() for own in site.schedulers}
+    group_counts = {own.name: site.view.group_count for site in captured.sites.values() for own in site.schedulers}
     return replace(leaves_of(root), group_counts=group_counts)
 
 

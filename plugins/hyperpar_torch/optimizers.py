@@ -93,6 +93,10 @@ class TorchOptimizer(OptimizerView):
                 self._tensors.append(tensor)
         self.parameters = parameters
 
+    @property
+    def group_count(self) -> int:
+        return len(self._optimizer.param_groups)
+
     def hyperparameters(self, group: int) -> Mapping[str, Any]:
         return hyperparameters.read(self._optimizer.param_groups[group])
 

@@ -25,7 +25,7 @@ def saved_slots(site: OptimizerSite) -> list[Slot]:
     """For each parameter whose state this rank holds: its slots, its step count, and its record."""
     view = site.view
     counters = encode_each(view.counters())
-    has_several_groups = view.lazy and site.group_count > 1
+    has_several_groups = view.lazy and site.view.group_count > 1
     extras = saved_names(named_extras(view))
     schedules = schedules_by_group(site)
 

@@ -48,7 +48,7 @@ class Regrouping:
 
 def schedules_by_group(site: OptimizerSite) -> list[dict[str, Schedule]]:
     """For each of the optimizer's groups, its part of each scheduler."""
-    group_count = site.group_count
+    group_count = site.view.group_count
     by_group: list[dict[str, Schedule]] = [{} for _ in range(group_count)]
     for scheduler in site.schedulers:
         lists = scheduler.view.group_lists(scheduler.state)
@@ -68,7 +68,7 @@ def plan_regroupings(site: OptimizerSite, metadata: Metadata, ignore: NamePredic
     if not schedulers:
         return {}
     stored = StoredOptimizer(site, metadata)
-    groups: list[dict[str, OptimizerRecord]] = [{} for _ in range(site.group_count)]
+    groups: list[dict[str, OptimizerRecord]] = [{} for _ in range(site.view.group_count)]
     for state, places in zip(site.view.parameters, site.places, strict=True):
         place, record = stored.find(places)
         if record is not None:

@@ -56,10 +56,6 @@ class OptimizerSite:
     """Whether the state has any weights. If not, the program saves its model elsewhere."""
     schedulers: Sequence[Scheduler] = ()
 
-    @property
-    def group_count(self) -> int:
-        return 1 + max((state.group for state in self.view.parameters), default=0)
-
     def master_copy(self, position: int, place: Place) -> Slot | None:
         """The tensor that the optimizer updates, as a slot, if nothing else in the state holds it."""
         tensor = self.view.parameter_tensor(position) if place.is_outside else None

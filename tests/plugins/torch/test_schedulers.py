@@ -49,3 +49,19 @@ def test_rates_that_one_group_cannot_hold_are_refused(tmp_path):
         hp.load(tmp_path, state, ignore="optimizer.hyperparameters")
     hp.load(tmp_path, state, ignore=["optimizer.hyperparameters", "scheduler"])
     assert stages.train(state, 1)["scheduler"].get_last_lr() == [0.125]
+
+
+@pytest.mark.parametrize("scheduler", stages.SCHEDULERS)
+@pytest.mark.parametrize("layers", [ALL_LAYERS, [4]])
+def test_the_last_group_may_be_empty(tmp_path, scheduler, layers):
+    """So it is in a model without biases, whose group for the parameters that do not decay has none."""
+
+    def built(layers):
+        state = stages.stage(layers, "lambda")
+        groups = [{"params": group["params"], "lr": group["lr"]} for group in state["optimizer"].param_groups]
+        optimizer = optim.Adam([*groups, {"params": []}])
+        return state | {"optimizer": optimizer, "scheduler": stages.SCHEDULERS[scheduler](optimizer)}
+
+    hp.save(tmp_path, stages.train(built(ALL_LAYERS)))
+    state = hp.load(tmp_path, built(layers), strict=False)
+    stages.assert_unbroken(stages.train(state), scheduler, 6)
