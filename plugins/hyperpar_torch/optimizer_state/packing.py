@@ -90,6 +90,8 @@ def unpack(wrapper: Any, optimizers: Sequence[Optimizer], holders: Sequence[Any]
     found_numbers = []
 
     def unpacked(_: str, value: Any) -> Any:
+        if any(_is_state_by_id(value, optimizer) for optimizer in optimizers):
+            return {}
         state_key = _state_key(value, packed_states.values())
         number = _owner_number(value, state_key, optimizers)
         if number is None:
@@ -142,6 +144,13 @@ def _keeping_containers(holders: Sequence[Any]) -> Iterator[None]:
 
 def _packed(value: Any) -> Any:
     return nests.replaced(value, lambda _, item: item.packed() if isinstance(item, Unpacked) else item)
+
+
+def _is_state_by_id(value: Any, optimizer: Optimizer) -> bool:
+    """Such keys differ between ranks, and mean nothing after a restart. The state is stored by name instead."""
+    if not isinstance(value, dict) or not value or len(value) != len(optimizer.state):
+        return False
+    return all(value.get(id(parameter)) is slots for parameter, slots in optimizer.state.items())
 
 
 def _state_key(value: Any, packed_states: Collection[Any]) -> str:

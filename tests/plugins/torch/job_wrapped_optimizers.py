@@ -127,6 +127,15 @@ def load_inner_under_zero():
     assert weights(train(resumed)) == weights(train(build(under_zero), 6))
 
 
+def resume_state_by_id():
+    def make(params):
+        return zoo.RenamingLookahead(optim.Adam(params, 0.1))
+
+    unbroken = train(build(make))
+    hp.save(DIRECTORY / "by id", unbroken)
+    assert weights(train(hp.load(DIRECTORY / "by id", build(make, 1)))) == weights(train(unbroken))
+
+
 def follow_remedy_for_factored_shards():
     def built():
         weight = nn.Parameter(torch.ones(2, 3))

@@ -211,7 +211,7 @@ def test_an_optimizer_may_list_frozen_parameters_beside_trainable(tmp_path):
 def test_two_ranks_then_three(tmp_path):
     job = ["-m", "tests.plugins.torch.job_wrapped_optimizers"]
     saving = ["save_sharded_lists", "save_owned_slots", "save_sharded_masters", "save_stages", "stages_must_agree"]
-    saving += ["save_inner_under_zero", "follow_remedy_for_factored_shards"]
+    saving += ["save_inner_under_zero", "follow_remedy_for_factored_shards", "resume_state_by_id"]
     loading = ["load_sharded_lists", "load_owned_slots", "load_sharded_masters", "load_stages", "load_inner_under_zero"]
     for world_size, checks in (2, saving + loading), (3, loading):
         outputs = run_ranks([sys.executable, *job, tmp_path, *checks], world_size, timeout=240)
