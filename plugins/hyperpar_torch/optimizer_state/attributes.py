@@ -13,7 +13,8 @@ from hyperpar_torch import internals
 from hyperpar_torch.optimizer_state import methods, nests
 
 _WARNING = (
-    "the optimizer changes this as it runs, but has it neither in its state nor in its state_dict, so it is as it was"
+    "the optimizer changes this as it runs, but has it neither in its state nor in its state_dict, so it is as it "
+    "was. If that does not matter, as with a cache, name it in ignore="
 )
 _SAVED_ANYWAY = frozenset({"state", "param_groups", "defaults"})
 

@@ -136,6 +136,7 @@ def test_state_in_attributes_is_named(tmp_path):
     hp.save(tmp_path, train(build(Forgetful)))
     (note,) = load(tmp_path, build(Forgetful))
     assert note.startswith("optimizer.averages, optimizer.count: the optimizer changes this as it runs")
+    assert load(tmp_path, build(Forgetful), ignore=["optimizer.averages", "optimizer.count"]) == ()
 
 
 class OnMasters:
