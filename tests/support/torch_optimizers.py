@@ -167,6 +167,16 @@ class Combined(optim.Optimizer):
             inner.load_state_dict(own)
 
 
+class Chained(Combined):
+    """Its `state_dict` is a list."""
+
+    def state_dict(self):
+        return super().state_dict()["optimizers"]
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict({"optimizers": state_dict})
+
+
 class Counting(optim.SGD):
     """Keeps a count in its `state`, under a key that is no parameter."""
 

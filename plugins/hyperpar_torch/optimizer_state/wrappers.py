@@ -155,6 +155,10 @@ def _wrapper_contents(value: Any, wrapper: Any, holders: Mapping[str, Any]) -> C
         return None
     state_dict = packing.unpack(wrapper, list(optimizers.values()), list(holders.values()))
     packs = list(packing.all_unpacked(state_dict))
+    # A wrapper of several optimizers may give a list of their `state_dict`s.
+    sequence_type = type(state_dict) if packs and type(state_dict) in (list, tuple) else None
+    if sequence_type is not None:
+        state_dict = {str(index): item for index, item in enumerate(state_dict)}
     is_keyed_by_text = isinstance(state_dict, dict) and all(type(key) is str for key in state_dict)
     is_wrapper = len(holders) > 1 and _acts_as_optimizer(wrapper)
     if not isinstance(state_dict, packing.Unpacked) and not (is_keyed_by_text and (packs or is_wrapper)):
@@ -176,7 +180,9 @@ def _wrapper_contents(value: Any, wrapper: Any, holders: Mapping[str, Any]) -> C
 
     def finish(extras: Mapping[str, Any]) -> Any:
         own = {key: item for key, item in extras.items() if key not in beside}
-        loaded = state_dict.finish(own) if isinstance(state_dict, packing.Unpacked) else own
+        loaded: Any = state_dict.finish(own) if isinstance(state_dict, packing.Unpacked) else own
+        if sequence_type is not None:
+            loaded = sequence_type(own[key] for key in state_dict)
         with _keeping_slots(left_out.values()):
             packing.load_packed(wrapper, loaded, list(holders.values()))
         return value

@@ -24,6 +24,7 @@ MAKERS = {
     "nested state_dict": lambda params: zoo.Warmup(optim.Adam(params)),
     "wrapper of a wrapper": lambda params: zoo.Warmup(zoo.Lookahead(zoo.SharpnessAware(params))),
     "several optimizers": zoo.Combined,
+    "a list of state_dicts": zoo.Chained,
     "state of no parameter": lambda params: zoo.Counting(params, 0.1, momentum=0.9),
     "rewritten slots": lambda params: zoo.Compressing(params, 0.1),
     "lists of slots": zoo.Preconditioned,
@@ -79,7 +80,7 @@ def test_a_wrappers_load_does_not_cast_the_slots(tmp_path):
     assert weights(train(resumed)) == weights(train(unbroken))
 
 
-@pytest.mark.parametrize("name", ["nested state_dict", "several optimizers"])
+@pytest.mark.parametrize("name", ["nested state_dict", "several optimizers", "a list of state_dicts"])
 @pytest.mark.parametrize("wrap", [lambda state: state, hp.PerRank], ids=["plain", "PerRank"])
 def test_a_checkpoint_of_the_wrappers_own_state_dict_still_loads(tmp_path, name, wrap):
     """That is how the first release stored every wrapper."""
