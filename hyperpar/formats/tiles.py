@@ -31,6 +31,11 @@ class ForeignTile(NamedTuple):
     rank: int | None = None
 
 
+def prefixed(prefix: str, name: str) -> str:
+    """A file's leaf under a prefix that ends with a dot. A leaf with no name is all that the file holds."""
+    return prefix + name if name else prefix.removesuffix(".")
+
+
 class TileTable:
     """Collects a checkpoint's contents while its files are parsed, and checks that each tensor is whole."""
 
@@ -72,8 +77,8 @@ class TileTable:
         """Adds the tensors, values and ties of one file of a larger checkpoint."""
         metadata = reader.metadata
         for name, tensor in metadata.tensors.items():
-            self.add(prefix + name, tensor, reader.foreign_tiles(name))
-        self.values |= {prefix + name: value for name, value in metadata.values.items()}
+            self.add(prefixed(prefix, name), tensor, reader.foreign_tiles(name))
+        self.values |= {prefixed(prefix, name): value for name, value in metadata.values.items()}
         self.ties |= {prefix + alias: prefix + name for alias, name in metadata.ties.items()}
         if prefix:  # without one, several files would each describe a part of the same containers
             self.add_containers(metadata, prefix)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.formats.cosmos.naming import CosmosFile
 from hyperpar.formats.reader import Reader, read_box
-from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable, slabs_of
+from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable, prefixed, slabs_of
 from hyperpar.layout import Box
 from hyperpar.metadata import Metadata, Origin, StoredTensor
 from hyperpar.rules import Merge
@@ -60,7 +59,7 @@ def merge(
     copies_by_name: dict[str, list[_Copy]] = {}
     for file, reader in files.items():
         for own_name in reader.metadata.names:
-            name = f"{file.key}.{own_name}"
+            name = prefixed(f"{file.key}.", own_name)
             if ignore(name):
                 continue
             copies_by_name.setdefault(name, []).append(_Copy(file, reader, own_name))
@@ -68,10 +67,11 @@ def merge(
             if origin is not None:
                 table.origins[name] = Origin([("dict", file.key), *origin.path], origin.platform)
 
-    file_counts = Counter(file.key for file in files)
-    for file, reader in files.items():
-        if file_counts[file.key] == 1:  # otherwise each file may have only some of a container's keys
-            table.add_containers(reader.metadata, f"{file.key}.")
+    for key in dict.fromkeys(file.key for file in files):
+        first, *others = (reader.metadata for file, reader in files.items() if file.key == key)
+        # Otherwise each file may have only some of a container's keys.
+        if all(other.containers == first.containers for other in others):
+            table.add_containers(first, f"{key}.")
 
     merger = _Merger(table, rules)
     for name, copies in copies_by_name.items():

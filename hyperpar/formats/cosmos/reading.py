@@ -10,9 +10,10 @@ from hyperpar.formats.cosmos.merging import merge
 from hyperpar.formats.cosmos.naming import AXES, TRAINER_KEY, CosmosFile, key_with_ranks
 from hyperpar.formats.files import Files
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
+from hyperpar.formats.pytorch.reading import open_torch_file
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.step_names import read_pointer
-from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
+from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked, prefixed
 from hyperpar.metadata import Origin
 from hyperpar.storage import Storage
 
@@ -39,14 +40,14 @@ class IterationReader(TiledReader):
         found = {trainer} | {file for file in cosmos_files(storage) if file.iteration == iteration}
         _check_complete(found, storage)
         files = Files(storage)
-        self.files = {file: open_any_file(files, str(file)) for file in sorted(found, key=_order)}
+        self.files = {file: _open_file(files, str(file)) for file in sorted(found, key=_order)}
 
         table = TileTable(storage.path(str(trainer)))
         for file, reader in self.files.items():
             key = key_with_ranks(file)
             table.add_all(reader, f"{key}.")
             for name, origin in reader.metadata.origins.items():
-                table.origins[f"{key}.{name}"] = Origin([("dict", key), *origin.path], origin.platform)
+                table.origins[prefixed(f"{key}.", name)] = Origin([("dict", key), *origin.path], origin.platform)
         super().__init__(
             table,
             format="cosmos",
@@ -60,6 +61,11 @@ class IterationReader(TiledReader):
         if all(key_with_ranks(file) == file.key for file in self.files):
             return self
         return merge(self.metadata, self.files, rules, ignore)
+
+
+def _open_file(files: Files, name: str) -> TiledReader:
+    """A file that holds one bare value or tensor gives it no name, so that it goes by the file's key alone."""
+    return open_torch_file(files, name, lone_name="") or open_any_file(files, name)
 
 
 def _latest_iteration(storage: Storage) -> int | None:

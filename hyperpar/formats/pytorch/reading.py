@@ -24,7 +24,8 @@ def open_torch(storage: Storage, file: str | None) -> Reader | None:
     return None if file is None else open_torch_file(Files(storage), file)
 
 
-def open_torch_file(files: Files, name: str) -> TiledReader | None:
+def open_torch_file(files: Files, name: str, lone_name: str = "tensor") -> TiledReader | None:
+    """A file that holds a bare tensor shows it under `lone_name`."""
     head = files.head(name, 32)
     file = files.open(name)
     if not head.startswith(ZIP_MAGIC) and LEGACY_MAGIC not in head:
@@ -33,7 +34,7 @@ def open_torch_file(files: Files, name: str) -> TiledReader | None:
         return None
     saved = SavedFile(partial(files.open, name), 0, file.size)
     table = TileTable(file.path)
-    tree = {"tensor": saved.value} if isinstance(saved.value, FileArray) else saved.value
+    tree = {lone_name: saved.value} if lone_name and isinstance(saved.value, FileArray) else saved.value
     table.containers = containers_along(add_tree(table, tree, name))
     unchecked = None if saved.has_checksums else _UNCHECKED
     return TiledReader(table, format="torch", optimizer_conventions=[TORCH], unchecked=unchecked)
