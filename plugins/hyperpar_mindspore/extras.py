@@ -2,8 +2,9 @@
 
 import dis
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import mindspore as ms
@@ -47,7 +48,7 @@ def find_extras(optimizer: Any, known_ids: set[int], originals: Mapping[int, Any
     """
     assigned = {}
     optimizer_type: type = type(optimizer)
-    for name in _assigned_by_updates(optimizer_type):
+    for name in _uses_by_updates(optimizer_type).assigned:
         value = getattr(optimizer, name, None)
         if isinstance(value, _RUNNING_TYPES) and not isinstance(value, ms.Parameter | ms.ParameterTuple):
             assigned[name] = value
@@ -66,14 +67,18 @@ def find_extras(optimizer: Any, known_ids: set[int], originals: Mapping[int, Any
 def _held_tensors(optimizer: Any, known_ids: set[int]) -> Iterator[tuple[str, Any]]:
     yield from internals.own_persistent_buffers(optimizer).items()
 
-    # A plain tensor is a constant to MindSpore's own optimizers, and so is one of a single number to all.
-    is_custom = not _is_from_mindspore(type(optimizer))
+    # A plain tensor is a constant to MindSpore's own optimizers.
+    optimizer_type: type = type(optimizer)
+    is_custom = not _is_from_mindspore(optimizer_type)
+    uses = _uses_by_updates(optimizer_type)
     for name, value in vars(optimizer).items():
         is_accounted_for = isinstance(value, ms.ParameterTuple) and known_ids.issuperset(map(id, value))
         if is_accounted_for or name in internals.cell_attributes():
             continue
+        # A single number is a setting, unless an update changes it, or goes through a list of them.
+        may_change = name in uses.changed_in_place or (isinstance(value, list | dict) and name in uses.named)
         for path, tensor in _tensors_under(name, value, _DEEPEST_LIST):
-            if isinstance(tensor, ms.Parameter) or (is_custom and tensor.size > 1):
+            if isinstance(tensor, ms.Parameter) or (is_custom and (tensor.size > 1 or may_change)):
                 yield path, tensor
 
     weight_ids = set(map(id, optimizer.parameters))
@@ -102,21 +107,45 @@ def _is_schedule(cell: Any) -> bool:
     return isinstance(cell, LearningRateSchedule) or (bool(children) and all(map(_is_schedule, children)))
 
 
+class _Uses(NamedTuple):
+    """What an update does with attributes, in a program's own class. Nothing else tells a count from a setting."""
+
+    named: set[str]
+    assigned: list[str]
+    changed_in_place: set[str]
+
+
 @lru_cache(maxsize=256)
-def _assigned_by_updates(optimizer_type: type) -> list[str]:
-    """The attributes that an update assigns, in a program's own class. Nothing else tells a count from a setting."""
+def _uses_by_updates(optimizer_type: type) -> _Uses:
     own_classes = [base for base in optimizer_type.__mro__ if not _is_from_mindspore(base)]
     waiting = list(_UPDATING_METHODS)
-    seen = set(waiting)
+    named = set(waiting)
     assigned: set[str] = set()
+    changed_in_place: set[str] = set()
     while waiting:
         name = waiting.pop()
         methods = [inspect.unwrap(vars(base)[name]) for base in own_classes if name in vars(base)]
         for method in filter(inspect.isfunction, methods):
-            assigned.update(step.argval for step in dis.get_instructions(method) if step.opname == "STORE_ATTR")
-            waiting += set(method.__code__.co_names) - seen
-            seen.update(method.__code__.co_names)
-    return sorted(assigned)
+            steps = list(dis.get_instructions(method))
+            assigned.update(step.argval for step in steps if step.opname == "STORE_ATTR")
+            changed_in_place.update(_changed_in_place(steps))
+            waiting += set(method.__code__.co_names) - named
+            named.update(method.__code__.co_names)
+    return _Uses(named, sorted(assigned), changed_in_place)
+
+
+def _changed_in_place(steps: Sequence[dis.Instruction]) -> Iterator[str]:
+    """Finds `x` in `self.x.add_(...)`, in `ops.assign_add(self.x, ...)` and in `self.x[0] = ...`."""
+    named_steps = [step for step in steps if step.opcode in dis.hasname or step.opname == "STORE_SUBSCR"]
+    for step, following in pairwise(named_steps):
+        if step.opname != "STORE_SUBSCR" and (following.opname == "STORE_SUBSCR" or _writes(following.argval)):
+            yield step.argval
+        if step.opname != "STORE_SUBSCR" and following.opname == "LOAD_ATTR" and "assign" in step.argval.lower():
+            yield following.argval
+
+
+def _writes(method_name: str) -> bool:
+    return method_name.endswith("_") or method_name == "assign_value"
 
 
 def _is_from_mindspore(own_class: type) -> bool:

@@ -69,6 +69,21 @@ class PlainTensors(nn.Optimizer):
             ops.assign(weight, weight - self.beta1 * total / self.norm)
 
 
+class SingleNumbers(nn.Optimizer):
+    def __init__(self, weights):
+        super().__init__(0.1, weights)
+        self.count, self.total, self.last, self.floor = (ms.Tensor([1.0]) for _ in range(4))
+        self.norms = [ms.Tensor([1.0]) for _ in weights]
+
+    def construct(self, gradients):
+        self.count.add_(self.floor)
+        ops.assign(self.total, self.total + self.last)
+        self.last[0] = gradients[0].sum()
+        for weight, norm, gradient in zip(self.parameters, self.norms, gradients, strict=True):
+            norm.add_(gradient.abs().sum())
+            ops.assign(weight, weight - gradient * self.total / (norm * self.count))
+
+
 class Averager(nn.Cell):
     def __init__(self):
         super().__init__()
@@ -93,6 +108,7 @@ OPTIMIZERS = {
     "copies of some weights": (None, lambda weights: MixedPrecision(weights, list)),
     "several inner optimizers": (ms.float32, Lookahead),
     "plain tensors": (ms.float32, PlainTensors),
+    "single numbers": (ms.float32, SingleNumbers),
     "a child": (ms.float32, WithChild),
 }
 
@@ -169,3 +185,9 @@ def test_a_table_of_rates_stays_the_programs(tmp_path):
     model = dense(ms.float32, 1)
     hp.save(tmp_path, {"model": model, "optimizer": nn.Adam(model.trainable_params(), [0.1, 0.2])})
     assert not [name for name in hp.read(tmp_path) if "learning_rate" in name]
+
+
+def test_a_number_that_no_update_changes_stays_the_programs(tmp_path):
+    hp.save(tmp_path, built("single numbers", 1))
+    assert "optimizer.count" in hp.read(tmp_path)
+    assert "optimizer.floor" not in hp.read(tmp_path)
