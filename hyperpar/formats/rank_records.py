@@ -32,6 +32,7 @@ from hyperpar.state.walker import TakesWhole
 RECORD_KEY = "value"
 """A record holds a state with this one key."""
 
+_IGNORED_WHOLE = "\nA PerRank is ignored whole or not at all, so to leave out a part of it, move that part out first"
 _LENGTH_BYTES = 8
 _PADDING_BYTES = 256  # a length that does not change with every digit keeps the save's plan reusable
 _DECODING_ERRORS = (msgspec.DecodeError, ValueError, TypeError, LookupError, OverflowError, RecursionError)
@@ -69,7 +70,7 @@ def pack_record(name: str, value: Any, *, packs_containers: bool = True) -> byte
         values = {leaf: codec.encode(item) for leaf, item in plain.items()}
         arrays = [_whole_array(view).tobytes() for view in leaves.tensors.values()]
     except HyperparError as error:
-        raise InvalidValueError(f"{name}: {error}") from None
+        raise InvalidValueError(f"{name}: {error}{_IGNORED_WHOLE if 'ignore=' in str(error) else ''}") from None
     tensors = {leaf: (view.shape, view.dtype) for leaf, view in leaves.tensors.items()}
     containers = {place: list(own) for place, own in leaves.containers.items()}
     packs = {leaf: found.pack for leaf, found in packed.items()} or msgspec.UNSET

@@ -96,6 +96,8 @@ class Grower:
             stored = self._structure.under(name, with_tensors=sees_tensors)
             if not stored.children and not self._structure.is_hollow(name):
                 return node
+            if node.is_contents and stored.is_object:  # the object is there already, and needs no making
+                stored = replace(stored, class_name=self._structure.contents_class_name(name), is_object=False)
         inner = self.merge(node.inner, stored, position, freedom, is_outermost=True)
         return node if inner is node.inner or inner is None else msgspec.structs.replace(node, inner=inner)
 

@@ -83,6 +83,8 @@ class OpenNode(msgspec.Struct, frozen=True):
     """Whether its tensors take the stored shape."""
     adjust: Callable[[Any], Any] | None = None
     """Changes what was loaded for a `state_dict`, before its object gets it."""
+    is_contents: bool = False
+    """Whether it is all that an object holds, and so has the object's own name."""
 
 
 class OptimizerNode(msgspec.Struct, frozen=True):

@@ -1,6 +1,5 @@
 """The path to a leaf: the containers and keys that lead to it, and the name that they give it."""
 
-from collections.abc import Hashable
 from enum import Enum
 from typing import Any
 
@@ -82,6 +81,14 @@ def stored_path(metadata: Metadata, name: str) -> Path:
         path = tuple(("dict", key) for key in name.split("."))
     else:
         path = tuple((kind, codec.decode(key)) for kind, key in origin.path)
-    if len(path) > codec.MAX_DEPTH or not all(isinstance(key, Hashable) for _, key in path):
+    if len(path) > codec.MAX_DEPTH or not is_hashable(path):
         raise DamagedError(f"the checkpoint {metadata.location} has an invalid path for {name!r:.80}")
     return path
+
+
+def is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True

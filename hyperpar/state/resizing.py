@@ -69,15 +69,32 @@ class Resizer:
     def _with_resized_children(self, node: ParentNode, position: Position) -> Node:
         is_container = isinstance(node, ContainerNode)
         kind = container_kind(node.original) if is_container else "dict"
+        # The root is the whole state, where a parameter may well sit beside a best result that is still None.
+        has_gaps = is_container and bool(position.path) and self._is_part_of_a_model(node)
         children = {}
         for key, child in node.children.items():
             child_position = position if key == "" and not is_container else position.child(kind, key)
             if isinstance(child, TensorNode) and is_container:
                 children[key] = self._tensor(child, child_position, node.original)
+            elif has_gaps and _is_vacancy(child):
+                children[key] = child
             else:
                 children[key] = self.resized(child, child_position)
         is_unchanged = all(children[key] is child for key, child in node.children.items())
         return node if is_unchanged else msgspec.structs.replace(node, children=children, is_settled=False)
+
+    def _is_part_of_a_model(self, node: ParentNode) -> bool:
+        """Whether it holds parameters, or numbered layers. Then an empty place is a part that the model lacks here."""
+        if not any(map(_is_vacancy, node.children.values())):
+            return False
+        is_numbered = not isinstance(node.original, tuple) and all(key_text(key).isdecimal() for key in node.children)
+        for child in node.children.values():
+            holdings = self._grower.holdings(child)
+            is_parameter = isinstance(child, TensorNode) and holdings.are_fixed and bool(holdings.name)
+            is_layer = is_numbered and isinstance(child, ParentNode) and not holdings.are_values
+            if is_parameter or is_layer:
+                return True
+        return False
 
     def _tensor(self, node: TensorNode, position: Position, holder: Any) -> Node:
         has_collected = 0 in node.view.shape and node.name in self._metadata.tensors
@@ -158,6 +175,10 @@ class Resizer:
         says_nothing = isinstance(node, ValueNode) or is_vacant(node.original)
         made = [stored] if says_nothing else stored.children.values()
         return not gained or all(can_make_classes(container, self._reviver) for container in made)
+
+
+def _is_vacancy(node: Node) -> bool:
+    return isinstance(node, OpenNode) and not node.position.in_object and is_vacant(node.original)
 
 
 def _may_be_unset(holder: Any) -> bool:

@@ -6,9 +6,10 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from hyperpar.errors import DamagedError
 from hyperpar.metadata import ContainerKind, Metadata, enclosing_names
 from hyperpar.platform import codec
-from hyperpar.state.paths import Path, key_text, stored_path
+from hyperpar.state.paths import Path, is_hashable, key_text, stored_path
 
 
 @dataclass
@@ -44,6 +45,10 @@ class StoredStructure:
             # The character after "." is "/", so these two bound the names that start with the prefix.
             names = names[bisect_left(names, f"{name}.") : bisect_left(names, f"{name}/")]
         return sorted(filter(None, names), key=self._positions.__getitem__)
+
+    def contents_class_name(self, name: str) -> str | None:
+        """The class of the container that the object of that name gave as its contents."""
+        return self._metadata.containers[name][-1].type_name
 
     def under(self, name: str, *, with_tensors: bool) -> StoredNode:
         """The stored container of that name. It has no children if nothing is stored there."""
@@ -88,7 +93,11 @@ class StoredStructure:
     def _recorded_path(self, container_name: str, leaf_name: str) -> Path:
         """A key may have dots of its own, so the name is cut only where there was a container."""
         places = [place for place in enclosing_names(leaf_name) if len(place) > len(container_name)]
-        cuts = [container_name, *(place for place in reversed(places[1:]) if self._is_recorded(place)), leaf_name]
+        cuts = [container_name]
+        for place in reversed(places[1:]):
+            if self._is_recorded(place) and not self._lists(cuts[-1], leaf_name):
+                cuts.append(place)
+        cuts.append(leaf_name)
         return tuple(self._step(outer, inner[len(outer) + 1 :] if outer else inner) for outer, inner in pairwise(cuts))
 
     def _step(self, container_name: str, text: str) -> tuple[ContainerKind, Any]:
@@ -101,13 +110,18 @@ class StoredStructure:
         """Whether its container lists the name. An optimizer is listed there, but has no record of its own."""
         if name in self._metadata.containers:
             return True
-        parent, _, key = name.rpartition(".")
-        return parent in self._metadata.containers and key in self._recorded_keys(parent)
+        return self._lists(name.rpartition(".")[0], name)
+
+    def _lists(self, container_name: str, name: str) -> bool:
+        key = name[len(container_name) + 1 :] if container_name else name
+        return bool(self._metadata.containers.get(container_name)) and key in self._recorded_keys(container_name)
 
     def _recorded_keys(self, name: str) -> dict[str, Any]:
         """The keys of the container of that name, in their order, by the text that they have in names."""
         if name not in self._keys_by_container:
-            keys = map(codec.decode, self._metadata.containers[name][-1].keys)
+            keys = tuple(map(codec.decode, self._metadata.containers[name][-1].keys))
+            if not is_hashable(keys):
+                raise DamagedError(f"the checkpoint {self._metadata.location} has an invalid key in {name!r:.80}")
             self._keys_by_container[name] = {key_text(key): key for key in keys}
         return self._keys_by_container[name]
 

@@ -88,11 +88,13 @@ class Walker:
             self.note_problem(position.name, error)
             return ValueNode(position.name, None)
 
-    def walk_open(self, value: Any, position: Position, *, any_shape: bool = False) -> OpenNode:
+    def walk_open(
+        self, value: Any, position: Position, *, any_shape: bool = False, is_contents: bool = False
+    ) -> OpenNode:
         """For the contents of an object that grows."""
         position = Position(position.name, position.path, in_object=True)
         self._unsettled_count += 1
-        return OpenNode(position, value, self.walk(value, position), any_shape)
+        return OpenNode(position, value, self.walk(value, position), any_shape, is_contents=is_contents)
 
     def _node(self, value: Any, position: Position) -> Node:
         if self._takes_whole is not None and self._takes_whole(position.name, value):
@@ -183,11 +185,14 @@ class Walker:
             return {key: self.walk(child, keyed_position(position, key)) for key, child in branch.children.items()}
         if not kind.grows and "" not in branch.children:
             return self._children(branch.children, "dict", position)
-        walk = self.walk_open if kind.grows else self.walk
         children: dict[Any, Node] = {}
         for key, child in branch.children.items():
             _check_depth(position)
-            children[key] = walk(child, position if key == "" else position.child("dict", key))
+            place = position if key == "" else position.child("dict", key)
+            if kind.grows:
+                children[key] = self.walk_open(child, place, is_contents=key == "")
+            else:
+                children[key] = self.walk(child, place)
         return children
 
     def _value_or_container(self, value: Any, position: Position) -> Node:

@@ -1,5 +1,7 @@
 """State that grew, with NumPy's arrays; and what a load must leave to other ranks."""
 
+from collections import OrderedDict, namedtuple
+from copy import copy
 from dataclasses import dataclass
 from enum import Enum
 
@@ -196,3 +198,52 @@ def test_only_a_load_asks_for_a_warning_and_only_of_what_it_has_not_loaded(tmp_p
     assert not asked
     _, report = load_with_report(tmp_path, state)
     assert (report.kept, report.notes) == (("own.cache",), ("own.cache: is stale",))
+
+
+@pytest.mark.parametrize("contents", [[np.ones(1)], {"w": np.ones(1)}, OrderedDict(w=np.ones(1))], ids=type)
+def test_an_object_that_holds_nothing_yet_loads_without_a_warning(tmp_path, contents):
+    hp.save(tmp_path, {"ema": Holder(contents)})
+    for nothing in (None, type(contents)()):
+        loaded, report = load_with_report(tmp_path, {"ema": Holder(nothing)})
+        assert described(loaded["ema"].value) == described(contents)
+        assert report.notes == ()
+
+
+@pytest.mark.parametrize("number", [list, lambda layers: dict(enumerate(layers))], ids=["list", "dict"])
+@pytest.mark.parametrize("gap", [None, {}], ids=str)
+def test_a_layer_that_no_stage_has_is_not_made(tmp_path, number, gap):
+    saved = number([{"w": np.ones(1)}, {"w": np.ones(2)}])
+    hp.save(tmp_path, {"layers": saved})
+    with pytest.raises(MismatchError, match=r"(?s)layers\.1\.w: stored, but unused.*Growing"):
+        hp.load(tmp_path, {"layers": number([{"w": np.zeros(1)}, gap])})
+    loaded = hp.load(tmp_path, {"layers": Growing(number([{"w": np.zeros(1)}, copy(gap)]))})
+    assert described(loaded["layers"]) == described(saved)
+
+
+def test_none_beside_a_parameter_stays_none(tmp_path):
+    class Parameter(np.ndarray):
+        requires_grad = True
+
+    hp.save(tmp_path, {"layer": {"weight": np.ones(1), "bias": np.ones(1)}})
+    with pytest.raises(MismatchError, match=r"layer\.bias"):
+        hp.load(tmp_path, {"layer": {"weight": np.zeros(1).view(Parameter), "bias": None}})
+
+
+def test_a_note_from_within_a_per_rank_names_every_leaf(tmp_path):
+    pair = namedtuple("Pair", "first second")
+    hp.save(tmp_path, {"own": hp.PerRank([pair(1, 2), pair(3, 4)])})
+    _, report = load_with_report(tmp_path, {"own": hp.PerRank([])})
+    assert report.notes[0].startswith("own.0, own.1: a ")
+
+
+def test_what_a_per_rank_cannot_store_has_to_be_moved_out(tmp_path):
+    with pytest.raises(hp.HyperparError, match="move that part out first"):
+        hp.save(tmp_path, {"own": hp.PerRank({"hook": print, "count": 1})}, ignore=["own.hook"])
+    hp.save(tmp_path, {"own": hp.PerRank({"count": 1}), "hook": print}, ignore=["hook"])
+    assert hp.load(tmp_path, {"own": hp.PerRank({}), "hook": print}, ignore=["hook"])["own"].value == {"count": 1}
+
+
+def test_a_dotted_key_stays_whole_beside_a_container_of_its_first_part(tmp_path):
+    saved = {"means": {"loss.train": np.ones(1), "loss": {"count": 1}}}
+    hp.save(tmp_path, saved)
+    assert described(hp.load(tmp_path, {"means": {}})) == described(saved)

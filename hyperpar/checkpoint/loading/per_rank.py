@@ -1,5 +1,6 @@
 """Gives each `PerRank` its own rank's record, or what its rule for a changed world size says."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,13 @@ from hyperpar.formats.reader import Reader
 from hyperpar.reshard.matching import match
 from hyperpar.reshard.read_plan import ReadPlan, plan_reads
 from hyperpar.state.completion import Completed, complete
+from hyperpar.state.names import NamePredicate
+from hyperpar.state.optimizers.notes import optimizer_notes
 from hyperpar.state.per_rank import PerRank
 from hyperpar.state.rebuild import rebuild
+from hyperpar.state.static import notes_on_static
+
+_RECORD_KEY_IN_LIST = re.compile(rf"(^|, ){RECORD_KEY}\b")
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class PerRankMatch:
 
 
 def match_per_rank(
-    state: Completed, reader: Reader, ignored: Collection[str], rank: int, world_size: int
+    state: Completed, reader: Reader, ignored: Collection[str], ignore: NamePredicate, rank: int, world_size: int
 ) -> PerRankMatch:
     """Reads this rank's records, and matches each to its `PerRank`. The state is not changed.
 
@@ -54,6 +60,7 @@ def match_per_rank(
         state: The target of the load.
         reader: The checkpoint, under the state's names.
         ignored: The `PerRank`s to leave as they are.
+        ignore: The static values that may differ without a note.
         rank: This rank.
         world_size: The number of ranks that load.
     """
@@ -81,7 +88,7 @@ def match_per_rank(
         if record is not None:
             loads[name] = _plan_record_load(record, per_rank.value)
             problems += [f"{name}.{problem}" for problem in loads[name].problems]
-            notes += [name + note.removeprefix(RECORD_KEY) for note in loads[name].notes]
+            notes += _notes_of(name, loads[name], ignore)
         elif saved_size == world_size:
             missing.append(name)
     return PerRankMatch(loads, missing, problems, notes)
@@ -98,6 +105,20 @@ def saved_values(reader: Reader, name: str) -> list[Any]:
             finish = _plan_record_load(record, None, as_numpy=True).read()
             values.append(finish())
     return values
+
+
+def _notes_of(name: str, load: RecordLoad, ignore: NamePredicate) -> list[str]:
+    def is_ignored(inner_name: str) -> bool:
+        return ignore(name + inner_name.removeprefix(RECORD_KEY))
+
+    on_static = notes_on_static(load.state.leaves.containers, load.reader.metadata.containers, is_ignored)
+    return [_under_own_name(name, note) for note in (*load.notes, *on_static)]
+
+
+def _under_own_name(name: str, note: str) -> str:
+    """A note starts with a list of names, which go by the record's key."""
+    names, colon, text = note.partition(": ")
+    return _RECORD_KEY_IN_LIST.sub(lambda found: found[1] + name, names) + colon + text
 
 
 def _choose_record(reader: Reader, name: str, per_rank: PerRank, rank: int, world_size: int) -> RecordReader | None:
@@ -142,4 +163,6 @@ def _match_record(record: RecordReader, value: Any, as_numpy: bool) -> RecordLoa
     plan = plan_reads(state.leaves, matched)
     # A reader with no target gets the stand-ins of whatever could not be revived.
     values = {**metadata.values, **checked.values} if as_numpy else checked.values
-    return RecordLoad(record, state, plan, values, problems, [*state.notes, *checked.notes], as_numpy)
+    on_optimizers = [note for optimizer in state.optimizer_plans for note in optimizer_notes(optimizer, values)]
+    notes = [*on_optimizers, *state.notes, *checked.notes]
+    return RecordLoad(record, state, plan, values, problems, notes, as_numpy)

@@ -49,7 +49,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
     matched = match(state, reader.metadata, options.rules, options.ignore, options.ignore_stored)
     checked = check_data(reader, state, matched)
     ignored = set(matched.ignored)
-    per_rank = match_per_rank(state, translated, ignored, rank, world_size)
+    per_rank = match_per_rank(state, translated, ignored, options.ignore, rank, world_size)
 
     record_names = {stored for name in state.leaves.per_rank.keys() - ignored for stored in matched.stored_names(name)}
     on_optimizers = [note for plan in state.optimizer_plans for note in optimizer_notes(plan, checked.values)]

@@ -91,6 +91,13 @@ def test_static_data_that_differs_is_reported(tmp_path, node):
     assert not load(tmp_path, {"node": node(jnp.ones(2), None, 7)})[1].notes
 
 
+def test_static_data_is_compared_within_a_per_rank_too(tmp_path):
+    hp.save(tmp_path, {"own": hp.PerRank([jnp.ones(2), Config(7)])})
+    (note,) = load(tmp_path, {"own": hp.PerRank([jnp.ones(2), Config(0)])})[1].notes
+    assert note.startswith("own.1.epoch is 0 here and was 7: static data is not restored")
+    assert not load(tmp_path, {"own": hp.PerRank([jnp.ones(2), Config(0)])}, ignore=["own.1.epoch"])[1].notes
+
+
 def test_a_named_tuple_keeps_its_function_only_beside_arrays(tmp_path):
     Model = namedtuple("Model", ["params", "apply"])
     hp.save(tmp_path, Model({"w": jnp.ones(1)}, jnp.sin))
