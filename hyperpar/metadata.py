@@ -1,10 +1,11 @@
 """What a checkpoint holds, apart from its tensors' data. Every format describes itself with these values."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -53,7 +54,7 @@ class Container(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
     """Its children's keys, encoded and in order."""
     static: dict[str, str] = {}
     """The text of each value that is built into it. These are only ever compared, never restored."""
-    maxlen: int | None = None
+    maxlen: Annotated[int, msgspec.Meta(ge=0, le=sys.maxsize)] | None = None
     """That of a deque."""
 
 

@@ -211,7 +211,7 @@ def _decode(encoded: Any, depth: int) -> Any:
     if tag in _SCALAR_AND_ARRAY_DECODERS:
         return _SCALAR_AND_ARRAY_DECODERS[tag](body)
     if tag == TYPED_TAG:
-        return _decode_typed(*_decode(body, depth))
+        return _decode_typed(*_decode(standard_values.as_list(body), depth))
     container_class = _CONTAINER_CLASSES[tag]
     if container_class in _MAPPING_TAGS:
         return container_class({_decode(key, depth + 1): _decode(item, depth + 1) for key, item in body})
@@ -230,7 +230,7 @@ def _decode_typed(name: str, *parts: Any) -> Any:
 
 def _decode_complex(body: list[Any]) -> complex:
     # Starting at the greatest depth allows the parts to be numbers, but nothing nested.
-    parts = _decode(body, depth=MAX_DEPTH)
+    parts = _decode(standard_values.as_list(body), depth=MAX_DEPTH)
     return complex(*parts)
 
 

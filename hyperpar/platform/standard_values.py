@@ -49,6 +49,22 @@ def build(name: str, parts: list[Any]) -> Any:
     return _TYPES_BY_NAME[name].build(*parts)
 
 
+def as_list(stored: Any) -> list[Any]:
+    """Damage may put a range in a list's place, and a few bytes can describe one that never ends."""
+    if type(stored) is not list:
+        raise ValueError(f"expected a list, found a {type(stored).__name__}")
+    return stored
+
+
+def _build_deque(items: list[Any], maxlen: int | None) -> deque[Any]:
+    return deque(as_list(items), maxlen)
+
+
+def _build_fraction(numerator: int, denominator: int) -> Fraction:
+    """`Fraction` itself would also take a text such as `1e999999999`, and work out all its digits."""
+    return Fraction(numerator, denominator)
+
+
 def _text(value: Any) -> list[Any]:
     return [str(value)]
 
@@ -65,7 +81,8 @@ def _moment_parts(moment: datetime | time) -> list[Any]:
 
 def _moment_builder(moment_class: type[datetime] | type[time]) -> Callable[..., Any]:
     def build_moment(text: str, fold: int, zone: list[Any] | None) -> Any:
-        return moment_class.fromisoformat(text).replace(fold=fold, tzinfo=None if zone is None else _build_zone(*zone))
+        built_zone = None if zone is None else _build_zone(*as_list(zone))
+        return moment_class.fromisoformat(text).replace(fold=fold, tzinfo=built_zone)
 
     return build_moment
 
@@ -144,9 +161,9 @@ _TYPES_BY_CLASS: dict[type, StandardType] = {
     range: StandardType("range", _bounds, range),
     slice: StandardType("slice", _bounds, slice),
     Decimal: StandardType("decimal", _text, Decimal),
-    Fraction: StandardType("fraction", lambda fraction: [fraction.numerator, fraction.denominator], Fraction),
+    Fraction: StandardType("fraction", lambda fraction: [fraction.numerator, fraction.denominator], _build_fraction),
     UUID: StandardType("uuid", _text, UUID),
-    deque: StandardType("deque", lambda queue: [list(queue), queue.maxlen], deque),
+    deque: StandardType("deque", lambda queue: [list(queue), queue.maxlen], _build_deque),
     **dict.fromkeys(_TEXT_AND_TIME_SCALARS, _NUMPY_SCALAR),
 }
 _TYPES_BY_NAME = {found.name: found for found in (*_TYPES_BY_CLASS.values(), _PYTHON_TYPE, _NUMPY_DTYPE, _NUMPY_TYPE)}

@@ -270,14 +270,40 @@ def test_a_zone_that_this_machine_lacks_keeps_the_moment(caplog):
     assert "lacks the time zone Mars/Olympus" in caplog.text
 
 
+ENDLESS = codec.encode(range(10**15))
+
+
 @pytest.mark.parametrize(
-    "body", [["pickle", "x"], ["enum", 1, "A", None], ["fraction", 1, 0], ["decimal", "x"], ["type", "eval"], [], 3]
+    "body",
+    [
+        *(["pickle", "x"], ["enum", 1, "A", None], ["fraction", 1, 0], ["decimal", "x"], ["type", "eval"], [], 3),
+        *(["fraction", "1e999999999"], ["deque", ENDLESS, 1], ["time", "12:00", 0, ENDLESS], ENDLESS),
+        ["slice", {"complex": ENDLESS}, 1, 1],
+    ],
 )
 def test_an_invalid_value_is_damage(tmp_path, body):
     hp.save(tmp_path, {"value": 1})
     edit_manifest(tmp_path, lambda manifest: manifest["values"].update(value={"typed": body}))
     with pytest.raises(DamagedError):
         hp.read(tmp_path)
+
+
+@pytest.mark.parametrize(("field", "damaged"), [(4, -1), (4, 2**63), (2, [{"typed": ["enum", "Mode", "A", []]}])])
+def test_an_invalid_record_of_a_container_is_refused(tmp_path, field, damaged):
+    def edit(manifest):
+        manifest["containers"]["recent"][0][field] = damaged
+
+    hp.save(tmp_path, {"recent": deque([np.ones(1)], 3)})
+    edit_manifest(tmp_path, edit)
+    with pytest.raises(hp.HyperparError, match=r"damaged|invalid key"):
+        hp.load(tmp_path, {"recent": deque()})
+
+
+def test_a_container_whose_record_is_empty_is_not_made(tmp_path):
+    hp.save(tmp_path, {"step": 1, "history": [np.ones(1), {"w": np.ones(1)}]})
+    edit_manifest(tmp_path, lambda manifest: manifest["containers"].update(history=[]))
+    with pytest.raises(MismatchError, match="stored, but unused"):
+        hp.load(tmp_path, {"step": 0, "history": []})
 
 
 def test_the_codec_takes_a_guide():
@@ -351,3 +377,11 @@ def test_another_tools_run_takes_a_member_as_a_key_and_refuses_it_as_a_value(tmp
             checkpoints.save(2, state | {"args": {"mode": Mode.TEST}}, wait=True)
         resumed = checkpoints.resume(state | {"means": Holder({Mode.TEST: np.zeros(1)})})
     assert resumed.state["means"].value == {Mode.TEST: 1}
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.int2])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_narrow_replicas_may_differ_in_their_unused_bits(tmp_path, dtype, shape):
+    replicas = [np.full(shape, -1, "int8").astype(dtype), np.full(shape, 0xFF, "uint8").view(dtype)]
+    run_world(2, lambda rank: hp.save(tmp_path, {"w": replicas[rank]}))
+    assert hp.read(tmp_path)["w"].tobytes() == replicas[0].tobytes()
