@@ -25,7 +25,9 @@ def test_a_bare_value_or_tensor_comes_back(tmp_path, saving, loading):
     def resume(rank):
         fresh = shared | {"epoch": 0, "losses": [], "counts": {}, "best": np.zeros(2), "history": []}
         with checkpointer(tmp_path, loading) as checkpoints:
-            return described(checkpoints.resume(fresh).state)
+            state = checkpoints.resume(fresh).state
+        # The files hold PyTorch's tensors, so a new one is PyTorch's if that is imported.
+        return described(state | {"history": list(map(np.asarray, state["history"]))})
 
     run_world(saving, save)
     assert run_world(loading, resume) == [described(saved)] * loading

@@ -247,3 +247,15 @@ def test_a_dotted_key_stays_whole_beside_a_container_of_its_first_part(tmp_path)
     saved = {"means": {"loss.train": np.ones(1), "loss": {"count": 1}}}
     hp.save(tmp_path, saved)
     assert described(hp.load(tmp_path, {"means": {}})) == described(saved)
+
+
+def test_what_only_one_rank_has_collected_needs_a_place_or_a_per_rank(tmp_path):
+    def job(rank):
+        best = None if rank else np.ones(1)
+        hp.save(tmp_path, {"best": best, "own": hp.PerRank(best)})
+        with pytest.raises(MismatchError, match="a PerRank can hold what only some ranks collect"):
+            hp.load(tmp_path, {"best": None, "own": hp.PerRank(None)})
+        loaded = hp.load(tmp_path, {"best": None if rank else np.zeros(1), "own": hp.PerRank(None)})
+        return described([loaded["best"], loaded["own"].value]) == described([best, best])
+
+    assert run_world(2, job) == [True, True]

@@ -116,7 +116,8 @@ def _how_to_make_room(unused: Sequence[str], metadata: Metadata) -> str:
     if sharded:
         return (
             f". A load cannot make a tensor that some ranks held only in part or not at all, such as {sharded[0]}: put "
-            f"one of {metadata.tensors[sharded[0]]} there, sharded as you want it, on the ranks that are to have it"
+            f"one of {metadata.tensors[sharded[0]]} there, sharded as you want it, on the ranks that are to have it. "
+            "From now on, a PerRank can hold what only some ranks collect"
         )
     holders = (metadata.containers.get(name.rpartition(".")[0], ()) for name in tensors if "." in name)
     if any(len(own) == 1 and own[0].type_name in (None, *DICT_CLASS_NAMES) for own in holders):
