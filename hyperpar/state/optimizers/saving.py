@@ -77,9 +77,11 @@ def outline_slots(site: OptimizerSite) -> list[Slot]:
 def _standing(site: OptimizerSite, position: int, slots: Sequence[Slot]) -> Standing:
     if not slots:
         return Standing.BLANK
+    if not site.view.is_as_loaded(position):
+        return Standing.CURRENT
     # No other rank could stand in for this rank's part of a slot that the program shards by hand.
     is_a_part = any(isinstance(slot.value, Sharded | TensorView) for slot in slots)
-    return Standing.AS_LOADED if not is_a_part and site.view.is_as_loaded(position) else Standing.CURRENT
+    return Standing.CURRENT if is_a_part else Standing.AS_LOADED
 
 
 def _master_copies(site: OptimizerSite, position: int) -> list[Slot]:
