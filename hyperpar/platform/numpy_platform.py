@@ -17,8 +17,6 @@ from hyperpar.platform.process_groups import Group, ProcessGroups
 from hyperpar.platform.protocol import Platform
 from hyperpar.platform.views import Branch, Fill, Parts, TensorView
 
-_USED_BITS = {"int4": 0x0F, "uint4": 0x0F, "int2": 0x03, "uint2": 0x03}
-
 
 class ArrayView(TensorView):
     """A view of a NumPy array, which this process holds whole.
@@ -41,10 +39,8 @@ class ArrayView(TensorView):
             self.identity = (address, array.strides, array.dtype)
 
     def read(self, box: Box) -> Array:
-        """Returns a view of the box, or a copy if its bytes are swapped or have stray bits."""
+        """Returns a view of the box, or a copy if the array's byte order is not this machine's."""
         part = self._array if box.size == self.shape else self._array[box.slices()]
-        if self.dtype in _USED_BITS:
-            return _without_stray_bits(part, _USED_BITS[self.dtype])
         if part.dtype.isnative:
             return part
         return part.astype(part.dtype.newbyteorder("="))
@@ -174,14 +170,6 @@ def _as_base_class(array: Array) -> Array:
     if isinstance(array, np.ma.MaskedArray):
         raise InvalidValueError("a masked array would lose its mask; store its .data and .mask as two arrays")
     return np.asarray(array)
-
-
-def _without_stray_bits(array: Array, used_bits: int) -> Array:
-    """Arithmetic leaves bits set above a narrow integer's own, which would make equal replicas look different."""
-    data = array.view(np.uint8)
-    if data.max(initial=0) <= used_bits:
-        return array
-    return np.asarray(data & used_bits).view(array.dtype)
 
 
 def _is_ordinary(array: Array) -> bool:

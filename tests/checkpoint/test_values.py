@@ -377,11 +377,3 @@ def test_another_tools_run_takes_a_member_as_a_key_and_refuses_it_as_a_value(tmp
             checkpoints.save(2, state | {"args": {"mode": Mode.TEST}}, wait=True)
         resumed = checkpoints.resume(state | {"means": Holder({Mode.TEST: np.zeros(1)})})
     assert resumed.state["means"].value == {Mode.TEST: 1}
-
-
-@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.int2])
-@pytest.mark.parametrize("shape", [(), (3,)])
-def test_narrow_replicas_may_differ_in_their_unused_bits(tmp_path, dtype, shape):
-    replicas = [np.full(shape, -1, "int8").astype(dtype), np.full(shape, 0xFF, "uint8").view(dtype)]
-    run_world(2, lambda rank: hp.save(tmp_path, {"w": replicas[rank]}))
-    assert hp.read(tmp_path)["w"].tobytes() == replicas[0].tobytes()
