@@ -10,6 +10,7 @@ from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.checkpoint.naming import CosmosNaming
 from hyperpar.checkpoint.rules import Fuse, Rename, Split
 from hyperpar.errors import InvalidValueError, MismatchError
+from tests.support.holder import Holder
 from tests.support.world import errors_on, run_world
 
 
@@ -20,17 +21,6 @@ def make_state(value):
 def load(path, state, **options):
     reports = []
     return hp.load(path, state, on_report=reports.append, **options), reports[0]
-
-
-class Holder:
-    def __init__(self, contents):
-        self.contents = contents
-
-    def state_dict(self):
-        return self.contents
-
-    def load_state_dict(self, contents):
-        self.contents = contents
 
 
 class Broken(Holder):
@@ -68,8 +58,8 @@ def test_what_is_ignored_need_not_be_saveable(tmp_path):
     hp.save(tmp_path, state(2), ignore="*skip*")
     loaded, report = load(tmp_path, state(0), ignore="*skip*")
     assert loaded["skip"][0] is len
-    assert loaded["holder"].contents["skip"] is abs
-    assert len(loaded["holder"].contents["seen"]) == 2
+    assert loaded["holder"].value["skip"] is abs
+    assert len(loaded["holder"].value["seen"]) == 2
     assert set(report.ignored) == {"skip.0", "skip.1", "skip.2", "skip_per_rank", "holder.skip"}
 
 
@@ -78,7 +68,7 @@ def test_an_ignored_value_deep_in_a_state_dict_stays(tmp_path):
         return Holder({"options": {"path": f"/{value}", "rate": value, "more": {"path": value}}})
 
     hp.save(tmp_path, holder(1), ignore="*.path")
-    assert hp.load(tmp_path, holder(0), ignore="*.path").contents == {
+    assert hp.load(tmp_path, holder(0), ignore="*.path").value == {
         "options": {"path": "/0", "rate": 1, "more": {"path": 0}}
     }
 
