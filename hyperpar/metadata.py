@@ -73,6 +73,8 @@ class Metadata:
         fingerprint: Text that differs between checkpoints, so that ranks can tell that they opened the same one.
         unchecked: A sentence on the damage that the reader cannot notice, if there is any.
         unread: The parts of the checkpoint that the reader leaves out.
+        notes: A sentence on each thing that the reader had to guess, or that a user should know before relying on it.
+        optional: The names that a tool stored of its own accord, such as its logs. A strict load need not take them.
         optimizer_conventions: Whose names the checkpoint may use for an optimizer's entries: any of `"torch"`,
             `"optax"` and `"mindspore"`. Entries under hyperpar's own names need none.
         keeps_vacancies: Whether None and empty containers are always stored. If not, their absence means nothing.
@@ -95,6 +97,8 @@ class Metadata:
     fingerprint: str = ""
     unchecked: str | None = None
     unread: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    optional: frozenset[str] = frozenset()
     optimizer_conventions: Sequence[str] = ()
     keeps_vacancies: bool = False
     sharded: frozenset[str] = frozenset()
@@ -109,6 +113,11 @@ class Metadata:
     def names(self) -> tuple[str, ...]:
         """The names of the tensors, and then of the plain values."""
         return (*self.tensors, *self.values)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What is not read, and the notes, as sentences for the user."""
+        return [*(f"{part} is not read" for part in self.unread), *self.notes]
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors or name in self.values
@@ -139,6 +148,7 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
         ties=_renamed_ties(metadata.ties, {name: stored_names[name] for name in tensors}),
         values=translated(metadata.values),
         sharded=frozenset(name for name in tensors if stored_names[name] in metadata.sharded),
+        optional=frozenset(name for name, stored in stored_names.items() if stored in metadata.optional),
         per_rank=translated(metadata.per_rank),
         origins=origins,
         containers=_renamed_containers(metadata, stored_names),

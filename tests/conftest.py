@@ -16,6 +16,7 @@ FRAMEWORKS = ("torch", "jax", "mindspore")
 NEEDS = {TESTS / "plugins" / name: (name,) for name in FRAMEWORKS} | {TESTS / "interop": FRAMEWORKS}
 NEEDS[TESTS / "objects" / "torch"] = ("torch", "accelerate", "lightning", "peft", "schedulefree", "torchao")
 NEEDS[TESTS / "objects" / "jax"] = ("jax", "equinox", "grain")
+NEEDS[TESTS / "tools"] = (*FRAMEWORKS, "deepspeed", "grain", "lightning", "transformers")
 REQUIRED_VARIABLE = "HYPERPAR_TEST_REQUIRE"
 LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT"}
 LAUNCHER_PREFIXES = ("TORCHELASTIC_", "SLURM_", "OMPI_COMM_WORLD_", "MS_ROLE", "MS_WORKER_", "MS_SCHED_", "MS_NODE_")

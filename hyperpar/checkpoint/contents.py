@@ -13,24 +13,27 @@ from hyperpar.state.order import saved_order
 
 
 class Contents(Mapping[str, Any]):
-    """Reads and verifies a tensor each time it is asked for, and keeps none."""
+    """Reads and verifies a tensor each time it is asked for, and keeps none.
+
+    The names of the checkpoint's other views can be looked up too, but are not listed.
+    """
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._metadata = reader.metadata
 
     def __getitem__(self, name: str) -> Any:
-        metadata = self._metadata
-        if name in metadata.per_rank:
-            return saved_values(self._reader, name)
-        if name in metadata.tensors:
-            return read_tensor(self._reader, name)
-        if name in metadata.values:
-            return _revived(copy.deepcopy(metadata.values[name]))
-        raise KeyError(f"{name} is not in {metadata.location}{suggestion(str(name), metadata.names)}")
+        view = self._view_with(name)
+        if view is None:
+            raise KeyError(f"{name} is not in {self._metadata.location}{suggestion(str(name), self._metadata.names)}")
+        if name in view.metadata.per_rank:
+            return saved_values(view, name)
+        if name in view.metadata.tensors:
+            return read_tensor(view, name)
+        return _revived(copy.deepcopy(view.metadata.values[name]))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._metadata
+        return self._view_with(name) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(saved_order(self._metadata))
@@ -41,6 +44,11 @@ class Contents(Mapping[str, Any]):
     def __repr__(self) -> str:
         metadata = self._metadata
         return f"<{len(metadata.tensors)} tensors and {len(metadata.values)} values in {metadata.location}>"
+
+    def _view_with(self, name: object) -> Reader | None:
+        if name in self._metadata:
+            return self._reader
+        return next((view for view in self._reader.other_views() if name in view.metadata), None)
 
 
 def _revived(value: Any) -> Any:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from hyperpar.checkpoint.converted import ConvertedReader, as_leaves, selected, without
+from hyperpar.checkpoint.converted import ConvertedReader, as_leaves, selected, view_to_convert, without
 from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.checkpoint.saving.committing import write_and_commit
 from hyperpar.checkpoint.saving.preparing import prepare_save
@@ -100,7 +100,7 @@ def convert(
     def is_unwanted(name: str) -> bool:
         return ignored(name) or (select is not None and not name.startswith(f"{select}."))
 
-    opened = open_checkpoint(source)
+    opened = view_to_convert(open_checkpoint(source), select, ignored, checked_rules, wants_weights=to == "hf")
     opened.check_files()
     chosen = selected(opened.joined(checked_rules, is_unwanted), select, ignored)
     converted = ConvertedReader(chosen, checked_rules, progress.advance)
@@ -119,7 +119,7 @@ def convert(
         nbytes=progress.total_bytes,
         left_out=left_out,
         assets=list(carried),
-        notes=[*converted.notes, *unread, *new_format.export_notes(kept.metadata)],
+        notes=[*converted.notes, *unread, *opened.metadata.notes, *new_format.export_notes(kept.metadata)],
     )
 
 

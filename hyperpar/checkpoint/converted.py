@@ -8,17 +8,59 @@ from hyperpar.dtypes import Array, as_raw
 from hyperpar.errors import InvalidValueError, MismatchError
 from hyperpar.formats.reader import Part, Reader, read_box
 from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.run_names import MODEL
 from hyperpar.layout import Box
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.platform import Fill, Parts, TensorView
 from hyperpar.reshard.ties import find_ties
-from hyperpar.rules import Rules
-from hyperpar.rules.mapping import idle_rule_notes
+from hyperpar.rules import Rule, Rules
+from hyperpar.rules.mapping import apply_rules, idle_rule_notes, tensor_leaf
 from hyperpar.rules.stored import stored_leaves
 from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NameFilter
 
 _SHOWN_KEYS = 10
+
+
+def view_to_convert(
+    reader: Reader, select: str | None, ignore: NameFilter, rules: Rules, wants_weights: bool
+) -> Reader:
+    """The view of a checkpoint whose names the options refer to. The reader's own wins a tie.
+
+    Args:
+        reader: The checkpoint.
+        select: As for `convert`.
+        ignore: Likewise.
+        rules: Likewise.
+        wants_weights: Whether a view that shows a model's weights alone should win a tie instead.
+    """
+    views = [reader, *reader.other_views()]
+    if len(views) == 1:
+        return reader
+
+    def fit(view: Reader) -> tuple[bool, int, bool]:
+        names = view.metadata.names
+        prefix = "" if select is None else f"{select}."
+        has_selection = any(name.startswith(prefix) for name in names)
+        patterns = [pattern for pattern in ignore.patterns if any(map(NameFilter(pattern), names))]
+        matching_rules = [rule for rule in rules if _matches(rule, view, prefix)]
+        is_preferred = wants_weights and select is None and _shows_weights_alone(view, reader)
+        return has_selection, len(patterns) + len(matching_rules), is_preferred
+
+    return max(views, key=fit)
+
+
+def _matches(rule: Rule, view: Reader, prefix: str) -> bool:
+    tensors = {name: tensor for name, tensor in view.metadata.tensors.items() if name.startswith(prefix)}
+    leaves = [tensor_leaf(name.removeprefix(prefix), shape, dtype, None) for name, (shape, dtype) in tensors.items()]
+    try:
+        return any(apply_rules(leaves, (rule,)).usage.values())
+    except InvalidValueError:  # it matches, but fits only after the rules before it
+        return True
+
+
+def _shows_weights_alone(view: Reader, run: Reader) -> bool:
+    return all(f"{MODEL}.{name}" in run.metadata for name in view.metadata.tensors)
 
 
 def selected(reader: Reader, select: str | None, ignore: NameFilter) -> Reader:

@@ -12,6 +12,7 @@ from hyperpar.checkpoint.loading.load import PreparedLoad, prepare_load, run_loa
 from hyperpar.checkpoint.loading.newest import footing_on, load_newest
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.loading.request import LoadOptions, request_load
+from hyperpar.checkpoint.loading.views import choose_view, views_of
 from hyperpar.checkpoint.locate import find_run, open_checkpoint, split_path
 from hyperpar.checkpoint.step_store import SavedStep
 from hyperpar.checkpoint.survey import Survey, look_at_run, no_steps_error
@@ -52,8 +53,7 @@ def load_path(ranks: Collectives, path: Location, state: Any, make_options: Call
     if place.is_run:
         return _load_run(ranks, open_storage(path), state, options)
 
-    prepared = prepare_load(ranks, lambda: request_load(ranks, open_checkpoint(path), state, options))
-    loaded, report = run_load(ranks, prepared)
+    loaded, report = run_load(ranks, _prepare(ranks, lambda: open_checkpoint(path), state, options))
     survey = place.enclosing_run
     run = enclosing_run(path)
     if run is not None and survey is not None and survey.latest is not None:
@@ -87,9 +87,14 @@ def _look_at(path: Location) -> _Place:
     return _Place(is_run=False, enclosing_run=survey)
 
 
+def _prepare(ranks: Collectives, open_reader: Callable[[], Reader], state: Any, options: LoadOptions) -> PreparedLoad:
+    view, target = choose_view(ranks, lambda: views_of(open_reader()), state, options)
+    return prepare_load(ranks, lambda: request_load(ranks, view, target, options))
+
+
 def _load_run(ranks: Collectives, storage: Storage, state: Any, options: LoadOptions) -> LoadedPath:
     def prepare(found: SavedStep, reader: Reader) -> PreparedLoad:
-        return prepare_load(ranks, lambda: request_load(ranks, reader, state, options))
+        return _prepare(ranks, lambda: reader, state, options)
 
     run = ranks.together(lambda: look_at_run(storage))
     latest = load_newest(ranks, run, prepare)

@@ -51,8 +51,10 @@ def find_run(location: Location) -> RunView | None:
     if is_committed(storage) or storage.kind() != "directory":
         return None
     run = look_at_run(storage)
-    has_pointer_to_a_step = run.own is not None and run.own.pointed_at() is not None
-    return run if has_pointer_to_a_step or run.survey().latest is not None else None
+    if run.own is not None and run.own.pointed_at() is not None:
+        return run
+    latest = run.survey().latest
+    return run if latest is not None and run.stores[latest.store_name].stands_for_directory() else None
 
 
 def split_path(path: str) -> tuple[Storage, str]:

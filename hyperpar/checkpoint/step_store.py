@@ -55,6 +55,14 @@ class StepStore(ABC):
             Its path.
         """
 
+    def stands_for_directory(self) -> bool:
+        """Says whether `load` and `read` take the run's directory to mean its latest step. `resume` always does.
+
+        Returns:
+            True, unless the directory is also a checkpoint in its own right. It is asked after `saved`.
+        """
+        return True
+
 
 @dataclass(frozen=True)
 class RunDirectory:

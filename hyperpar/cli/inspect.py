@@ -64,12 +64,21 @@ def _stored_bytes(metadata: Metadata) -> int:
     return sum(tensor.nbytes for name, tensor in metadata.tensors.items() if name not in metadata.ties)
 
 
+def _details(metadata: Metadata) -> Mapping[str, str | int]:
+    """The step is added, unless the format shows it under a name of its own."""
+    if metadata.step is None or "iteration" in metadata.details:
+        return metadata.details
+    return {**metadata.details, "step": metadata.step}
+
+
 def _as_json(reader: Reader, with_boxes: bool) -> dict[str, Any]:
     metadata = reader.metadata
     return {
         "path": metadata.location,
         "format": metadata.format,
-        **metadata.details,
+        **_details(metadata),
+        **({"unread": metadata.unread} if metadata.unread else {}),
+        **({"notes": metadata.notes} if metadata.notes else {}),
         "bytes": _stored_bytes(metadata),
         "tensors": {name: _tensor_as_json(reader, name, with_boxes) for name in metadata.tensors},
         "values": {name: codec.encode(value) for name, value in metadata.values.items()},
@@ -97,7 +106,7 @@ def _tensor_as_json(reader: Reader, name: str, with_boxes: bool) -> dict[str, An
 
 def _print_tables(reader: Reader, *, unfolded: bool, with_boxes: bool) -> None:
     metadata = reader.metadata
-    details = "".join(f", {key.replace('_', ' ')} {value}" for key, value in metadata.details.items())
+    details = "".join(f", {key.replace('_', ' ')} {value}" for key, value in _details(metadata).items())
     print_line(f"{metadata.location}: {metadata.format}{details}")
     tensors = f"{counted(len(metadata.tensors), 'tensor')}, {byte_size(_stored_bytes(metadata))}"
     print_line(f"{tensors}; {counted(len(metadata.values), 'value')}")
@@ -123,6 +132,10 @@ def _print_tables(reader: Reader, *, unfolded: bool, with_boxes: bool) -> None:
     if len(tensor_folds) + len(value_folds) < len(metadata.names):
         print_line()
         print_line("Numbered names that are alike share a line; --all lists each.")
+    if metadata.caveats:
+        print_line()
+    for caveat in metadata.caveats:
+        print_line(caveat)
 
 
 def _folds(descriptions: Mapping[str, Hashable], unfolded: bool) -> list[Fold]:

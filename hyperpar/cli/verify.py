@@ -47,7 +47,7 @@ def _verify(path: str) -> _Result:
         return _Result(path, [str(error)])
     metadata = reader.metadata
     problems += reader.find_damage()
-    caveats = [f"{part} is not read" for part in metadata.unread]
+    caveats = metadata.caveats
     if metadata.unchecked:
         caveats.insert(0, metadata.unchecked)
     return _Result(metadata.location, problems, len(metadata.tensors), "; ".join(caveats) or None)

@@ -1,15 +1,27 @@
 """Finds another tool's optimizer in a checkpoint, by the conventions that the checkpoint's format declares."""
 
 from hyperpar.formats.mindspore.optimizers import find_mindspore_optimizer
-from hyperpar.formats.optimizers import MINDSPORE, OPTAX, TORCH, Convention, ForeignOptimizer, OptimizerQuery
+from hyperpar.formats.optimizers import (
+    MINDSPORE,
+    OPTAX,
+    TORCH,
+    Convention,
+    ForeignOptimizer,
+    Identification,
+    OptimizerQuery,
+)
 from hyperpar.formats.orbax.optimizers import find_optax_optimizer
-from hyperpar.formats.pytorch.optimizers import find_torch_optimizer
+from hyperpar.formats.pytorch.optimizers import find_torch_optimizer, identify_torch_optimizer
+from hyperpar.state.optimizers.record import RECORD, parse_record, record_text
 
 # The surest signs come first.
 _CONVENTIONS: dict[str, Convention] = {
     TORCH: find_torch_optimizer,
     OPTAX: find_optax_optimizer,
     MINDSPORE: find_mindspore_optimizer,
+}
+_IDENTIFICATIONS: dict[str, Identification] = {
+    TORCH: identify_torch_optimizer,
 }
 
 
@@ -20,3 +32,25 @@ def find_foreign_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
             if found is not None:
                 return found
     return None
+
+
+def identified_records(query: OptimizerQuery) -> dict[str, str]:
+    """New text, by stored name, for the records that name no class and prove to be of the optimizer's own kind."""
+    metadata = query.reader.metadata
+    identifications = [_IDENTIFICATIONS[name] for name in metadata.optimizer_conventions if name in _IDENTIFICATIONS]
+    if not identifications:
+        return {}
+    record_prefix = query.stored_name(RECORD, "")
+    names_by_text: dict[str, list[str]] = {}
+    for name in query.names:
+        if name.startswith(record_prefix) and isinstance(metadata.values.get(name), str):
+            names_by_text.setdefault(metadata.values[name], []).append(name)
+
+    texts: dict[str, str] = {}
+    for text, names in names_by_text.items():
+        record = parse_record(text, names[0])
+        for identify in identifications:
+            identified = identify(record, query.site.view)
+            if identified is not None:
+                texts |= dict.fromkeys(names, record_text(identified))
+    return texts

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperpar.formats.reader import Reader, read_tensor
+from hyperpar.platform.optimizers import OptimizerView
 from hyperpar.rules import Rules
 from hyperpar.rules.mapping import apply_rules, value_leaf
-from hyperpar.state.optimizers.record import RECORD
+from hyperpar.state.optimizers.record import RECORD, OptimizerRecord
 from hyperpar.state.optimizers.sites import OptimizerSite
 
 TORCH = "torch"
@@ -74,3 +75,10 @@ class ForeignOptimizer:
 
 Convention = Callable[[OptimizerQuery], ForeignOptimizer | None]
 """Returns None if the checkpoint does not hold the optimizer in that tool's way."""
+
+Identification = Callable[[OptimizerRecord, OptimizerView], OptimizerRecord | None]
+"""Few tools store an optimizer's class, so the records that their formats show cannot name it.
+
+This takes such a record and the optimizer being loaded. If they are of one kind, it returns the record as that
+optimizer would have written it. Otherwise, and for any other record, it returns None.
+"""

@@ -31,8 +31,8 @@ class Reader(ABC):
     """An open checkpoint: its metadata, and a way to read boxes of its tensors.
 
     A format sets `metadata`, and implements `read`, `tiles` and `find_damage`. A load calls, in this order,
-    `check_files`, `joined`, `prefetch`, and then `read` or `read_many` for each tensor. Every rank has a reader of its
-    own, and no method may communicate.
+    `other_views`, `check_files`, `joined`, `prefetch`, and then `read` or `read_many` for each tensor. Every rank has a
+    reader of its own, and no method may communicate.
     """
 
     metadata: Metadata
@@ -95,6 +95,16 @@ class Reader(ABC):
         Raises:
             DamagedError: If a file is missing, or has the wrong size.
         """
+
+    def other_views(self) -> Sequence["Reader"]:
+        """Offers the same checkpoint under other names, such as those that its own tool uses.
+
+        A load takes the view whose names fit the state best, and this reader wins a tie.
+
+        Returns:
+            A reader for each view. Most formats have none.
+        """
+        return ()
 
     def joined(self, rules: Sequence[Any], ignore: Callable[[str], bool]) -> "Reader":
         """Joins the ranks' parts into whole tensors, in a format whose files do not say how they were split.

@@ -1,6 +1,7 @@
 """A reader for any format whose tensors are tiles that can each be read alone. Most formats come down to this."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class TileTable:
         self.ties: dict[str, str] = {}
         self.origins: dict[str, Origin] = {}
         self.containers: dict[str, list[Container]] = {}
+        self.optional: set[str] = set()
         self.replicas: dict[str, dict[Box, list[ForeignTile]]] = {}
         """Each tensor's tiles by their box. Several with one box are replicas."""
         self._checked_covers: set[tuple[Shape, tuple[Box, ...]]] = set()
@@ -88,6 +90,15 @@ class TileTable:
         for name, containers in metadata.containers.items():
             self.containers[(prefix + name).removesuffix(".")] = list(containers)
 
+    def add_optional_values(self, values: Mapping[str, Any]) -> None:
+        """Adds plain values that a strict load need not take."""
+        self.values |= values
+        self.optional.update(values)
+
+    def make_optional(self, key: str) -> None:
+        """Lets a strict load leave everything that has so far been added under a key."""
+        self.optional.update(name for name in (*self.tensors, *self.values) if f"{name}.".startswith(f"{key}."))
+
     def _check_cover(self, name: str, shape: Shape, boxes: tuple[Box, ...]) -> None:
         whole = Box.whole(shape)
         if boxes == (whole,) or (shape, boxes) in self._checked_covers:
@@ -104,7 +115,8 @@ class TileTable:
 class TiledReader(Reader):
     """Reads what a finished table lists. Replicas are compared as they are read.
 
-    The arguments after the table are fields of the metadata.
+    The arguments after the table are fields of the metadata, except for `other_views`, which gives the result of the
+    method of that name.
     """
 
     def __init__(
@@ -117,7 +129,10 @@ class TiledReader(Reader):
         step: int | None = None,
         details: Mapping[str, str | int] | None = None,
         unread: Sequence[str] = (),
+        notes: Sequence[str] = (),
+        other_views: Callable[[], Sequence[Reader]] = tuple,
     ) -> None:
+        self._other_views = cache(other_views)
         self._replicas = table.replicas
         # Mount points may differ between machines, so only the last part of the path counts.
         identity = repr((table.location.rpartition("/")[2], step, table.tensors))
@@ -134,8 +149,13 @@ class TiledReader(Reader):
             fingerprint=xxhash.xxh3_64_hexdigest(identity.encode()),
             unchecked=unchecked,
             unread=unread,
+            notes=notes,
+            optional=frozenset(table.optional),
             optimizer_conventions=optimizer_conventions,
         )
+
+    def other_views(self) -> Sequence[Reader]:
+        return self._other_views()
 
     def foreign_tiles(self, name: str) -> list[ForeignTile]:
         return [tile for replicas in self._replicas[name].values() for tile in replicas]

@@ -23,6 +23,7 @@ from hyperpar.platform import Group, lifecycle
 from hyperpar.platform.collectives import Collectives
 from hyperpar.rules import RulesLike, as_rules
 from hyperpar.runs.arguments import agree_on, check_metric, integer, optional_count
+from hyperpar.runs.fresh_start import check_fresh_start
 from hyperpar.runs.notices import NoticeListener
 from hyperpar.runs.resuming import Resumed, resume_earlier, resume_newest, with_warning
 from hyperpar.runs.retention import Retention
@@ -356,13 +357,14 @@ class Checkpointer:
             return report_lost_start(ranks, start, outcome, self._ignore)
 
         resumed = Resumed(None, state, LoadReport())
+        warning = from_rank_0(ranks, lambda: check_fresh_start(self._run, start), str)
         if start is not None:
             check_start_has_rules(start, self._rules)
             resumed = start_from(ranks, self._run, start, state)
         note_footing(self._storage, outcome)
         self._standing.claim_number = outcome.claim_number
         self._schedule.note_own_step(None)
-        return resumed
+        return with_warning(ranks, resumed, warning) if warning else resumed
 
     def _confer(self, step: int) -> News:
         """A save that has ended is settled too."""

@@ -12,6 +12,7 @@ from hyperpar.checkpoint.loading.load import PreparedLoad, prepare_load, run_loa
 from hyperpar.checkpoint.loading.newest import footing_on, load_newest
 from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises, with_notes
 from hyperpar.checkpoint.loading.request import LoadOptions
+from hyperpar.checkpoint.loading.views import choose_view, views_of
 from hyperpar.checkpoint.step_store import SavedStep
 from hyperpar.checkpoint.survey import Latest, Survey, none_is_whole_error
 from hyperpar.errors import bullet_list
@@ -63,7 +64,8 @@ class Loader:
 
     def prepare(self, found: SavedStep | None, reader: Reader, state: Any, options: LoadOptions) -> PreparedLoad:
         """Prepares the load of one of the run's steps or, if `found` is None, of a checkpoint from elsewhere."""
-        request = self._run.own.request_load(self._ranks, reader, state, options)
+        view, target = choose_view(self._ranks, lambda: views_of(reader), state, options)
+        request = self._run.own.request_load(self._ranks, view, target, options)
         self._scanner = None
         if found is None or not from_rank_0(self._ranks, lambda: self._was_scanned(found), bool):
             self._scanner = ScanningReader(request.reader)

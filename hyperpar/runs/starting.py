@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -12,21 +12,21 @@ from hyperpar.checkpoint.broadcast import from_rank_0
 from hyperpar.checkpoint.continuing import run_key
 from hyperpar.checkpoint.loading.load import run_load
 from hyperpar.checkpoint.loading.request import LoadOptions
+from hyperpar.checkpoint.loading.views import choose_view, views_of
 from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
-from hyperpar.metadata import Metadata
+from hyperpar.platform import Branch
 from hyperpar.platform.collectives import Collectives
+from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.lifecycle import slow_work
 from hyperpar.rules import Rules, RulesLike, as_rules
-from hyperpar.rules.mapping import map_leaves
 from hyperpar.runs.resuming import Loader, Resumed, with_warning
 from hyperpar.runs.run import Run
 from hyperpar.runs.standing import Standing
-from hyperpar.state.capture import Captured, capture
 from hyperpar.state.containers import expand_container
-from hyperpar.state.names import NameFilter, match_unwrapped, some_names
+from hyperpar.state.names import NameFilter, some_names
 from hyperpar.storage import Storage, open_storage
 
 State = TypeVar("State")
@@ -41,7 +41,7 @@ class StartingPoint:
         path: A checkpoint in any format. It may be a whole state with the weights under their key, or the weights
             alone, as a published model is.
         everything: Whether to restore the whole state and the step, rather than only the weights.
-        weights: The key of the weights in the state.
+        weights: The name of the weights in the state, such as `"model"` or `"state.params"`.
         strict: As for `load`.
         ignore: As for `load`.
         rules: As for `load`.
@@ -128,33 +128,58 @@ def _own_step_at(run: Run, location: Storage) -> int | None:
 def _load_weights(
     ranks: Collectives, loader: Loader, reader: Reader, key: str, state: Any, options: LoadOptions
 ) -> Resumed[Any]:
-    branch = expand_container(state)
-    if branch is None or key not in branch.children:
-        found = f"a {type(state).__name__}" if branch is None else f"the keys {list(branch.children)}"
-        raise InvalidValueError(
-            f"a start from weights alone expects them under {key!r} in the state, found {found}; "
-            "say where they are with StartingPoint(path, weights=...), or pass everything=True"
-        )
-    own_weights = branch.children[key]
+    path = _path_to(key, state)
+    own_weights = path[-1].child
+    wrapped = own_weights
+    for link in reversed(path):
+        wrapped = {link.key: wrapped}
 
-    def capture_weights() -> tuple[Captured, bytes]:
-        weights = capture({key: own_weights}, options.ignore)
-        return weights, b"alone" if _holds_weights_alone(reader.metadata, key, weights, options.rules) else b""
-
-    weights, votes = ranks.exchange(capture_weights)
-    if b"alone" in votes:
-        reader = RenamedReader(reader, {f"{key}.{name}": name for name in reader.metadata.names})
     options = replace(options, ignore_stored=lambda name: not f"{name}.".startswith(f"{key}."))
-    loaded, report = run_load(ranks, loader.prepare(None, reader, weights, options))
+    view, weights = choose_view(ranks, lambda: _with_and_without_key(reader, key), wrapped, options)
+    loaded, report = run_load(ranks, loader.prepare(None, view, weights, options))
 
-    was_loaded_in_place = isinstance(state, Mapping) and loaded[key] is own_weights
+    for link in path:
+        loaded = loaded[link.key]
+    was_loaded_in_place = isinstance(state, Mapping) and loaded is own_weights
     if not was_loaded_in_place:
-        state = branch.rebuild({**branch.children, **loaded})
+        for link in reversed(path):
+            loaded = link.branch.rebuild({**link.branch.children, link.key: loaded})
+        state = loaded
     return Resumed(None, state, report, reader.metadata.location)
 
 
-def _holds_weights_alone(metadata: Metadata, key: str, weights: Captured, rules: Rules) -> bool:
-    """A model's own names may start with `key` too, so whichever reading matches more names wins."""
-    with_key = [leaf.name for leaf in map_leaves(weights.leaves, rules).leaves]
-    without_key = [name.removeprefix(f"{key}.") for name in with_key]
-    return len(match_unwrapped(without_key, metadata.tensors)) > len(match_unwrapped(with_key, metadata.tensors))
+class _Link(NamedTuple):
+    """One container on the way from a state to its weights, and the key that leads on."""
+
+    branch: Branch
+    key: Any
+
+    @property
+    def child(self) -> Any:
+        return self.branch.children[self.key]
+
+
+def _path_to(name: str, state: Any) -> list[_Link]:
+    path: list[_Link] = []
+    container = state
+    rest = f"{name}."
+    while rest:
+        branch = expand_container(container) or Dispatcher().expand(container)
+        # A key may have dots of its own, so the longest that fits is meant.
+        keys = [key for key in branch.children if rest.startswith(f"{key}.")] if branch is not None else []
+        if branch is None or not keys:
+            found = f"a {type(container).__name__}" if branch is None else f"the keys {list(branch.children)!r:.300}"
+            raise InvalidValueError(
+                f"a start from weights alone expects them under {name!r} in the state, found {found}; "
+                "say where they are with StartingPoint(path, weights=...), or pass everything=True"
+            )
+        path.append(_Link(branch, max(keys, key=lambda key: len(str(key)))))
+        container = path[-1].child
+        rest = rest.removeprefix(f"{path[-1].key}.")
+    return path
+
+
+def _with_and_without_key(reader: Reader, key: str) -> list[Reader]:
+    """A checkpoint may hold a whole state, or the weights alone. Their own names may start with the key too."""
+    views = views_of(reader)
+    return views + [RenamedReader(view, {f"{key}.{name}": name for name in view.metadata.names}) for view in views]

@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperpar.checkpoint.loading.request import LoadRequest
 from hyperpar.errors import InvalidValueError
-from hyperpar.formats.conventions import find_foreign_optimizer
+from hyperpar.formats.conventions import find_foreign_optimizer, identified_records
 from hyperpar.formats.optimizers import OptimizerQuery
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME
@@ -56,7 +56,10 @@ def adapt(request: LoadRequest) -> Adapted:
     notes = []
     for site in state.sites.values():
         query = _query(request, structure, site)
-        if _is_stored_by_parameter(query) or _takes_own_state_dict(query):
+        if _is_stored_by_parameter(query):
+            values |= identified_records(query)
+            continue
+        if _takes_own_state_dict(query):
             continue
         plain = _as_stored(state, query)
         if plain is not None:

@@ -8,7 +8,7 @@ import msgspec
 from hyperpar.checkpoint.loading.executor import execute
 from hyperpar.checkpoint.loading.kept import kept_nodes
 from hyperpar.checkpoint.loading.planning import RankLoad, plan_load
-from hyperpar.checkpoint.loading.report import LoadReport, notes_on_kept
+from hyperpar.checkpoint.loading.report import LoadReport, notes_on_checkpoint, notes_on_kept
 from hyperpar.checkpoint.loading.request import LoadRequest
 from hyperpar.checkpoint.loading.verdict import Findings, Verdict, findings_of, judge, names_for_a_second_try
 from hyperpar.errors import MismatchError
@@ -120,6 +120,7 @@ def _report(own: RankLoad, verdict: Verdict) -> LoadReport:
             ignored.append(node.name)
         else:
             kept.append(node)
+    on_checkpoint = notes_on_checkpoint(own.request.reader.metadata, verdict.unused)
     return LoadReport(
         exact=tuple(exact),
         renamed=renamed,
@@ -127,6 +128,6 @@ def _report(own: RankLoad, verdict: Verdict) -> LoadReport:
         missing=tuple(own.missing),
         unused=tuple(verdict.unused),
         ignored=tuple(ignored),
-        notes=(*verdict.rule_notes, *own.notes, *notes_on_kept(kept)),
+        notes=(*verdict.rule_notes, *own.notes, *notes_on_kept(kept), *on_checkpoint),
         kept=tuple(node.name for node in kept),
     )

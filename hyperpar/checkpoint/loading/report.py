@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from hyperpar.errors import bullet_list
+from hyperpar.metadata import Metadata
 from hyperpar.state.names import some_names
 from hyperpar.state.nodes import KeptNode
 
@@ -65,6 +66,15 @@ def notes_on_kept(kept: Iterable[KeptNode]) -> list[str]:
         if warning is not None:
             names_by_warning.setdefault(warning, []).append(node.name)
     return [f"{some_names(names, _SHOWN_NAMES)}: {warning}" for warning, names in names_by_warning.items()]
+
+
+def notes_on_checkpoint(metadata: Metadata, unused: Iterable[str]) -> list[str]:
+    """What another tool's checkpoint holds that the load has not taken, and what its reader had to guess."""
+    keys = dict.fromkeys(name.partition(".")[0] for name in unused if name in metadata.optional)
+    if not keys:
+        return metadata.caveats
+    left = f"the state has no place for what the checkpoint holds under {', '.join(keys)}; hyperpar.read gives it"
+    return [left, *metadata.caveats]
 
 
 def warn_of_surprises(path: object, report: LoadReport) -> None:

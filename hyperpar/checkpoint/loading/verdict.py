@@ -70,7 +70,8 @@ def names_for_a_second_try(
     is_used = _pooled_use(all_findings, metadata)
     ignored = {name for findings in all_findings for name in findings.ignored_as}
     unasked = (metadata.names[index] for index in np.flatnonzero(~is_used))
-    spare = {name for name in unasked if name not in ignored and not options.skips(name)}
+    may_stay_unused = ignored | metadata.optional
+    spare = {name for name in unasked if name not in may_stay_unused and not options.skips(name)}
     has_faults = any(findings.missing or findings.problems for findings in all_findings)
     return spare if spare or has_faults else None
 
@@ -87,7 +88,8 @@ def judge(all_findings: Sequence[Findings], metadata: Metadata, options: LoadOpt
     problems = list(dict.fromkeys(problem for findings in all_findings for problem in findings.problems))
     rule_notes = idle_rule_notes(findings.rule_usage for findings in all_findings)
 
-    names_differ = bool(missing or unused)
+    required = [name for name in unused if name not in metadata.optional]
+    names_differ = bool(missing or required)
     nothing_matches = names_differ and not is_used.any()
     names_are_refused = nothing_matches or (names_differ and options.strict)
     if not problems and not names_are_refused:
@@ -98,9 +100,10 @@ def judge(all_findings: Sequence[Findings], metadata: Metadata, options: LoadOpt
     message += bullet_list(problems) + bullet_list(rule_notes)
     if names_are_refused:
         message += bullet_list(_missing_lines(all_findings, missing, unused or metadata.names))
-        message += bullet_list([f"{name}: stored, but unused by the state" for name in unused])
+        message += bullet_list([f"{name}: stored, but unused by the state" for name in required])
+        message += bullet_list(metadata.caveats)
         message += "\nRename with rules=, leave names out with ignore=, or load what matches with strict=False"
-        message += _how_to_make_room(unused, metadata)
+        message += _how_to_make_room(required, metadata)
     raise MismatchError(message)
 
 

@@ -23,6 +23,7 @@ _USUAL_NAMES = (
     "pytorch_model.bin.index.json",
 )
 _SUFFIXES = (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin", ".pt", ".pth", ".ckpt")
+_TRAINING_ARGUMENTS = "training_args.bin"
 _NUMBERED_FILE = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 
 
@@ -50,11 +51,23 @@ def open_weights(storage: Storage, file: str | None) -> Reader | None:
     return _open_index(files, name) if name.endswith(_INDEX_SUFFIX) else open_any_file(files, name)
 
 
+def has_weights_of_its_own(names: Sequence[str]) -> bool:
+    """Whether a directory's listing shows one model. A `.ckpt` may be a step of a run, or a strategy file."""
+    if any(name in names for name in _USUAL_NAMES):
+        return True
+    found = _by_suffix([name for name in names if not name.endswith(".ckpt") and name != _TRAINING_ARGUMENTS])
+    return len(found) == 1 or (bool(found) and set(found) <= set(_series_of(found[0])))
+
+
 def _candidates(files: Files, names: Sequence[str]) -> list[str]:
     for name in _USUAL_NAMES:
         if name in names:
             _check_is_only_save(files, name, names)
             return [name]
+    return _by_suffix(names)
+
+
+def _by_suffix(names: Sequence[str]) -> list[str]:
     for suffix in _SUFFIXES:
         found = [name for name in names if name.endswith(suffix) and not name.startswith(".")]
         if found:

@@ -3,19 +3,23 @@
 A parameter is given by its name, or by its position as in `optimizer.state_dict()`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import msgspec
 
 from hyperpar.errors import MismatchError
 from hyperpar.formats.optimizers import ForeignOptimizer, OptimizerQuery
 from hyperpar.formats.reader import Reader, read_tensor
-from hyperpar.metadata import Metadata
-from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT
-from hyperpar.state.optimizers.record import RECORD, STEP, Form, OptimizerRecord, encode_each, record_text
+from hyperpar.formats.run_names import OPTIMIZER
+from hyperpar.formats.tiles import TileTable
+from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT, OptimizerView
+from hyperpar.state.optimizers.record import RECORD, STEP, Form, OptimizerRecord, decode_each, encode_each, record_text
 from hyperpar.state.paths import stored_path
 from hyperpar.state.trees import stored_tree
 
+UNNAMED_KIND = "a torch.optim optimizer"
 _SLOT_KEYS = {"momentum_buffer": MOMENTUM}
 _SHAPED_LIKE_PARAMETER = (FIRST_MOMENT, SECOND_MOMENT, MOMENTUM)
 # The presence of these settings tells one of torch.optim's optimizers from another.
@@ -23,6 +27,31 @@ _TELLING = {"beta1", "amsgrad", "nesterov", "alpha", "rho", "lr_decay", "momentu
 _DECOUPLED = "decoupled_weight_decay"  # tells AdamW from Adam, but older files lack it
 
 Group = Mapping[str, Any]
+
+
+def slot_name(key: str, parameter: str, optimizer: str = OPTIMIZER) -> str:
+    """What hyperpar calls the slot that PyTorch keeps under a key, such as `exp_avg` or `step`."""
+    return f"{optimizer}.{_SLOT_KEYS.get(key, key)}.{parameter}"
+
+
+def add_records(table: TileTable, groups: Sequence[Group], keys: Collection[str], optimizer: str = OPTIMIZER) -> None:
+    """Completes an optimizer whose slots a format has added under their `slot_name`, with steps as plain integers.
+
+    Args:
+        table: The checkpoint so far.
+        groups: PyTorch's `param_groups`, with each parameter's name in `params`.
+        keys: The keys of the slots, as PyTorch has them. A parameter may lack any.
+        optimizer: The optimizer's name.
+    """
+    for number, group in enumerate(groups):
+        settings = _settings(group)
+        for parameter in group["params"]:
+            names = {_SLOT_KEYS.get(key, key): slot_name(key, parameter, optimizer) for key in keys}
+            found = {key: name for key, name in names.items() if name in table.tensors or name in table.values}
+            record = _record(UNNAMED_KIND, settings, found, table.tensors)
+            if len(groups) > 1:
+                record = msgspec.structs.replace(record, group=number)
+            table.values[slot_name(RECORD, parameter, optimizer)] = record_text(record)
 
 
 def find_torch_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
@@ -36,19 +65,20 @@ def find_torch_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
     records = {}
     for group, parameters in zip(groups, _parameter_names(query, groups), strict=True):
         settings = _settings(group)
-        kind = query.site.view.kind if _is_own_kind(query, settings) else "a torch.optim optimizer"
+        kind = query.site.view.kind if _is_own_kind(query.site.view, settings) else UNNAMED_KIND
         for torch_key, parameter in zip(group["params"], parameters, strict=True):
             own_slots = slots_by_parameter.get(str(torch_key), {})
             slots |= {query.stored_name(key, parameter): name for key, name in own_slots.items()}
-            record = OptimizerRecord(
-                optimizer=kind,
-                hyperparameters=encode_each(settings),
-                slots={key: _form(query.reader.metadata, key, name) for key, name in own_slots.items()},
-                details={STEP: "float32"} if STEP in own_slots else {},
-            )
+            record = _record(kind, settings, own_slots, query.reader.metadata.tensors)
             records[query.stored_name(RECORD, parameter)] = record_text(record)
     # An optimizer that has not run yet has an empty dict as its `state`.
     return ForeignOptimizer(slots, records, consumed={*group_names, f"{query.prefix}state"})
+
+
+def identify_torch_optimizer(record: OptimizerRecord, view: OptimizerView) -> OptimizerRecord | None:
+    if record.optimizer != UNNAMED_KIND or not _is_own_kind(view, decode_each(record.hyperparameters)):
+        return None
+    return msgspec.structs.replace(record, optimizer=view.kind)
 
 
 def _read_groups(reader: Reader, names: Sequence[str]) -> list[Group]:
@@ -99,9 +129,8 @@ def _settings(group: Group) -> dict[str, Any]:
     return settings | dict(zip(("beta1", "beta2"), betas, strict=False))
 
 
-def _is_own_kind(query: OptimizerQuery, stored: Mapping[str, Any]) -> bool:
+def _is_own_kind(view: OptimizerView, stored: Mapping[str, Any]) -> bool:
     """The file does not name the optimizer's class, so its settings have to tell."""
-    view = query.site.view
     if not view.lazy:
         return False
     own = view.hyperparameters(0)
@@ -109,7 +138,18 @@ def _is_own_kind(query: OptimizerQuery, stored: Mapping[str, Any]) -> bool:
     return _TELLING & stored.keys() == _TELLING & own.keys() and decays_alike
 
 
-def _form(metadata: Metadata, key: str, stored_name: str) -> Form:
+def _record(
+    kind: str, settings: Mapping[str, Any], slot_names: Mapping[str, str], tensors: Container[str]
+) -> OptimizerRecord:
+    return OptimizerRecord(
+        optimizer=kind,
+        hyperparameters=encode_each(settings),
+        slots={key: _form(tensors, key, name) for key, name in slot_names.items()},
+        details={STEP: "float32"} if STEP in slot_names else {},
+    )
+
+
+def _form(tensors: Container[str], key: str, stored_name: str) -> Form:
     if key in _SHAPED_LIKE_PARAMETER:  # so that the load checks their shapes
         return "like_parameter"
-    return "tensor" if stored_name in metadata.tensors and key != STEP else "value"
+    return "tensor" if stored_name in tensors and key != STEP else "value"

@@ -1,0 +1,82 @@
+"""Chooses between the names under which a format offers one checkpoint, such as hyperpar's and the tool's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from hyperpar.checkpoint.loading.request import LoadOptions, captured
+from hyperpar.formats.reader import Reader
+from hyperpar.metadata import Metadata
+from hyperpar.platform.collectives import Collectives
+from hyperpar.platform.registry import unwrap_name
+from hyperpar.rules.mapping import apply_rules, name_leaf, unmapped_leaves
+from hyperpar.rules.routes import MappedLeaf
+from hyperpar.state.capture import Captured
+
+ListViews = Callable[[], Sequence[Reader]]
+
+
+class _Fit(NamedTuple):
+    """How well a view suits one rank's state. Greater is better, and an earlier field counts for more."""
+
+    same_names: int
+    same_dtypes: int
+    finds_optimizer: int
+    minus_unused: int
+
+
+class _Wanted(NamedTuple):
+    """A state under its stored names. Each tool has its own names for slots, so an optimizer is only a prefix here."""
+
+    leaves: Sequence[MappedLeaf]
+    optimizer_prefixes: tuple[str, ...]
+
+
+def views_of(reader: Reader) -> list[Reader]:
+    return [reader, *reader.other_views()]
+
+
+def choose_view(ranks: Collectives, list_views: ListViews, state: Any, options: LoadOptions) -> tuple[Reader, Any]:
+    """Finds the view that suits the ranks' states best. It is collective, and the first view wins a tie.
+
+    Returns:
+        The view, and the state to go on with. That is captured if it had to be, so that it is asked only once.
+    """
+
+    def measure() -> tuple[tuple[Sequence[Reader], Any], bytes]:
+        views = list_views()
+        if len(views) == 1:
+            return (views, state), b""
+        target = captured(state, options)
+        wanted = _wanted(target, options)
+        return (views, target), msgspec.msgpack.encode([_fit(view.metadata, wanted, options) for view in views])
+
+    (views, target), messages = ranks.exchange(measure)
+    fits_by_rank = [msgspec.msgpack.decode(message, type=list[_Fit]) for message in messages if message]
+    # Ranks that have opened different checkpoints are refused later, with a message that says so.
+    if not fits_by_rank or any(len(fits) != len(views) for fits in fits_by_rank):
+        return views[0], target
+    totals = [tuple(map(sum, zip(*fits, strict=True))) for fits in zip(*fits_by_rank, strict=True)]
+    return views[totals.index(max(totals))], target
+
+
+def _wanted(target: Captured, options: LoadOptions) -> _Wanted:
+    leaves = [leaf for leaf in unmapped_leaves(target.leaves) if not options.ignore(leaf.name)]
+    optimizers = apply_rules([name_leaf(name) for name in target.sites if name], options.rules).leaves
+    return _Wanted(apply_rules(leaves, options.rules).leaves, tuple(f"{leaf.name}." for leaf in optimizers))
+
+
+def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
+    stored_names = {unwrap_name(name): name for name in metadata.names}
+    of_optimizers = {name for name in metadata.names if name.startswith(wanted.optimizer_prefixes)}
+    used = set()
+    same_dtypes = 0
+    for leaf in wanted.leaves:
+        stored = leaf.name if leaf.name in metadata else stored_names.get(unwrap_name(leaf.name))
+        if stored is not None:
+            used.add(stored)
+            same_dtypes += stored in metadata.tensors and metadata.tensors[stored].dtype == leaf.dtype
+    spare = set(metadata.names) - used - of_optimizers - metadata.optional
+    unused_count = sum(not options.skips(name) for name in spare)
+    return _Fit(len(used), same_dtypes, int(bool(of_optimizers)), -unused_count)

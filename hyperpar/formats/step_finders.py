@@ -1,0 +1,6 @@
+"""The other tools whose run directories a Checkpointer can continue."""
+
+from hyperpar.formats.found_steps import StepFinder
+
+# Of two steps with one number, the earlier finder's is used.
+STEP_FINDERS: list[StepFinder] = []

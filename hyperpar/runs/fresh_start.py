@@ -1,0 +1,50 @@
+"""Looks at a directory that has no steps, before a job starts afresh in it."""
+
+import re
+
+from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.errors import HyperparError, InvalidValueError
+from hyperpar.formats.run_names import OPTIMIZER
+from hyperpar.runs.run import Run
+from hyperpar.runs.starting import StartingPoint
+from hyperpar.state.names import some_names
+
+# Such as `100`, `ckpt-100`, `epoch_3.pt` or `last.ckpt`; but not `rank0.log` or `resnet50.onnx`.
+_LIKE_A_STEP = re.compile(
+    r"\d+|.*(checkpoint|ckpt|step|iter|epoch)\w*?[-_=]?\d+(\.(pt|pth|tar|pth\.tar|safetensors|msgpack))?"
+    r"|(last|latest)\w*(\.(pt|pth|ckpt|txt))?",
+    re.IGNORECASE,
+)
+
+
+def check_fresh_start(run: Run, start: StartingPoint | None) -> str:
+    """Returns a warning if the directory seems to hold steps that could not be used, and otherwise an empty text.
+
+    Raises:
+        InvalidValueError: If the directory is itself one step of another tool's run.
+    """
+    if start is not None and start.everything:  # the user has said where the run continues from
+        return ""
+    names = [name for name in run.storage.names() if not name.startswith(".") and run.own.parse(name) is None]
+    if names and _is_one_step(run):
+        raise InvalidValueError(
+            f"{run.storage.location} is one checkpoint of a training run, and a Checkpointer expects a run's directory "
+            "of steps. Give it the directory around this one, or pass this one as "
+            "start=StartingPoint(path, everything=True)"
+        )
+    suspects = [name for name in names if _LIKE_A_STEP.fullmatch(name)]
+    if not suspects:
+        return ""
+    return (
+        f"STARTING AFRESH, although {run.storage.location} holds {some_names(suspects)}: hyperpar finds no finished "
+        "step of a tool that it knows there. To continue from one, pass start=StartingPoint(path, everything=True)"
+    )
+
+
+def _is_one_step(run: Run) -> bool:
+    """Pretrained weights have neither a step nor an optimizer."""
+    try:
+        metadata = open_checkpoint(run.storage).metadata
+    except HyperparError:
+        return False
+    return metadata.step is not None or any(name.startswith(f"{OPTIMIZER}.") for name in metadata.names)

@@ -1,0 +1,51 @@
+"""The steps that other tools have saved into a run's directory. They are read, and never changed."""
+
+from hyperpar.checkpoint.step_store import StepStore
+from hyperpar.errors import DamagedError
+from hyperpar.formats.found_steps import FoundStep
+from hyperpar.formats.huggingface.reading import has_weights_of_its_own
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.step_finders import STEP_FINDERS
+from hyperpar.storage import Storage
+
+
+def open_other_tools_store(storage: Storage, naming: object) -> StepStore:
+    return OtherToolsStore(storage)
+
+
+class OtherToolsStore(StepStore):
+    """All the built-in tools share one store, so that a look at a run lists its directory once for them all."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._found: dict[int, FoundStep] = {}
+
+    def saved(self) -> list[int]:
+        names = self._storage.names()
+        found: dict[int, FoundStep] = {}
+        for find_steps in STEP_FINDERS:
+            for candidate in find_steps(self._storage, names):
+                found.setdefault(candidate.step, candidate)
+        self._found = found
+        return list(found)
+
+    def open(self, step: int) -> Reader:
+        found = self._look_up(step)
+        if found is None:
+            raise DamagedError(f"step {step} has gone from {self._storage.location}")
+        return found.open()
+
+    def path(self, step: int) -> str:
+        found = self._look_up(step)
+        return self._storage.path(found.entry) if found is not None and found.entry else self._storage.location
+
+    def stands_for_directory(self) -> bool:
+        """A trainer may save the finished model beside its steps, and a load of the directory means that model."""
+        entries = {found.entry for found in self._found.values()}
+        return not has_weights_of_its_own([name for name in self._storage.names() if name not in entries])
+
+    def _look_up(self, step: int) -> FoundStep | None:
+        """Only one rank has listed the steps, so the others look for themselves."""
+        if step not in self._found:
+            self.saved()
+        return self._found.get(step)
