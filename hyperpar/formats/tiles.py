@@ -48,6 +48,9 @@ class TileTable:
         self.origins: dict[str, Origin] = {}
         self.containers: dict[str, list[Container]] = {}
         self.optional: set[str] = set()
+        self.unread: list[str] = []
+        self.notes: list[str] = []
+        """The reader reports these two, after those that it is given."""
         self.replicas: dict[str, dict[Box, list[ForeignTile]]] = {}
         """Each tensor's tiles by their box. Several with one box are replicas."""
         self._checked_covers: set[tuple[Shape, tuple[Box, ...]]] = set()
@@ -76,12 +79,14 @@ class TileTable:
         self.ties[alias] = name
 
     def add_all(self, reader: "TiledReader", prefix: str = "") -> None:
-        """Adds the tensors, values and ties of one file of a larger checkpoint."""
+        """Adds the contents of one file of a larger checkpoint, and what its reader has to report."""
         metadata = reader.metadata
         for name, tensor in metadata.tensors.items():
             self.add(prefixed(prefix, name), tensor, reader.foreign_tiles(name))
         self.values |= {prefixed(prefix, name): value for name, value in metadata.values.items()}
         self.ties |= {prefix + alias: prefix + name for alias, name in metadata.ties.items()}
+        self.unread += [prefix + part for part in metadata.unread]
+        self.notes += metadata.notes
         if prefix:  # without one, several files would each describe a part of the same containers
             self.add_containers(metadata, prefix)
 
@@ -148,8 +153,8 @@ class TiledReader(Reader):
             details=details or {},
             fingerprint=xxhash.xxh3_64_hexdigest(identity.encode()),
             unchecked=unchecked,
-            unread=unread,
-            notes=notes,
+            unread=tuple(dict.fromkeys([*unread, *table.unread])),
+            notes=tuple(dict.fromkeys([*notes, *table.notes])),
             optional=frozenset(table.optional),
             optimizer_conventions=optimizer_conventions,
         )

@@ -10,7 +10,7 @@ from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
-from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO, DTYPES
+from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DTYPES
 from hyperpar.formats.pytorch.reading import add_tree
 from hyperpar.formats.pytorch.saved_file import SavedFile, as_damage
 from hyperpar.formats.pytorch.unpickling import unpickle
@@ -24,25 +24,7 @@ from hyperpar.storage import Storage
 
 _REMEDY = "load it in PyTorch, and save it with the default settings"
 _UNCHECKED = f"{DCP_METADATA_FILE} has no checksum; the data's CRCs were checked"
-_METADATA_CLASSES = (
-    "Metadata",
-    "MetadataIndex",
-    "StorageMeta",
-    "TensorProperties",
-    "TensorStorageMetadata",
-    "ChunkStorageMetadata",
-    "BytesStorageMetadata",
-    "_MEM_FORMAT_ENCODING",
-)
-_ALLOWED = {
-    *DTYPES,
-    *(f"{DCP_MODULE}.{name}" for name in _METADATA_CLASSES),
-    DCP_STORAGE_INFO,
-    "torch.Size",
-    "torch.serialization._get_layout",
-    "pathlib.PosixPath",
-    "pathlib._local.PosixPath",
-}
+_MAX_METADATA_ITEMS = 100_000_000
 
 
 class _Archive(NamedTuple):
@@ -71,7 +53,7 @@ class _DcpReader(TiledReader):
     def __init__(self, storage: Storage) -> None:
         self._files = Files(storage)
         pickled = io.BytesIO(self._files.whole(DCP_METADATA_FILE))
-        dcp_metadata = unpickle(pickled, _ALLOWED, storage.path(DCP_METADATA_FILE)).state
+        dcp_metadata = unpickle(pickled, storage.path(DCP_METADATA_FILE), _MAX_METADATA_ITEMS).state
         self._archives = _archives(dcp_metadata["storage_data"], storage.location)
         self._file_sizes: dict[str, int] = {}
         for file, offset, length in self._archives.values():
@@ -89,6 +71,8 @@ class _DcpReader(TiledReader):
                 add_tree(table, {name: self._unpickle(archive)}, archive.file)
             else:
                 self._add_tensor(table, name, entry.state)
+            if name not in table.tensors and name not in table.values:  # an object, or a container with tensors in it
+                continue
             keys = paths.get(name) or (name,)
             platform = "torch" if name in table.tensors else None
             table.origins[name] = Origin([("list" if type(key) is int else "dict", key) for key in keys], platform)
@@ -104,7 +88,7 @@ class _DcpReader(TiledReader):
 
     def _add_tensor(self, table: TileTable, name: str, entry: dict[str, Any]) -> None:
         properties = entry["properties"].state  # a dict in older releases of PyTorch, and then a tuple
-        dtype = DTYPES[(properties["dtype"] if isinstance(properties, dict) else properties[0]).name]
+        dtype = DTYPES[(properties["dtype"] if isinstance(properties, dict) else properties[0])]
         tiles = []
         for chunk in entry["chunks"]:
             box = Box(_numbers(chunk.state["offsets"]), _numbers(chunk.state["sizes"]))
@@ -143,4 +127,4 @@ def _read_tile(unpickle_tile: Callable[[], Any], expected: StoredTensor, region:
 
 def _numbers(recorded_size: Any) -> Shape:
     """The contents of a `torch.Size`."""
-    return tuple(map(int, recorded_size.arguments[0]))
+    return tuple(map(int, recorded_size))

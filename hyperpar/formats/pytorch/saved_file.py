@@ -3,39 +3,36 @@
 import io
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hyperpar import dtypes
-from hyperpar.errors import DamagedError, HyperparError, UnsupportedFormatError
+from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Stream, check_metadata_size, crc_check, truncated
-from hyperpar.formats.pytorch.names import DTYPES, STORAGE_DTYPES, UNTYPED_STORAGE
-from hyperpar.formats.pytorch.unpickling import Recorded, unpickle
-from hyperpar.platform import codec
+from hyperpar.formats.pytorch.names import STORAGE_DTYPES
+from hyperpar.formats.pytorch.plain_values import as_damage, made_plain
+from hyperpar.formats.pytorch.tensor_values import StorageRecord
+from hyperpar.formats.pytorch.unpickling import recorded
 from hyperpar.storage import RangeReader
+
+__all__ = ["LEGACY_MAGIC", "ZIP_MAGIC", "SavedFile", "as_damage"]
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
-_STORAGES = STORAGE_DTYPES | {UNTYPED_STORAGE: "uint8"}
-_MAPPINGS = ("collections.OrderedDict", "collections.Counter", "collections.defaultdict")
-_TENSORS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3")
-_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
-_PLAIN_VALUES: dict[str, Callable[..., Any]] = {
-    "torch.Size": tuple,
-    "torch.device": lambda *parts: ":".join(map(str, parts)),
-    "builtins.set": set,
-    "builtins.complex": complex,
-    "builtins.bytes": lambda: b"",
-    "_codecs.encode": lambda text, _: text.encode("latin1"),
+_STORAGES = STORAGE_DTYPES | {"torch.UntypedStorage": "uint8", "torch._UntypedStorage": "uint8"}
+_QUANTIZED_ITEMSIZES = {
+    "torch.QInt8Storage": 1,
+    "torch.QUInt8Storage": 1,
+    "torch.QUInt4x2Storage": 1,
+    "torch.QUInt2x4Storage": 1,
+    "torch.QInt32Storage": 4,
 }
-_ALLOWED = {*_STORAGES, *DTYPES, *_MAPPINGS, *_TENSORS, *_PARAMETERS, *_PLAIN_VALUES, "builtins.dict"}
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the extra field
 _LEGACY_PREAMBLE_PICKLES = 3  # the magic number, the protocol's version, and facts about the machine
-_MAX_ITEMS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class SavedFile:
     """Parses the output of `torch.save`, which may be a part of a larger file.
 
     Attributes:
-        value: What was saved, with a `FileArray` for each tensor.
+        value: What was saved, with a `FileArray` for each tensor or NumPy array, and an `Inert` for any other object.
         has_checksums: Whether every storage has a CRC.
     """
 
@@ -61,11 +58,11 @@ class SavedFile:
         self._start = start
         self._length = length
         self._storages: dict[str, _Bytes] = {}
-        self._item_count = 0
+        self._storage_types: dict[str, str] = {}
         with as_damage(self._file.path):
             is_zip = self._file.read(start, len(ZIP_MAGIC)) == ZIP_MAGIC
             unpickled = self._read_zip() if is_zip else self._read_legacy()
-            self.value = self._plain(unpickled, 0)
+            self.value = made_plain(unpickled, self._file.path)
         self.has_checksums = all(storage.check or not storage.nbytes for storage in self._storages.values())
 
     def _stream(self) -> io.BufferedReader:
@@ -87,7 +84,7 @@ class SavedFile:
         for name, member in members.items():
             if name.startswith("data/"):
                 self._storages[name.removeprefix("data/")] = self._locate(member)
-        return unpickle(io.BytesIO(self._read_member(members["data.pkl"])), _ALLOWED, path, tuple)
+        return recorded(io.BytesIO(self._read_member(members["data.pkl"])), path, self._storage)
 
     def _locate(self, member: zipfile.ZipInfo) -> _Bytes:
         if member.compress_type != zipfile.ZIP_STORED:
@@ -110,76 +107,32 @@ class SavedFile:
 
     def _read_legacy(self) -> Any:
         path = self._file.path
-        itemsizes = {}
-
-        def note_storage(identifier: Any) -> Any:
-            _, storage_type, key, _, _, view = identifier
-            if view is not None:
-                raise UnsupportedFormatError(f"{path} is from before PyTorch 0.4; load and save it there")
-            itemsizes[key] = dtypes.itemsize(_STORAGES[storage_type.name])
-            return identifier
-
         stream = self._stream()
         for _ in range(_LEGACY_PREAMBLE_PICKLES):
-            unpickle(stream, _ALLOWED, path, note_storage)
-        value = unpickle(stream, _ALLOWED, path, note_storage)
-        storage_keys = unpickle(stream, _ALLOWED, path, note_storage)
-        for key in storage_keys:
-            nbytes = int.from_bytes(stream.read(8), "little") * itemsizes[key]
+            recorded(stream, path)
+        value = recorded(stream, path, self._storage)
+        for key in recorded(stream, path):
+            class_name = self._storage_types[key]
+            itemsize = _QUANTIZED_ITEMSIZES.get(class_name) or dtypes.itemsize(_STORAGES[class_name])
+            nbytes = int.from_bytes(stream.read(8), "little") * itemsize
             if stream.tell() + nbytes > self._length:
                 raise truncated(self._file)
             self._storages[key] = _Bytes(self._start + stream.tell(), nbytes)
             stream.seek(nbytes, io.SEEK_CUR)
         return value
 
-    def _plain(self, value: Any, depth: int) -> Any:
-        """The unpickled value, with each recorded call replaced by what it stands for."""
-        self._item_count += 1
-        if depth > codec.MAX_DEPTH or self._item_count > _MAX_ITEMS:
-            raise DamagedError(f"{self._file.path} has more than {codec.MAX_DEPTH} levels or {_MAX_ITEMS} items")
-        if isinstance(value, dict):
-            return {self._plain(key, depth + 1): self._plain(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple | set | frozenset):
-            return type(value)(self._plain(item, depth + 1) for item in value)
-        if isinstance(value, type):  # a name that was not called, such as a dtype's
-            return value.name  # type: ignore[attr-defined]
-        if not isinstance(value, Recorded):
-            return value
+    def _storage(self, identifier: Any) -> Any:
+        """What a reference from the pickle stands for."""
+        if identifier[0] == "module":  # the old format keeps the source of each module's class
+            return identifier[1]
+        _, storage_type, key, _, _, *view = identifier
+        if any(view):
+            raise UnsupportedFormatError(f"{self._file.path} is from before PyTorch 0.4; load and save it there")
+        # Each device has had classes of its own, such as `torch.cuda.FloatStorage` and `torch_npu.npu.FloatStorage`.
+        class_name = f"torch.{storage_type.name.rpartition('.')[2]}"
+        self._storage_types[key] = class_name
+        return StorageRecord(storage_type.name, _STORAGES.get(class_name), partial(self._bytes_of, key))
 
-        if value.name in _TENSORS:
-            # The fifth and sixth arguments are `requires_grad` and the backward hooks.
-            return self._tensor(*value.arguments[:4], *value.arguments[6:])
-        if value.name in _PARAMETERS:
-            return self._plain(value.arguments[0], depth + 1)
-        if value.name in _MAPPINGS:
-            given = [argument for argument in value.arguments if isinstance(argument, dict | list)]
-            return self._plain(dict(*given) | value.items, depth)
-        return _PLAIN_VALUES[value.name](*self._plain(value.arguments, depth + 1))
-
-    def _tensor(self, identifier: Any, first: int, shape: Any, strides: Any, *extras: Any) -> FileArray:
-        storage = self._storages[identifier[2]]
-        dtype = _STORAGES[identifier[1].name]
-        for extra in extras:
-            if isinstance(extra, type):  # an untyped storage comes with a dtype
-                dtype = DTYPES[extra.name]  # type: ignore[attr-defined]
-            elif extra:
-                raise UnsupportedFormatError(f"{self._file.path} has a lazily negated or conjugated tensor; resolve it")
-        if not all(type(number) is int and number >= 0 for number in (first, *shape, *strides)):
-            raise ValueError("a tensor's shape is not made of counts")
-        itemsize = dtypes.itemsize(dtype)
-        last = first + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-        if 0 not in shape and (last + 1) * itemsize > storage.nbytes:
-            raise ValueError("a tensor reaches beyond its storage")
-        offset = storage.offset + first * itemsize
-        return FileArray(self._open, offset, tuple(shape), dtype, tuple(strides), storage.check)
-
-
-@contextmanager
-def as_damage(path: str) -> Iterator[None]:
-    """An unpickled value can have any structure at all, so an error in taking it apart means that the file is bad."""
-    try:
-        yield
-    except HyperparError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError, struct.error) as error:
-        raise DamagedError(f"{path} is damaged: {type(error).__name__}: {error!s:.200}") from None
+    def _bytes_of(self, key: str) -> FileArray:
+        storage = self._storages[key]
+        return FileArray(self._open, storage.offset, (storage.nbytes,), "uint8", None, storage.check)

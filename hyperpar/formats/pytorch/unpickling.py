@@ -1,60 +1,30 @@
-"""Reads a pickle without importing or calling anything that it names.
-
-Like `torch.load(weights_only=True)`, it refuses every name that is not on a list. The listed ones become inert records.
-"""
+"""Reads a pickle without importing or calling anything that it names."""
 
 import pickle
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import IO, Any
 
-from hyperpar.errors import DamagedError, HyperparError, UnsupportedFormatError
+from hyperpar.errors import DamagedError, HyperparError
+from hyperpar.formats.pytorch.inert import Inert
+from hyperpar.formats.pytorch.plain_values import MAX_ITEMS, as_damage, made_plain
+
+# Protocols up to 2 write the names that Python 2 had.
+_RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
-class Recorded:
-    """A call that a pickle asked for, and what it then did to the result. A subclass stands for the name itself."""
+def unpickle(file: IO[bytes], path: str, max_items: int = MAX_ITEMS) -> Any:
+    """A pickle's value, with an `Inert` for each object that is neither a plain value nor NumPy's data.
 
-    name: str
-    arguments: tuple[Any, ...]
-    state: Any
-    items: dict[Any, Any]
-
-    def __new__(cls, *arguments: Any) -> "Recorded":
-        self = super().__new__(cls)
-        self.arguments = arguments
-        self.state = None
-        self.items = {}
-        return self
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.items[key] = value
+    Raises:
+        DamagedError: It is no pickle, or has more than `max_items` items.
+    """
+    with as_damage(path):
+        return made_plain(recorded(file, path), path, max_items)
 
 
-class _Unpickler(pickle._Unpickler):  # the C one allocates whatever size of memo a file asks for
-    def __init__(self, file: IO[bytes], allowed: Container[str], path: str) -> None:
-        super().__init__(file, encoding="utf-8")
-        self._allowed = allowed
-        self._path = path
-
-    def find_class(self, module: str, name: str) -> Any:
-        dotted = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if dotted not in self._allowed:
-            raise UnsupportedFormatError(
-                f"{self._path} is a pickle that needs {dotted:.200}, and reading a file never runs code; if you trust "
-                "it, load it in PyTorch and save only its tensors and plain values"
-            )
-        return type("Recorded", (Recorded,), {"name": dotted})  # new each time, since a pickle can set its attributes
-
-    def get_extension(self, code: int) -> None:
-        raise pickle.UnpicklingError("it uses the extension registry")
-
-
-def unpickle(
-    file: IO[bytes], allowed: Container[str], path: str, persistent: Callable[[Any], Any] | None = None
-) -> Any:
-    unpickler = _Unpickler(file, allowed, path)
+def recorded(file: IO[bytes], path: str, persistent: Callable[[Any], Any] | None = None) -> Any:
+    """A pickle's value, with an `Inert` for every call, and a class with a `name` for every name that is not called."""
+    unpickler = _Unpickler(file, encoding="utf-8")
     if persistent is not None:
         unpickler.persistent_load = persistent  # type: ignore[method-assign, assignment]
     try:
@@ -63,3 +33,37 @@ def unpickle(
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise DamagedError(f"{path} is truncated or damaged: {type(error).__name__}: {error!s:.200}") from None
+
+
+class _Name:
+    """A subclass stands for a name. It is a class, since a pickle may ask for an instance without calling anything."""
+
+    name: str
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        if cls.name == "builtins.getattr" and isinstance(arguments[0], type):  # a nested class, or a class's method
+            return _named(f"{arguments[0].name}.{arguments[1]}")  # type: ignore[attr-defined]
+        if cls.name == "copyreg._reconstructor":  # how the oldest protocols make an object
+            made_class, _, base_value = arguments
+            return _Call(made_class.name, () if base_value is None else (base_value,))
+        return _Call(cls.name, (*arguments, keywords) if keywords else arguments)
+
+
+class _Call(Inert):
+    __slots__ = ()
+
+    def __call__(self, *arguments: Any) -> "_Call":
+        return _Call(self.name, (self, *arguments))
+
+
+def _named(name: str) -> type:
+    """The class is new each time, since a pickle can set its attributes."""
+    return type("Name", (_Name,), {"name": name})
+
+
+class _Unpickler(pickle._Unpickler):  # the C one allocates whatever size of memo a file asks for
+    def find_class(self, module: str, name: str) -> Any:
+        return _named(f"{_RENAMED_MODULES.get(module, module)}.{name}")
+
+    def get_extension(self, code: int) -> None:
+        raise pickle.UnpicklingError("it uses the extension registry")

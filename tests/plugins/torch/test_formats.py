@@ -101,11 +101,13 @@ class Touch:
 def test_no_code_runs(tmp_path, is_zip):
     for payload in (Touch(tmp_path / "touched"), argparse.Namespace(a=1), nn.Linear(1, 1)):
         torch.save({"w": torch.ones(1), "x": payload}, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
+        assert list(hp.read(tmp_path / "w.pt")) == ["w"]
+        torch.save(payload, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
         with pytest.raises(hp.HyperparError, match="never runs code"):
             hp.read(tmp_path / "w.pt")
     (tmp_path / "dcp").mkdir()
     (tmp_path / "dcp" / ".metadata").write_bytes(torch.serialization.pickle.dumps(Touch(tmp_path / "touched")))
-    with pytest.raises(hp.HyperparError, match="never runs code"):
+    with pytest.raises(hp.HyperparError, match="is damaged"):
         hp.read(tmp_path / "dcp")
     assert not (tmp_path / "touched").exists()
 
