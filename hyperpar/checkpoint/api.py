@@ -17,6 +17,7 @@ from hyperpar.checkpoint.saving.pending import PendingSave
 from hyperpar.checkpoint.saving.preparing import PreparedSave, prepare_save
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
 from hyperpar.checkpoint.saving.saver import Saver, plain_saver
+from hyperpar.formats.single_pass import SinglePass
 from hyperpar.platform import Group
 from hyperpar.rules import RulesLike, as_rules
 from hyperpar.state.capture import capture
@@ -187,7 +188,8 @@ def read(path: str | os.PathLike[str], *, rules: RulesLike = None) -> Mapping[st
         >>> hp.read("checkpoint")["model.bias"]
         array([0, 1, 2])
     """
-    return Contents(open_joined(path, rules))
+    with SinglePass(is_lasting=True) as reads:
+        return Contents(open_joined(path, rules), reads)
 
 
 def _prepare(

@@ -7,6 +7,7 @@ from typing import Any
 from hyperpar.checkpoint.loading.per_rank import saved_values
 from hyperpar.errors import MismatchError
 from hyperpar.formats.reader import Reader, read_tensor
+from hyperpar.formats.single_pass import SinglePass
 from hyperpar.platform.reviving import revive
 from hyperpar.state.names import suggestion
 from hyperpar.state.order import saved_order
@@ -18,7 +19,8 @@ class Contents(Mapping[str, Any]):
     The names of the checkpoint's other views can be looked up too, but are not listed.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, reads: SinglePass | None = None) -> None:
+        self._reads = reads or SinglePass(is_lasting=True)
         self._reader = reader
         self._metadata = reader.metadata
 
@@ -29,7 +31,8 @@ class Contents(Mapping[str, Any]):
         if name in view.metadata.per_rank:
             return saved_values(view, name)
         if name in view.metadata.tensors:
-            return read_tensor(view, name)
+            with self._reads:
+                return read_tensor(view, name)
         return _revived(copy.deepcopy(view.metadata.values[name]))
 
     def __contains__(self, name: object) -> bool:

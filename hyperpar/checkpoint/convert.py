@@ -14,11 +14,14 @@ from hyperpar.checkpoint.saving.preparing import prepare_save
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest
 from hyperpar.errors import AlreadyExistsError, InvalidValueError, NotFoundError
 from hyperpar.files import sync_directory
+from hyperpar.formats.hashing import Chunks
 from hyperpar.formats.huggingface.assets import read_assets
 from hyperpar.formats.native.writer import NativeWriter
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME, Export, Format, format_named
+from hyperpar.formats.single_pass import in_single_pass, settle
 from hyperpar.formats.source import as_source
+from hyperpar.formats.writer import Save, Written
 from hyperpar.platform.registry import lone_process
 from hyperpar.rules import RulesLike, as_rules
 from hyperpar.state.names import NameFilter
@@ -47,6 +50,7 @@ class Conversion:
     notes: list[str]
 
 
+@in_single_pass()
 def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
@@ -183,12 +187,22 @@ def _write(reader: Reader, target: Storage, new_format: Format, assets: Mapping[
             _save(reader, open_storage(path))
         else:
             new_format.write(Export(as_source(reader), path, shard_bytes))
+        settle()
+
+
+class _SettlingWriter(NativeWriter):
+    """Nothing is committed until the source's CRCs have passed."""
+
+    def write(self, save: Save, chunks: Chunks) -> Written:
+        written = super().write(save, chunks)
+        settle()
+        return written
 
 
 def _save(reader: Reader, storage: Storage) -> None:
     request = SaveRequest(
         leaves=as_leaves(reader),
-        writer=NativeWriter(storage),
+        writer=_SettlingWriter(storage),
         options=SaveOptions(step=reader.metadata.step),
         record_lengths=reader.metadata.per_rank,
         optimizer_conventions=reader.metadata.optimizer_conventions,

@@ -19,6 +19,7 @@ from hyperpar.checkpoint.survey import Survey, look_at_run, no_steps_error
 from hyperpar.errors import HyperparError
 from hyperpar.formats.cosmos.naming import CosmosFile
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.single_pass import SinglePass
 from hyperpar.formats.step_names import parse_step_name
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.lifecycle import slow_work
@@ -53,7 +54,8 @@ def load_path(ranks: Collectives, path: Location, state: Any, make_options: Call
     if place.is_run:
         return _load_run(ranks, open_storage(path), state, options)
 
-    loaded, report = run_load(ranks, _prepare(ranks, lambda: open_checkpoint(path), state, options))
+    with SinglePass():
+        loaded, report = run_load(ranks, _prepare(ranks, lambda: open_checkpoint(path), state, options))
     survey = place.enclosing_run
     run = enclosing_run(path)
     if run is not None and survey is not None and survey.latest is not None:

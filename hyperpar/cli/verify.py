@@ -9,6 +9,7 @@ from hyperpar.checkpoint.survey import open_latest
 from hyperpar.cli.output import ANSWER_IS_NO, counted, json_option, print_json, print_line
 from hyperpar.errors import DamagedError, MismatchError
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.single_pass import in_single_pass
 from hyperpar.formats.step_names import wrong_name_fault
 
 
@@ -40,6 +41,7 @@ def verify(path: str, as_json: bool) -> None:
         raise SystemExit(ANSWER_IS_NO)
 
 
+@in_single_pass()
 def _verify(path: str) -> _Result:
     try:
         reader, problems = _open(path)

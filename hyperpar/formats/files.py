@@ -1,21 +1,21 @@
 """The files of another tool's checkpoint, with the usual reasons why one cannot be read."""
 
 import io
-import zlib
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from hyperpar.errors import DamagedError, NotFoundError, UnsupportedFormatError
+from hyperpar.formats.crcs import Crc
+from hyperpar.formats.single_pass import read_ahead, read_once
 from hyperpar.storage import RangeReader, Storage
 
 T = TypeVar("T")
 MAX_METADATA_BYTES = 256 << 20
 _MAX_OPEN_FILES = 128
-_CRC_BYTES = 1 << 20
-_REMOTE_CRC_BYTES = 8 << 20
+_HEAD_BYTES = 32  # every format is told from the others by these
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_POINTER_BYTES = 1024
 
@@ -25,16 +25,17 @@ class Files:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.open = lru_cache(_MAX_OPEN_FILES)(lambda name: _open(storage, name))
+        # Only a local file takes a descriptor, and opening a remote one again would take a request.
+        self.open = lru_cache(None if storage.remote else _MAX_OPEN_FILES)(partial(_open, storage))
 
     def head(self, name: str, length: int) -> bytes:
         file = self.open(name)
-        return bytes(file.read(0, min(length, file.size)))
+        return read_ahead(file, 0, min(max(length, _HEAD_BYTES), file.size))[:length]
 
     def whole(self, name: str) -> bytes:
         file = self.open(name)
         check_metadata_size(file.size, file.path)
-        return bytes(file.read(0, file.size))
+        return bytes(read_once(file, 0, file.size))
 
     def json(self, name: str, schema: type[T]) -> T:
         return decode_json(self.whole(name).removeprefix(b"\xef\xbb\xbf"), schema, self.storage.path(name))
@@ -49,7 +50,7 @@ def _open(storage: Storage, name: str) -> RangeReader:
     except NotFoundError:
         raise DamagedError(f"{storage.path(name)} is missing; download or copy it again") from None
     has_size_of_pointer = len(_LFS_POINTER) <= file.size <= _MAX_POINTER_BYTES
-    if has_size_of_pointer and file.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
+    if has_size_of_pointer and read_ahead(file, 0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise UnsupportedFormatError(f"{file.path} is a Git LFS pointer, not the data; run `git lfs pull`")
     return file
 
@@ -71,24 +72,13 @@ def decode_json(data: bytes | bytearray, schema: type[T], path: str) -> T:
         raise DamagedError(f"{path} is damaged: {error}; download or copy it again") from None
 
 
-def crc_check(open_file: Callable[[], RangeReader], start: int, length: int, expected: int) -> Callable[[], None]:
-    """A function that checks the CRC of a range of a file. Once it has passed, it does not read the range again."""
-
-    @cache
-    def check() -> None:
-        file = open_file()
-        read_bytes = _REMOTE_CRC_BYTES if file.remote else _CRC_BYTES
-        crc = 0
-        for offset in range(start, start + length, read_bytes):
-            crc = zlib.crc32(file.read(offset, min(read_bytes, start + length - offset)), crc)
-        if crc != expected:
-            raise DamagedError(f"bytes {start} to {start + length} of {file.path} fail their CRC")
-
-    return check
+def crc_check(open_file: Callable[[], RangeReader], start: int, length: int, expected: int) -> Crc:
+    """The CRC of a range of a file, to give to the `FileArray`s within it."""
+    return Crc(open_file, start, length, expected)
 
 
 class Stream(io.RawIOBase):
-    """Part of a file, for parsers that want a file object."""
+    """Part of a file, for parsers that want a file object. They may look ahead, or look twice: see `read_ahead`."""
 
     def __init__(self, file: RangeReader, start: int, length: int) -> None:
         self._file = file
@@ -110,6 +100,6 @@ class Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._length - self._position))
         if count:
-            self._file.read_into(self._start + self._position, memoryview(buffer)[:count])
+            memoryview(buffer)[:count] = read_ahead(self._file, self._start + self._position, count)
         self._position += count
         return count

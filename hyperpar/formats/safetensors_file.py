@@ -12,6 +12,7 @@ from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, check_metadata_size, decode_json, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.safetensors_header import LENGTH_BYTES
+from hyperpar.formats.single_pass import read_once
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.layout import Shape
 from hyperpar.metadata import StoredTensor
@@ -52,7 +53,7 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
     check_metadata_size(data_start, file.path)
     if data_start > file.size:
         raise truncated(file)
-    header = decode_json(file.read(LENGTH_BYTES, data_start - LENGTH_BYTES), dict[str, msgspec.Raw], file.path)
+    header = decode_json(read_once(file, LENGTH_BYTES, data_start - LENGTH_BYTES), dict[str, msgspec.Raw], file.path)
     notes = msgspec.json.decode(header.pop(METADATA_KEY, b"null"))
     entries = {key: decode_json(bytes(raw), _Entry, file.path) for key, raw in header.items()}
 

@@ -13,6 +13,7 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.reader import Part, Reader, read_box
+from hyperpar.formats.single_pass import current_pass
 from hyperpar.layout import Box, Shape
 from hyperpar.layout.cover import partition
 from hyperpar.metadata import Container, Metadata, Origin, StoredTensor
@@ -182,15 +183,19 @@ class TiledReader(Reader):
         return [Part(tile.box, tile.file, tile.rank) for tile in self.foreign_tiles(name)]
 
     def find_damage(self) -> Iterator[str]:
-        for name, tensor in self.metadata.tensors.items():
-            if name in self.metadata.ties:
-                continue
-            try:
-                for tile_box in self._replicas[name]:
-                    for slab in tile_box.slabs(SLAB_BYTES // dtypes.itemsize(tensor.dtype)):
-                        read_box(self, name, slab)
-            except DamagedError as error:
-                yield str(error)
+        faults = []
+        with current_pass() as reads:
+            for name, tensor in self.metadata.tensors.items():
+                if name in self.metadata.ties:
+                    continue
+                try:
+                    for tile_box in self._replicas[name]:
+                        for slab in tile_box.slabs(SLAB_BYTES // dtypes.itemsize(tensor.dtype)):
+                            read_box(self, name, slab)
+                except DamagedError as error:
+                    faults.append(str(error))
+            faults += [fault for fault in reads.faults() if not any(known.endswith(fault) for known in faults)]
+        return iter(faults)
 
 
 def first_unchecked(readers: Iterable[Reader]) -> str | None:

@@ -19,6 +19,7 @@ from hyperpar.errors import bullet_list
 from hyperpar.formats.finiteness import ScanningReader
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.run_record import NO_STEP
+from hyperpar.formats.single_pass import in_single_pass
 from hyperpar.formats.step_names import LATEST_POINTER
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.lifecycle import slow_work
@@ -144,6 +145,7 @@ def resume_newest(
 
 
 @slow_work()
+@in_single_pass()
 def resume_earlier(
     ranks: Collectives, run: Run, standing: Standing, step: int, state: State, options: LoadOptions
 ) -> Resumed[State]:

@@ -17,6 +17,7 @@ from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.single_pass import in_single_pass
 from hyperpar.platform import Branch
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.dispatch import Dispatcher
@@ -57,6 +58,7 @@ class StartingPoint:
 
 
 @slow_work()
+@in_single_pass()
 def start_from(ranks: Collectives, run: Run, start: StartingPoint, state: State) -> Resumed[State]:
     """It is collective."""
     reader = ranks.together(lambda: open_checkpoint(start.path))

@@ -143,11 +143,16 @@ class LocalFile(RangeReader):
         except OSError as error:
             raise storage_error("read", self.path, error) from error
 
-    def map_if_cached(self, offset: int, length: int) -> memoryview | None:
+    def map_if_cached(self, offset: int, length: int, used_bytes: int | None = None) -> memoryview | None:
         """Shows a range of the file without copying it, if it seems to be in the page cache.
 
         A failure to read a mapped page kills the process. So only cached ranges are mapped, and all their pages are
         brought in first, in a way that reports a failure.
+
+        Args:
+            offset: Where in the file to start.
+            length: How many bytes to show.
+            used_bytes: How many of them the caller will look at, if not all. Only those count as read.
 
         Returns:
             The bytes, which stay mapped until the last view of them is dropped; or None, and then `read_into` should
@@ -165,7 +170,7 @@ class LocalFile(RangeReader):
             mapping.madvise(_MADV_POPULATE_READ)
         except (OSError, ValueError, AttributeError, NotImplementedError):  # not cached, too short, or not supported
             return None
-        self._count_read(length)
+        self._count_read(length if used_bytes is None else used_bytes)
         return memoryview(mapping)[offset - start : offset - start + length]
 
 

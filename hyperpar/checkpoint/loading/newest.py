@@ -11,6 +11,7 @@ from hyperpar.checkpoint.step_store import SavedStep
 from hyperpar.checkpoint.survey import Latest, RunView, Survey, try_from_latest
 from hyperpar.errors import DamagedError, bullet_list
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.single_pass import SinglePass
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.lifecycle import slow_work
 
@@ -38,9 +39,10 @@ def load_newest(
 
     def attempt(found: SavedStep) -> Loaded:
         nonlocal loads_begun
-        prepared = prepare(found, ranks.together(lambda: run.open(found)))
-        loads_begun += 1
-        return run_load(ranks, prepared)
+        with SinglePass():
+            prepared = prepare(found, ranks.together(lambda: run.open(found)))
+            loads_begun += 1
+            return run_load(ranks, prepared)
 
     latest = try_from_latest(run, look, attempt, warns=ranks.rank == 0)
     if isinstance(latest, Latest) and loads_begun > 1:

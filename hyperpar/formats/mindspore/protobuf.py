@@ -21,6 +21,8 @@ CRC_MARK = b"crc_num"
 CRC_BYTES = 10
 MAX_TEXT_BYTES = 16 << 20
 
+_READ_AHEAD_BYTES = 256  # enough for nearly any header
+
 # A key is a field's number and its wire type, in one byte.
 _VALUE = b"\x0a"
 _TAG = b"\x0a"
@@ -63,7 +65,7 @@ class ValueParser:
     def __init__(self, file: RangeReader, end: int) -> None:
         self._file = file
         self._end = end
-        self._stream = io.BufferedReader(Stream(file, 0, end))
+        self._stream = io.BufferedReader(Stream(file, 0, end), _READ_AHEAD_BYTES)
 
     def values(self) -> Iterator[Value]:
         while self._stream.tell() < self._end:

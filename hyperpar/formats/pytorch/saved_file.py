@@ -10,12 +10,14 @@ from typing import Any
 
 from hyperpar import dtypes
 from hyperpar.errors import UnsupportedFormatError
+from hyperpar.formats.crcs import Crc
 from hyperpar.formats.file_arrays import FileArray
-from hyperpar.formats.files import Stream, check_metadata_size, crc_check, truncated
+from hyperpar.formats.files import Stream, check_metadata_size, truncated
 from hyperpar.formats.pytorch.names import STORAGE_DTYPES
 from hyperpar.formats.pytorch.plain_values import as_damage, made_plain
 from hyperpar.formats.pytorch.tensor_values import StorageRecord
 from hyperpar.formats.pytorch.unpickling import recorded
+from hyperpar.formats.single_pass import current_pass, read_ahead, read_once
 from hyperpar.storage import RangeReader
 
 __all__ = ["LEGACY_MAGIC", "ZIP_MAGIC", "SavedFile", "as_damage"]
@@ -41,7 +43,7 @@ class _Bytes:
 
     offset: int
     nbytes: int
-    check: Callable[[], None] | None = None
+    check: Crc | None = None
 
 
 class SavedFile:
@@ -54,24 +56,25 @@ class SavedFile:
 
     def __init__(self, open_file: Callable[[], RangeReader], start: int, length: int) -> None:
         self._open = open_file
-        self._file = open_file()
         self._start = start
         self._length = length
         self._storages: dict[str, _Bytes] = {}
         self._storage_types: dict[str, str] = {}
-        with as_damage(self._file.path):
-            is_zip = self._file.read(start, len(ZIP_MAGIC)) == ZIP_MAGIC
+        with as_damage(self._file.path), current_pass():
+            is_zip = read_ahead(self._file, start, _ZIP_LOCAL_HEADER.size)[: len(ZIP_MAGIC)] == ZIP_MAGIC
             unpickled = self._read_zip() if is_zip else self._read_legacy()
             self.value = made_plain(unpickled, self._file.path)
         self.has_checksums = all(storage.check or not storage.nbytes for storage in self._storages.values())
 
-    def _stream(self) -> io.BufferedReader:
-        return io.BufferedReader(Stream(self._file, self._start, self._length))
+    @property
+    def _file(self) -> RangeReader:
+        """It is not held, so that a thousand of these do not keep a thousand files open."""
+        return self._open()
 
     def _read_zip(self) -> Any:
         path = self._file.path
         try:
-            archive = zipfile.ZipFile(self._stream())
+            archive = zipfile.ZipFile(Stream(self._file, self._start, self._length))
         except zipfile.BadZipFile:
             raise truncated(self._file) from None
         # Every member is in one folder, whose name does not matter.
@@ -90,24 +93,25 @@ class SavedFile:
         if member.compress_type != zipfile.ZIP_STORED:
             raise UnsupportedFormatError(f"{self._file.path} was compressed after it was saved; save it again")
         header = self._start + member.header_offset
-        name_bytes, extra_bytes = _ZIP_LOCAL_HEADER.unpack(self._file.read(header, _ZIP_LOCAL_HEADER.size))
+        name_bytes, extra_bytes = _ZIP_LOCAL_HEADER.unpack(read_once(self._file, header, _ZIP_LOCAL_HEADER.size))
         offset = header + _ZIP_LOCAL_HEADER.size + name_bytes + extra_bytes
         if offset + member.file_size > self._start + self._length:
             raise truncated(self._file)
         # PyTorch can be told to leave the CRCs at zero.
-        check = crc_check(self._open, offset, member.file_size, member.CRC) if member.CRC else None
+        check = Crc(self._open, offset, member.file_size, member.CRC) if member.CRC else None
         return _Bytes(offset, member.file_size, check)
 
     def _read_member(self, member: zipfile.ZipInfo) -> bytes:
         check_metadata_size(member.file_size, self._file.path)
         located = self._locate(member)
+        data = read_once(self._file, located.offset, located.nbytes, located.check)
         if located.check is not None:
-            located.check()
-        return bytes(self._file.read(located.offset, located.nbytes))
+            located.check.passes()
+        return bytes(data)
 
     def _read_legacy(self) -> Any:
         path = self._file.path
-        stream = self._stream()
+        stream = io.BufferedReader(Stream(self._file, self._start, self._length))
         for _ in range(_LEGACY_PREAMBLE_PICKLES):
             recorded(stream, path)
         value = recorded(stream, path, self._storage)

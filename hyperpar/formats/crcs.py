@@ -1,0 +1,121 @@
+"""A CRC-32 over a range of a file, put together from pieces that are read in any order."""
+
+import threading
+import zlib
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from hyperpar.errors import DamagedError
+from hyperpar.storage import RangeReader
+
+_POLYNOMIAL = 0xEDB88320
+_ONE = 1 << 31  # a CRC holds a polynomial with its lowest power in the highest bit
+
+_lock = threading.Lock()  # it is held only briefly, and a file may have a hundred thousand CRCs
+
+
+class _Piece(NamedTuple):
+    start: int
+    stop: int
+    crc: int
+
+
+class Crc:
+    """The CRC that a file records for one of its ranges. Whoever reads a part of the range gives it to `add`.
+
+    Attributes:
+        open_file: Opens the file.
+        start: The range's first byte in the file.
+        stop: The byte after its last.
+    """
+
+    __slots__ = ("_expected", "_pieces", "open_file", "start", "stop")
+
+    def __init__(self, open_file: Callable[[], RangeReader], start: int, length: int, expected: int) -> None:
+        self.open_file = open_file
+        self.start = start
+        self.stop = start + length
+        self._expected = expected
+        self._pieces: list[_Piece] = []
+        """What has been added, in order. Pieces that touch are joined."""
+
+    def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The parts of the range, between two offsets in the file, that have not been added yet."""
+        with _lock:
+            return self._gaps(max(start, self.start), min(stop, self.stop))
+
+    def add(self, offset: int, data: memoryview) -> None:
+        """Takes in bytes of the file. Several threads may call it at once."""
+        for start, stop in self.gaps(offset, offset + len(data)):
+            piece = _Piece(start, stop, zlib.crc32(data[start - offset : stop - offset]))
+            with _lock:
+                if self._gaps(start, stop) == [(start, stop)]:  # or else another thread has read the same bytes
+                    self._insert(piece)
+
+    def passes(self) -> bool:
+        """Whether all of the range has been added. Raises a `DamagedError` if it has, and the CRC differs."""
+        with _lock:
+            whole = self._pieces[0] if self._pieces else _Piece(self.start, self.start, 0)
+        if whole.start > self.start or whole.stop < self.stop:
+            return False
+        if whole.crc != self._expected:
+            raise DamagedError(f"bytes {self.start} to {self.stop} of {self.open_file().path} fail their CRC")
+        return True
+
+    def _gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        gaps = []
+        index = bisect_right(self._pieces, start, key=lambda piece: piece.stop)
+        while start < stop:
+            following = self._pieces[index] if index < len(self._pieces) else _Piece(stop, stop, 0)
+            if start < following.start:
+                gaps.append((start, min(stop, following.start)))
+            start = following.stop
+            index += 1
+        return gaps
+
+    def _insert(self, piece: _Piece) -> None:
+        pieces = self._pieces
+        first = end = bisect_right(pieces, piece)
+        if first > 0 and pieces[first - 1].stop == piece.start:
+            first -= 1
+            piece = _joined(pieces[first], piece)
+        if end < len(pieces) and pieces[end].start == piece.stop:
+            piece = _joined(piece, pieces[end])
+            end += 1
+        pieces[first:end] = [piece]
+
+
+def _joined(left: _Piece, right: _Piece) -> _Piece:
+    """Appending bytes multiplies a CRC by a power of x. Python's zlib does not offer the library's `crc32_combine`."""
+    return _Piece(left.start, right.stop, _multiply(_shift(right.stop - right.start), left.crc) ^ right.crc)
+
+
+@lru_cache(4096)
+def _shift(nbytes: int) -> int:
+    """The factor by which that many bytes multiply the CRC before them."""
+    factor = _ONE
+    for bit in range(nbytes.bit_length()):
+        if nbytes >> bit & 1:
+            factor = _multiply(factor, _shift_by_power_of_two(bit))
+    return factor
+
+
+@cache
+def _shift_by_power_of_two(exponent: int) -> int:
+    if exponent == 0:
+        return _ONE >> 8
+    half = _shift_by_power_of_two(exponent - 1)
+    return _multiply(half, half)
+
+
+def _multiply(left: int, right: int) -> int:
+    """The product of two polynomials, modulo the CRC's own."""
+    product = 0
+    while left:
+        if left & _ONE:
+            product ^= right
+        left = (left & ~_ONE) << 1
+        right = (right >> 1) ^ _POLYNOMIAL if right & 1 else right >> 1
+    return product
