@@ -56,16 +56,16 @@ def wrong_name_fault(path: str, saved_step: int | None) -> str | None:
     )
 
 
-def read_pointer(storage: Storage) -> str | None:
+def read_pointer(storage: Storage, pointer: str = LATEST_POINTER) -> str | None:
     """The name that a run's pointer holds; None if there is no pointer."""
-    if storage.size(LATEST_POINTER) is None:
+    if storage.size(pointer) is None:
         return None
     try:
-        return _read_name(storage)
+        return _read_name(storage, pointer)
     except DamagedError:  # on an object store, a running job has replaced it between the two requests of a read
-        return _read_name(storage)
+        return _read_name(storage, pointer)
 
 
-def _read_name(storage: Storage) -> str:
-    file = storage.open(LATEST_POINTER)
+def _read_name(storage: Storage, pointer: str) -> str:
+    file = storage.open(pointer)
     return file.read(0, min(file.size, _MAX_POINTER_BYTES)).decode("utf-8-sig", "replace").strip()

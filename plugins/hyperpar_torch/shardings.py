@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.layout import MeshLayout, Shape
-from hyperpar_torch import internals, splits
+from hyperpar.layout import MeshLayout, Shape, splits
+from hyperpar.layout.splits import Split
+from hyperpar_torch import internals
 from hyperpar_torch.holdings import Holding
 from hyperpar_torch.internals import ShardOrder
-from hyperpar_torch.splits import Split
 
 _MAX_CACHED_MESHES = 256
 _MAX_CACHED_SHARDINGS = 4096

@@ -41,7 +41,7 @@ def open_dcp(storage: Storage, file: str | None) -> Reader | None:
     metadata_path = storage.path(DCP_METADATA_FILE)
     if storage.size(DCP_METADATA_FILE) is not None:
         with as_damage(metadata_path):
-            return _DcpReader(storage)
+            return DcpReader(storage)
     if storage.size(f"__0{DCP_METADATA_FILE}") is not None:
         raise UnsupportedFormatError(f"{storage.location} was saved by DCP with use_collectives=False; {_REMEDY}")
     if any(name.endswith(".distcp") for name in storage.names()):
@@ -49,7 +49,14 @@ def open_dcp(storage: Storage, file: str | None) -> Reader | None:
     return None
 
 
-class _DcpReader(TiledReader):
+class DcpReader(TiledReader):
+    """The entries under their own names. Tools that build on DCP show the same data under others.
+
+    Attributes:
+        value_names: The entries that are not tensors.
+        megatron_data: What Megatron has added to the metadata, by entry.
+    """
+
     def __init__(self, storage: Storage) -> None:
         self._files = Files(storage)
         pickled = io.BytesIO(self._files.whole(DCP_METADATA_FILE))
@@ -62,6 +69,8 @@ class _DcpReader(TiledReader):
         if first_file is not None and storage.size(first_file) and is_safetensors(self._files, first_file):
             raise UnsupportedFormatError(f"{storage.location} was saved by DCP as safetensors; {_REMEDY}")
 
+        self.value_names = [name for name, offset in self._archives if offset is None]
+        self.megatron_data = dcp_metadata.get("mcore_data") or {}
         table = TileTable(storage.location)
         paths = dcp_metadata.get("planner_data") or {}
         ordered_paths = []
@@ -85,6 +94,10 @@ class _DcpReader(TiledReader):
             file = self._files.open(name)
             if file.size < self._file_sizes[name]:
                 raise truncated(file, self._file_sizes[name])
+
+    def stored(self, name: str, offset: Shape | None = None) -> Any:
+        """One of `value_names` as it was pickled, or else the array of the tensor's tile that starts at an offset."""
+        return self._unpickle(self._archives[name, offset])
 
     def _add_tensor(self, table: TileTable, name: str, entry: dict[str, Any]) -> None:
         properties = entry["properties"].state  # a dict in older releases of PyTorch, and then a tuple

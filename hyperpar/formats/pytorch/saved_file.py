@@ -13,6 +13,7 @@ from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.crcs import Crc
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Stream, check_metadata_size, truncated
+from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.names import STORAGE_DTYPES
 from hyperpar.formats.pytorch.plain_values import as_damage, made_plain
 from hyperpar.formats.pytorch.tensor_values import StorageRecord
@@ -52,6 +53,7 @@ class SavedFile:
     Attributes:
         value: What was saved, with a `FileArray` for each tensor or NumPy array, and an `Inert` for any other object.
         has_checksums: Whether every storage has a CRC.
+        module_names: If what was saved is a module's `state_dict`, the names of its modules, with those of wrappers.
     """
 
     def __init__(self, open_file: Callable[[], RangeReader], start: int, length: int) -> None:
@@ -63,6 +65,7 @@ class SavedFile:
         with as_damage(self._file.path), current_pass():
             is_zip = read_ahead(self._file, start, _ZIP_LOCAL_HEADER.size)[: len(ZIP_MAGIC)] == ZIP_MAGIC
             unpickled = self._read_zip() if is_zip else self._read_legacy()
+            self.module_names = _module_names(unpickled)
             self.value = made_plain(unpickled, self._file.path)
         self.has_checksums = all(storage.check or not storage.nbytes for storage in self._storages.values())
 
@@ -140,3 +143,8 @@ class SavedFile:
     def _bytes_of(self, key: str) -> FileArray:
         storage = self._storages[key]
         return FileArray(self._open, storage.offset, (storage.nbytes,), "uint8", None, storage.check)
+
+
+def _module_names(unpickled: Any) -> list[str]:
+    versions = unpickled.attributes.get("_metadata") if isinstance(unpickled, Inert) else None
+    return [name for name in versions.items if isinstance(name, str)] if isinstance(versions, Inert) else []

@@ -6,10 +6,10 @@ import hyperpar as hp
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.pytorch.names import DTYPES as SAVED_BY_TORCH
-from hyperpar.layout import Box
-from hyperpar_torch import splits, transfer
+from hyperpar.layout import Box, splits
+from hyperpar.layout.splits import Span
+from hyperpar_torch import transfer
 from hyperpar_torch.holdings import Holding
-from hyperpar_torch.splits import Span
 from tests.plugins.torch.views import assert_reads, bits, load_from, start_load_from, view_of
 
 

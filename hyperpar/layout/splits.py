@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from hyperpar.layout import Box
+from hyperpar.layout.box import Box
 
 
 class Span(NamedTuple):
