@@ -1,6 +1,7 @@
 """The formats that come with hyperpar, in the order in which they are tried."""
 
 from hyperpar.formats.cosmos.reading import open_cosmos
+from hyperpar.formats.deepspeed.reading import open_deepspeed
 from hyperpar.formats.huggingface import reading as huggingface_reading
 from hyperpar.formats.huggingface import writing as huggingface_writing
 from hyperpar.formats.mindspore import reading as mindspore_reading
@@ -18,6 +19,7 @@ FORMATS = [
     Format("cosmos", open_cosmos),
     Format("dcp", dcp_reading.open_dcp, dcp_writing.write, dcp_writing.cannot_store),
     Format("orbax", orbax_reading.open_orbax, orbax_writing.write, orbax_writing.cannot_store),
+    Format("deepspeed", open_deepspeed),
     Format("per-rank", open_rank_files),
     Format(
         "hf",

@@ -18,6 +18,8 @@ from hyperpar.state.optimizers.sites import OptimizerSite
 TORCH = "torch"
 OPTAX = "optax"
 MINDSPORE = "mindspore"
+DEEPSPEED = "deepspeed"
+"""The optimizer has hyperpar's names, but its records lack the frozen parameters, and may lack the settings."""
 ALL_CONVENTIONS = (TORCH, OPTAX, MINDSPORE)
 """For formats that may hold any tool's names, as all those do that `convert` writes, since it keeps the names.
 

@@ -1,6 +1,9 @@
 """The other tools whose run directories a Checkpointer can continue."""
 
+from hyperpar.formats.deepspeed.steps import find_deepspeed_steps
 from hyperpar.formats.found_steps import StepFinder
 
 # Of two steps with one number, the earlier finder's is used.
-STEP_FINDERS: list[StepFinder] = []
+STEP_FINDERS: list[StepFinder] = [
+    find_deepspeed_steps,
+]

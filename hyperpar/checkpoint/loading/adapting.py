@@ -8,6 +8,7 @@ from hyperpar.checkpoint.loading.request import LoadRequest
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.conventions import find_foreign_optimizer, identified_records
 from hyperpar.formats.optimizers import OptimizerQuery
+from hyperpar.formats.partial_records import completed_records
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME
 from hyperpar.formats.renaming import RenamedReader
@@ -57,7 +58,7 @@ def adapt(request: LoadRequest) -> Adapted:
     for site in state.sites.values():
         query = _query(request, structure, site)
         if _is_stored_by_parameter(query):
-            values |= identified_records(query)
+            values |= completed_records(query, identified_records(query))
             continue
         if _takes_own_state_dict(query):
             continue
