@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import msgspec
 
 from hyperpar.formats.optimizers import DEEPSPEED, OptimizerQuery
+from hyperpar.formats.run_names import MODEL
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM, OptimizerView
+from hyperpar.platform.registry import unwrap_name
 from hyperpar.state.optimizers.record import RECORD, OptimizerRecord, parse_record, record_text
 
 
@@ -20,17 +22,30 @@ def completed_records(query: OptimizerQuery, identified: Mapping[str, str]) -> d
     by_text = {text: _identified_by_slots(parse_record(text, name), view) for text, name in _first_names(texts).items()}
     records = {name: by_text[text] for name, text in texts.items()}
 
-    # DeepSpeed drops the frozen parameters from the groups. PyTorch keeps them there, with no state.
-    groups = [[prefix + name for name in names] for names in query.parameters_by_group()]
-    found = [next((records[name] for name in names if name in records), None) for names in groups]
-    kind = next((record.optimizer for record in found if record is not None), None)
-    if kind is None:  # the names differ, as by a wrapper's prefix, so nothing shows which are frozen
-        groups = []
-    for names, neighbour in zip(groups, found, strict=False):
-        blank = OptimizerRecord(kind or "") if neighbour is None else neighbour
-        blank = msgspec.structs.replace(blank, slots={}, details={})
-        records |= {name: blank for name in names if name not in records}
-    return {name: record_text(record) for name, record in records.items()}
+    blanks = _records_of_frozen(query, records)
+    return {name: record_text(record) for name, record in (records | blanks).items()}
+
+
+def _records_of_frozen(query: OptimizerQuery, records: Mapping[str, OptimizerRecord]) -> dict[str, OptimizerRecord]:
+    """DeepSpeed drops the frozen parameters from the groups. PyTorch keeps them there, with no state."""
+    prefix = query.stored_name(RECORD, "")
+    # A trained parameter may have a wrapper's prefix on one side only, or be known by another of its tied names.
+    trained = {unwrap_name(name.removeprefix(prefix)): record for name, record in records.items()}
+    for tied_names in query.reader.metadata.ties.items():
+        alias, name = (unwrap_name(name.removeprefix(f"{MODEL}.")) for name in tied_names)
+        if name in trained:
+            trained[alias] = trained[name]
+
+    groups = [{name: trained.get(unwrap_name(name)) for name in names} for names in query.parameters_by_group()]
+    kind = next((record.optimizer for group in groups for record in group.values() if record is not None), None)
+    if kind is None:
+        return {}
+    blanks = {}
+    for group in groups:
+        neighbour = next((record for record in group.values() if record is not None), OptimizerRecord(kind))
+        blank = msgspec.structs.replace(neighbour, slots={}, details={})
+        blanks |= {prefix + name: blank for name, record in group.items() if record is None}
+    return blanks
 
 
 def _first_names(texts: Mapping[str, str]) -> dict[str, str]:

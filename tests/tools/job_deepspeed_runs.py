@@ -33,7 +33,7 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 RUNS = {
     "zero0": zero(0),
     "zero0_bf16": zero(0) | BF16,
-    "zero0_fused_fp16": zero(0) | FP16,
+    "zero0_fused_fp16": zero(0) | {"fp16": {"enabled": True, "initial_scale_power": 0}},
     "zero1": zero(1),
     "zero1_sgd": zero(1),
     "zero1_bf16_optimizer": zero(1) | BF16 | {"data_types": {"grad_accum_dtype": "fp32"}},

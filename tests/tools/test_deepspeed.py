@@ -43,6 +43,9 @@ def plain_run(name):
     model = Model(seed=0)
     optimizer = make_optimizer(name, model)
     scheduler = make_scheduler(optimizer)
+    if name == "zero0_fused_fp16":  # FP16_Optimizer starts with a step on zero gradients
+        (0 * model(batch(0))).backward()
+        optimizer.step()
     for step in range(SAVED_STEP):
         optimizer.zero_grad()
         model(batch(step)).backward()
@@ -80,8 +83,6 @@ def test_a_fresh_state_gets_what_a_plain_run_has(runs, name):
         found = {"weight": own, **state["optimizer"].state.get(own, {})}
         expected = {"weight": plain, **optimizer.state.get(plain, {})}
         assert found.keys() == expected.keys()
-        if name == "zero0_fused_fp16" and "step" in expected:  # FP16_Optimizer starts with a step on zero gradients
-            expected["step"] = expected["step"] + 1
         for key, tensor in expected.items():
             assert (found[key] - tensor).norm() <= tolerance * tensor.norm(), key
 

@@ -143,8 +143,7 @@ def _universal(tag: TagFiles, first: RankFile, state: State) -> Contents:
         return _complete(tag, first, state, read_universal(tag, [state], is_sliced=False))
 
     names = [file.name for file in tag.model_files if not file.rank]
-    stage_count = max(_stage_count(state), -(-len(names) // state["mp_world_size"]))
-    for number in range(stage_count * state["mp_world_size"]):
+    for number in range(state["mp_world_size"]):  # that counts the stages too
         name = first.name.replace("mp_rank_00", f"mp_rank_{number:02}")
         if name not in names:
             raise tag.missing_error([name])

@@ -3,24 +3,25 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.deepspeed.reading import TRAINER_STATE, open_tag
 from hyperpar.formats.deepspeed.tag_files import POINTER, POINTERS, SCRIPTS, TagFiles, pointed_at
-from hyperpar.formats.found_steps import FoundStep, numbered
+from hyperpar.formats.found_steps import FoundStep
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.step_names import parse_step_name
 from hyperpar.state.names import some_names
 from hyperpar.storage import Storage
 
-_DEFAULT_PREFIX = "global_step"
+_DEFAULT_TAG = re.compile(r"global_step(\d{1,18})(_universal)?", re.ASCII)
 _NUMBER = re.compile(r"\d{1,18}", re.ASCII)
 
 
 def find_deepspeed_steps(storage: Storage, names: Sequence[str]) -> list[FoundStep]:
     """DeepSpeed moves `latest` once all the ranks have saved, so a later tag counts as unfinished."""
-    default_tags = {name: step for step, name in numbered(names, _DEFAULT_PREFIX)}
+    default_tags = _default_tags(names)
     has_signs = any(name in names for name in (*POINTERS, *SCRIPTS))
     if TRAINER_STATE in names or not (default_tags or has_signs):
         return []
@@ -37,7 +38,11 @@ def find_deepspeed_steps(storage: Storage, names: Sequence[str]) -> list[FoundSt
     for tag in sorted(steps, key=lambda tag: pointed.index(tag) if tag in pointed else len(pointed)):
         if tag not in later:
             tags_by_step.setdefault(steps[tag], []).append(tag)
-    return [FoundStep(step, tags[0], partial(_open, storage, tags, notes)) for step, tags in tags_by_step.items()]
+    return [FoundStep(step, tags[0], partial(_open, storage, step, tags, notes)) for step, tags in tags_by_step.items()]
+
+
+def _default_tags(names: Sequence[str]) -> dict[str, int]:
+    return {match[0]: int(match[1]) for match in map(_DEFAULT_TAG.fullmatch, names) if match is not None}
 
 
 def _steps(
@@ -45,7 +50,7 @@ def _steps(
 ) -> dict[str, int]:
     """Each tag's step. A tag of the user's choice may be any name, so its model file has to tell."""
     # Other tools may have a `global_step10` too. Beside DeepSpeed's pointer, it is DeepSpeed's even if it is gone.
-    steps = {name: step for step, name in numbered(pointed, _DEFAULT_PREFIX)}
+    steps = _default_tags(pointed)
     is_sure = bool(steps) or SCRIPTS[0] in names
     steps |= {tag: step for tag, step in default_tags.items() if is_sure or TagFiles.within(storage, tag).is_checkpoint}
 
@@ -83,7 +88,7 @@ def _stored_step(tag: TagFiles) -> int | None:
     return None
 
 
-def _open(storage: Storage, tags: Sequence[str], notes: Sequence[str]) -> Reader:
+def _open(storage: Storage, step: int, tags: Sequence[str], notes: Sequence[str]) -> Reader:
     """Several tags may have one step, as a checkpoint and its universal form do. The first that opens is used."""
     errors: list[DamagedError | UnsupportedFormatError] = []
     for name in tags:
@@ -92,7 +97,16 @@ def _open(storage: Storage, tags: Sequence[str], notes: Sequence[str]) -> Reader
             if not tag.is_checkpoint:
                 raise DamagedError(f"{tag.storage.location} has none of DeepSpeed's files; restore it from a copy")
             passed_over = [f"passed over {tags[0]} for {name}: {errors[0]}"] if errors else []
-            return open_tag(tag, needs_optimizer=True, notes=[*notes, *passed_over])
+            return _with_step(open_tag(tag, needs_optimizer=True, notes=[*notes, *passed_over]), step)
         except (DamagedError, UnsupportedFormatError) as error:
             errors.append(error)
     raise errors[0]
+
+
+def _with_step(reader: Reader, step: int) -> Reader:
+    """A program may number its tags by a count of its own."""
+    metadata = reader.metadata
+    if metadata.step != step:
+        note = f"its name says that it is step {step}, and DeepSpeed's own count, shown as `step`, is {metadata.step}"
+        reader.metadata = replace(metadata, notes=(*metadata.notes, note))
+    return reader
