@@ -104,7 +104,7 @@ def convert(
     def is_unwanted(name: str) -> bool:
         return ignored(name) or (select is not None and not name.startswith(f"{select}."))
 
-    opened = view_to_convert(open_checkpoint(source), select, ignored, checked_rules, wants_weights=to == "hf")
+    opened = view_to_convert(open_checkpoint(source), select, ignored, checked_rules, to)
     opened.check_files()
     chosen = selected(opened.joined(checked_rules, is_unwanted), select, ignored)
     converted = ConvertedReader(chosen, checked_rules, progress.advance)

@@ -22,9 +22,7 @@ from hyperpar.state.names import NameFilter
 _SHOWN_KEYS = 10
 
 
-def view_to_convert(
-    reader: Reader, select: str | None, ignore: NameFilter, rules: Rules, wants_weights: bool
-) -> Reader:
+def view_to_convert(reader: Reader, select: str | None, ignore: NameFilter, rules: Rules, to: str) -> Reader:
     """The view of a checkpoint whose names the options refer to. The reader's own wins a tie.
 
     Args:
@@ -32,7 +30,7 @@ def view_to_convert(
         select: As for `convert`.
         ignore: Likewise.
         rules: Likewise.
-        wants_weights: Whether a view that shows a model's weights alone should win a tie instead.
+        to: Likewise. A tie goes instead to that format's own names, or for `hf`, to a model's weights alone.
     """
     views = [reader, *reader.other_views()]
     if len(views) == 1:
@@ -44,8 +42,8 @@ def view_to_convert(
         has_selection = any(name.startswith(prefix) for name in names)
         patterns = [pattern for pattern in ignore.patterns if any(map(NameFilter(pattern), names))]
         matching_rules = [rule for rule in rules if _matches(rule, view, prefix)]
-        is_preferred = wants_weights and select is None and _shows_weights_alone(view, reader)
-        return has_selection, len(patterns) + len(matching_rules), is_preferred
+        suits_format = _shows_weights_alone(view, reader) if to == "hf" else _has_native_names(view, to)
+        return has_selection, len(patterns) + len(matching_rules), select is None and suits_format
 
     return max(views, key=fit)
 
@@ -57,6 +55,11 @@ def _matches(rule: Rule, view: Reader, prefix: str) -> bool:
         return any(apply_rules(leaves, (rule,)).usage.values())
     except InvalidValueError:  # it matches, but fits only after the rules before it
         return True
+
+
+def _has_native_names(view: Reader, format_name: str) -> bool:
+    metadata = view.metadata
+    return metadata.format == format_name and all(metadata.native_names.get(name) == name for name in metadata.tensors)
 
 
 def _shows_weights_alone(view: Reader, run: Reader) -> bool:

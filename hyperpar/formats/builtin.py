@@ -4,8 +4,8 @@ from hyperpar.formats.cosmos.reading import open_cosmos
 from hyperpar.formats.deepspeed.reading import open_deepspeed
 from hyperpar.formats.huggingface import reading as huggingface_reading
 from hyperpar.formats.huggingface import writing as huggingface_writing
-from hyperpar.formats.mindspore import reading as mindspore_reading
 from hyperpar.formats.mindspore import writing as mindspore_writing
+from hyperpar.formats.mindspore_runs.opening import open_mindspore
 from hyperpar.formats.native.reader import open_native
 from hyperpar.formats.orbax import reading as orbax_reading
 from hyperpar.formats.orbax import writing as orbax_writing
@@ -22,6 +22,13 @@ FORMATS = [
     Format("deepspeed", open_deepspeed),
     Format("per-rank", open_rank_files),
     Format(
+        "mindspore",
+        open_mindspore,
+        mindspore_writing.write,
+        mindspore_writing.cannot_store,
+        is_one_file=True,
+    ),
+    Format(
         "hf",
         huggingface_reading.open_weights,
         huggingface_writing.write,
@@ -29,11 +36,4 @@ FORMATS = [
         export_notes=huggingface_writing.export_notes,
     ),
     Format("torch", open_torch),
-    Format(
-        "mindspore",
-        mindspore_reading.open_ckpt,
-        mindspore_writing.write,
-        mindspore_writing.cannot_store,
-        is_one_file=True,
-    ),
 ]

@@ -1,5 +1,6 @@
 """Finds another tool's optimizer in a checkpoint, by the conventions that the checkpoint's format declares."""
 
+from hyperpar.formats.mindspore.adapting import match_native_names
 from hyperpar.formats.mindspore.optimizers import find_mindspore_optimizer
 from hyperpar.formats.optimizers import (
     MINDSPORE,
@@ -13,6 +14,8 @@ from hyperpar.formats.optimizers import (
 from hyperpar.formats.orbax.optimizers import find_optax_optimizer
 from hyperpar.formats.pytorch.optimizers import find_torch_optimizer, identify_torch_optimizer
 from hyperpar.state.optimizers.record import RECORD, parse_record, record_text
+
+__all__ = ["find_foreign_optimizer", "identified_records", "match_native_names"]
 
 # The surest signs come first.
 _CONVENTIONS: dict[str, Convention] = {

@@ -3,14 +3,16 @@
 import threading
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 from hyperpar.errors import DamagedError
 from hyperpar.storage import RangeReader
 
 _POLYNOMIAL = 0xEDB88320
+_ALL_BITS = 0xFFFFFFFF
 _ONE = 1 << 31  # a CRC holds a polynomial with its lowest power in the highest bit
 
 _lock = threading.Lock()  # it is held only briefly, and a file may have a hundred thousand CRCs
@@ -60,9 +62,12 @@ class Crc:
             whole = self._pieces[0] if self._pieces else _Piece(self.start, self.start, 0)
         if whole.start > self.start or whole.stop < self.stop:
             return False
-        if whole.crc != self._expected:
+        if self._total(whole) != self._expected:
             raise DamagedError(f"bytes {self.start} to {self.stop} of {self.open_file().path} fail their CRC")
         return True
+
+    def _total(self, whole: _Piece) -> int:
+        return whole.crc
 
     def _gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
         gaps = []
@@ -85,6 +90,51 @@ class Crc:
             piece = _joined(piece, pieces[end])
             end += 1
         pieces[first:end] = [piece]
+
+
+CrcItem = range | bytes | int
+"""Bytes of the file, bytes that are not in it, or a number of zeros."""
+
+
+class ReorderedCrc(Crc):
+    """A CRC that takes a range's parts in another order than the file's, with other bytes between them."""
+
+    __slots__ = ("_added", "_cuts", "_items", "_result")
+
+    def __init__(
+        self, open_file: Callable[[], RangeReader], whole: range, items: Sequence[CrcItem], expected: int
+    ) -> None:
+        super().__init__(open_file, whole.start, len(whole), expected)
+        self._items = items
+        self._cuts = sorted({end for item in items if isinstance(item, range) for end in (item.start, item.stop)})
+        self._added: dict[int, _Piece] = {}
+        """By their starts. None crosses a cut."""
+        self._result: int | None = None
+
+    def add(self, offset: int, data: memoryview) -> None:
+        stop = offset + len(data)
+        cuts = self._cuts[bisect_right(self._cuts, offset) : bisect_right(self._cuts, stop)]
+        for start, end in pairwise([offset, *cuts, stop]):
+            super().add(start, data[start - offset : end - offset])
+
+    def _insert(self, piece: _Piece) -> None:
+        self._added[piece.start] = piece
+        super()._insert(piece)
+
+    def _total(self, whole: _Piece) -> int:
+        if self._result is None:
+            self._result = reduce(self._append, self._items, 0)
+        return self._result
+
+    def _append(self, crc: int, item: CrcItem) -> int:
+        if isinstance(item, bytes):
+            return zlib.crc32(item, crc)
+        if isinstance(item, int):
+            return _multiply(_shift(item), crc ^ _ALL_BITS) ^ _ALL_BITS
+        piece = _Piece(item.start, item.start, crc)
+        while piece.stop < item.stop:
+            piece = _joined(piece, self._added[piece.stop])
+        return piece.crc
 
 
 def _joined(left: _Piece, right: _Piece) -> _Piece:

@@ -11,6 +11,7 @@ from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, check_metadata_size, decode_json, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
+from hyperpar.formats.safetensors_crc import has_crc, with_crc
 from hyperpar.formats.safetensors_header import LENGTH_BYTES
 from hyperpar.formats.single_pass import read_once
 from hyperpar.formats.tiles import TiledReader, TileTable
@@ -58,6 +59,7 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
     entries = {key: decode_json(bytes(raw), _Entry, file.path) for key, raw in header.items()}
 
     table = TileTable(file.path)
+    arrays = {}
     data_bytes = 0
     for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         dtype = _DTYPES_BY_CODE.get(entry.dtype)
@@ -69,7 +71,7 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
         nbytes = prod(shape) * dtypes.itemsize(dtype)
         if entry.data_offsets != (data_bytes, data_bytes + nbytes):
             raise DamagedError(f"{file.path} is damaged: the offsets of {key!r} do not fit its shape and neighbours")
-        table.add_array(key, FileArray(partial(files.open, name), data_start + data_bytes, shape, dtype), name)
+        arrays[key] = FileArray(partial(files.open, name), data_start + data_bytes, shape, dtype)
         data_bytes += nbytes
 
     expected_size = data_start + data_bytes
@@ -77,9 +79,13 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
         raise truncated(file, expected_size)
     if expected_size < file.size:
         raise DamagedError(f"{file.path} is damaged: expected {expected_size} bytes, found {file.size}")
+    is_checked = has_crc(notes, name)
+    for key, array in (with_crc(arrays, notes) if is_checked else arrays).items():
+        table.add_array(key, array, name)
     if isinstance(notes, dict):
         _add_ties(table, notes)
-    return TiledReader(table, format="hf", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED)
+    unchecked = None if is_checked else _UNCHECKED
+    return TiledReader(table, format="hf", optimizer_conventions=ALL_CONVENTIONS, unchecked=unchecked)
 
 
 def header_shape(name: str, tensor: StoredTensor) -> Shape:

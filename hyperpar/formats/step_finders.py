@@ -2,8 +2,10 @@
 
 from hyperpar.formats.deepspeed.steps import find_deepspeed_steps
 from hyperpar.formats.found_steps import StepFinder
+from hyperpar.formats.mindspore_runs.finding import find_mindspore_steps
 
 # Of two steps with one number, the earlier finder's is used.
 STEP_FINDERS: list[StepFinder] = [
+    find_mindspore_steps,
     find_deepspeed_steps,
 ]

@@ -49,6 +49,8 @@ class TileTable:
         self.origins: dict[str, Origin] = {}
         self.containers: dict[str, list[Container]] = {}
         self.optional: set[str] = set()
+        self.arrays: dict[str, FileArray] = {}
+        """The tensors that were added as arrays."""
         self.unread: list[str] = []
         self.notes: list[str] = []
         """The reader reports these two, after those that it is given."""
@@ -73,6 +75,7 @@ class TileTable:
     def add_array(self, name: str, array: FileArray, file: str) -> None:
         tile = ForeignTile(Box.whole(array.shape), file, array.read_into)
         self.add(name, StoredTensor(array.shape, array.dtype), [tile])
+        self.arrays[name] = array
 
     def add_tie(self, alias: str, name: str) -> None:
         self.tensors[alias] = self.tensors[name]
@@ -140,6 +143,7 @@ class TiledReader(Reader):
     ) -> None:
         self._other_views = cache(other_views)
         self._replicas = table.replicas
+        self.arrays = table.arrays
         # Mount points may differ between machines, so only the last part of the path counts.
         identity = repr((table.location.rpartition("/")[2], step, table.tensors))
         self.metadata = Metadata(

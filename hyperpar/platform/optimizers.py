@@ -159,6 +159,18 @@ class OptimizerView(ABC):
         """
         return {}
 
+    def native_numbers(self, group: int) -> Mapping[str, str]:
+        """Says what the framework's own files call a group's hyperparameters, and the optimizer's counters.
+
+        Args:
+            group: A `ParameterState.group`.
+
+        Returns:
+            The names of those that the framework saves as tensors, by their keys in `hyperparameters` and `counters`.
+            By default there are none.
+        """
+        return {}
+
     def needed_slots(self, position: int) -> Sequence[str]:
         """Says which slots to take from the checkpoint of another kind of optimizer.
 

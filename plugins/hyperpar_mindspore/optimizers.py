@@ -56,6 +56,9 @@ _SETTING_NAMES = {
 
 _STEP_COUNTERS = ("state_step", "step_t", "global_step")
 
+_COUNTING_FROM_MINUS_ONE = ("mindspore.mint.AdamW", "mindspore.mint.FusedAdamW")
+"""Their counters start at -1, and so stay one behind the number of updates."""
+
 _PLAIN_RATE = "lr_float"
 """What mint's SGD reads at each update, instead of `lr`."""
 
@@ -77,6 +80,7 @@ class MindSporeOptimizer(OptimizerView):
         self._value = value
         self._optimizer = optimizer
         self.kind = _kind_of(optimizer)
+        self._first_count = -1 if self.kind in _COUNTING_FROM_MINUS_ONE else 0
         weights = tuple(optimizer.parameters)
         self._settings, group_numbers = _read_groups(optimizer, len(weights))
 
@@ -137,6 +141,10 @@ class MindSporeOptimizer(OptimizerView):
     def counters(self) -> Mapping[str, Any]:
         return {name: _first_element(counter) for name, counter in self._counters.items()}
 
+    def native_numbers(self, group: int) -> Mapping[str, str]:
+        numbers = self._settings[group] | self._counters
+        return {key: number.name for key, number in numbers.items() if isinstance(number, ms.Parameter)}
+
     def parameter_tensor(self, position: int) -> Any:
         return self._weights[position]
 
@@ -172,7 +180,7 @@ class MindSporeOptimizer(OptimizerView):
         """What the counters would hold after that many updates."""
         if step is None:
             return {}
-        counters: dict[str, Any] = dict.fromkeys(_STEP_COUNTERS, step)
+        counters: dict[str, Any] = dict.fromkeys(_STEP_COUNTERS, step + self._first_count)
         for name, beta in self._betas().items():
             # The optimizer multiplies by a float32, and the powers are later read as a count.
             counters[f"{name}_power"] = float(np.float32(beta)) ** step
@@ -184,7 +192,7 @@ class MindSporeOptimizer(OptimizerView):
         counters = self.counters()
         for name in _STEP_COUNTERS:
             if name in counters:
-                return count_updates(int(counters[name]), counters, self._betas())
+                return count_updates(int(counters[name]) - self._first_count, counters, self._betas())
         return None
 
     def _betas(self) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperpar.checkpoint.loading.request import LoadRequest
 from hyperpar.errors import InvalidValueError
-from hyperpar.formats.conventions import find_foreign_optimizer, identified_records
+from hyperpar.formats.conventions import find_foreign_optimizer, identified_records, match_native_names
 from hyperpar.formats.optimizers import OptimizerQuery
 from hyperpar.formats.partial_records import completed_records
 from hyperpar.formats.reader import Reader
@@ -52,10 +52,12 @@ def adapt(request: LoadRequest) -> Adapted:
     metadata = request.reader.metadata
     structure = StoredStructure(metadata)
     values, consumed = _open_lists_of_dicts(metadata, state.leaves)
-    slots: dict[str, str] = {}
+    native = match_native_names(request.reader, state, request.options.rules)
+    found = dict(native.optimizers)
     plain_optimizers = {}
-    notes = []
     for site in state.sites.values():
+        if site.name in found:
+            continue
         query = _query(request, structure, site)
         if _is_stored_by_parameter(query):
             values |= completed_records(query, identified_records(query))
@@ -68,16 +70,23 @@ def adapt(request: LoadRequest) -> Adapted:
             continue
         foreign = find_foreign_optimizer(query)
         if foreign is not None:
-            slots |= foreign.slots
-            values |= foreign.values
-            consumed.update(foreign.consumed)
-            notes += [f"{site.name or 'the optimizer'}: {note}" for note in foreign.notes]
+            found[site.name] = foreign
+
+    slots = dict(native.moved)
+    consumed.update(native.moved.values())
+    notes = list(native.notes)
+    for name, foreign in found.items():
+        slots |= foreign.slots
+        values |= foreign.values
+        consumed.update(foreign.consumed)
+        notes += [f"{name or 'the optimizer'}: {note}" for note in foreign.notes]
 
     state = with_plain_optimizers(state, plain_optimizers)
-    if not slots and not values:
-        return Adapted(state, request.reader)
+    if not slots and not values and not native.hidden:
+        return Adapted(state, request.reader, notes=notes)
     # Whatever the state has a leaf of its own for stays visible too.
     replaced = (consumed | set(slots.values())) - {*state.leaves.tensors, *state.leaves.values}
+    replaced.update(native.hidden)
     original_names = {name: name for name in metadata.names if name not in replaced} | slots
     shown = renamed(metadata, original_names)
     reader = RenamedReader(request.reader, original_names, replace(shown, values={**shown.values, **values}))

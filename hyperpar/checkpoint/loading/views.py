@@ -23,6 +23,8 @@ class _Fit(NamedTuple):
     same_names: int
     same_dtypes: int
     finds_optimizer: int
+    may_have_optimizer: int
+    """Under its tool's own names, which only the load can match."""
     minus_unused: int
 
 
@@ -31,6 +33,7 @@ class _Wanted(NamedTuple):
 
     leaves: Sequence[MappedLeaf]
     optimizer_prefixes: tuple[str, ...]
+    has_optimizer: bool
 
 
 def views_of(reader: Reader) -> list[Reader]:
@@ -64,7 +67,8 @@ def choose_view(ranks: Collectives, list_views: ListViews, state: Any, options: 
 def _wanted(target: Captured, options: LoadOptions) -> _Wanted:
     leaves = [leaf for leaf in unmapped_leaves(target.leaves) if not options.ignore(leaf.name)]
     optimizers = apply_rules([name_leaf(name) for name in target.sites if name], options.rules).leaves
-    return _Wanted(apply_rules(leaves, options.rules).leaves, tuple(f"{leaf.name}." for leaf in optimizers))
+    prefixes = tuple(f"{leaf.name}." for leaf in optimizers)
+    return _Wanted(apply_rules(leaves, options.rules).leaves, prefixes, bool(target.sites))
 
 
 def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
@@ -79,4 +83,5 @@ def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
             same_dtypes += stored in metadata.tensors and metadata.tensors[stored].dtype == leaf.dtype
     spare = set(metadata.names) - used - of_optimizers - metadata.optional
     unused_count = sum(not options.skips(name) for name in spare)
-    return _Fit(len(used), same_dtypes, int(bool(of_optimizers)), -unused_count)
+    may_have_optimizer = wanted.has_optimizer and bool(metadata.optimizer_conventions)
+    return _Fit(len(used), same_dtypes, int(bool(of_optimizers)), int(may_have_optimizer), -unused_count)

@@ -1,88 +1,72 @@
-"""How MindSpore names an optimizer's entries: `<slot>.<parameter>` and a few counters, in one flat list of names."""
+"""Finds a MindSpore optimizer in a checkpoint that has MindSpore's flat names, for an optimizer of any framework."""
 
-import re
+from collections.abc import Iterable, Mapping
 from math import prod
+from typing import Any
 
+from hyperpar.formats.mindspore.slots import (
+    COUNTERS,
+    MAXIMUM,
+    NOT_STARTED,
+    RATE,
+    SETTINGS,
+    UNNAMED_KIND,
+    find_slots,
+    update_count,
+)
 from hyperpar.formats.optimizers import ForeignOptimizer, OptimizerQuery
 from hyperpar.formats.reader import read_tensor
-from hyperpar.platform.beta_powers import count_updates
-from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT
-from hyperpar.state.optimizers.record import RECORD, STEP, OptimizerRecord, decode_each, encode_each, record_text
-
-_SLOT_KEYS = {
-    "moment1": FIRST_MOMENT,
-    "moment2": SECOND_MOMENT,
-    "adam_m": FIRST_MOMENT,
-    "adam_v": SECOND_MOMENT,
-    "moments": MOMENTUM,
-}
-_SLOT = re.compile(rf"(?P<slot>{'|'.join(_SLOT_KEYS)})\.(?P<parameter>.+)")
-_STEP_COUNTER = "global_step"
-_POWERS = ("beta1_power", "beta2_power")
-_COUNTERS = (_STEP_COUNTER, *_POWERS)
-_USUAL_BETAS = {"beta1": 0.9, "beta2": 0.999}
-_SETTINGS = {"learning_rate": "lr", "momentum": "momentum"}
+from hyperpar.state.optimizers.record import RECORD, STEP, OptimizerRecord, encode_each, record_text
 
 
 def find_mindspore_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
+    tensors = query.reader.metadata.tensors
     # The names do not say whose they are, so there must be no choice.
-    matches = _slot_matches(query) if query.is_only_optimizer else {}
-    if not matches:
+    if not query.is_only_optimizer:
         return None
-    metadata = query.reader.metadata
-    own_record = _record(query, [_SLOT_KEYS[match["slot"]] for match in matches.values()])
-    record = record_text(own_record)
-    step = _step(query, own_record) if _STEP_COUNTER in metadata else None
+    found = find_slots(tensors, {name for group in query.parameters_by_group() for name in group})
+    if not found:
+        return None
+    number_names = [name for name in tensors if is_number_of_optimizer(name)]
+    numbers = {name: _read_number(query, name) for name in number_names if prod(tensors[name].shape) == 1}
+    step = update_count(numbers, query.site.view.hyperparameters(0))
+    record = record_text(unnamed_record(next(iter(found.values())), numbers, _kind(query, numbers)))
 
     slots = {}
     values: dict[str, str | int] = {}
-    for name, match in matches.items():
-        parameter = match["parameter"]
-        slots[query.stored_name(_SLOT_KEYS[match["slot"]], parameter)] = name
+    consumed = [*COUNTERS, *number_names]
+    for parameter, names in found.items():
+        slots |= {query.stored_name(key, parameter): name for key, name in names.items()}
+        consumed += [name for key, name in names.items() if key in (NOT_STARTED, MAXIMUM)]
         values[query.stored_name(RECORD, parameter)] = record
         if step is not None:
             values[query.stored_name(STEP, parameter)] = step
-    return ForeignOptimizer(slots, values, consumed=(*_COUNTERS, *_SETTINGS))
+    return ForeignOptimizer(slots, values, consumed)
 
 
-def _step(query: OptimizerQuery, record: OptimizerRecord) -> int:
-    """Some optimizers advance only their betas' powers. The file lacks the betas, so a guess must fit both powers."""
-    counted = query.read_count(_STEP_COUNTER)
-    if counted:
-        return counted
-    counters = decode_each(record.counters)
-    for betas in (query.site.view.hyperparameters(0), _USUAL_BETAS):
-        alone = [count_updates(0, {key: counters[key]}, betas) for key in _POWERS if key in counters]
-        if len(alone) == len(_POWERS) and alone[0] == alone[1] and alone[0].is_exact:
-            return alone[0].step
-    return counted
+def is_number_of_optimizer(name: str) -> bool:
+    """Whether a name is that of a counter, a setting, or a table of learning rates."""
+    return name in COUNTERS or name in SETTINGS or RATE.fullmatch(name) is not None
 
 
-def _slot_matches(query: OptimizerQuery) -> dict[str, re.Match[str]]:
-    """A name such as `moments.low` is a slot only if the rest of it is a parameter, stored or the optimizer's."""
-    metadata = query.reader.metadata
-    candidates = {name: match for name in metadata.tensors if (match := _SLOT.fullmatch(name))}
-    if not candidates:
-        return {}
-    parameters = {name for group in query.parameters_by_group() for name in group} | metadata.tensors.keys()
-    return {name: match for name, match in candidates.items() if match["parameter"] in parameters}
-
-
-def _record(query: OptimizerQuery, slot_keys: list[str]) -> OptimizerRecord:
-    tensors = query.reader.metadata.tensors
-    scalars = {
-        name: read_tensor(query.reader, name).reshape(())
-        for name in (*_COUNTERS, *_SETTINGS)
-        if name in tensors and prod(tensors[name].shape) == 1
-    }
-    counters = {name: scalars[name] for name in _COUNTERS if name in scalars}
-    settings = {own_name: scalars[name] for name, own_name in _SETTINGS.items() if name in scalars}
-    # The file does not name the optimizer's class, so its counters have to tell.
-    view = query.site.view
-    is_own_kind = view.kind.startswith("mindspore.") and counters.keys() == view.counters().keys()
+def unnamed_record(keys: Iterable[str], numbers: Mapping[str, Any], kind: str = UNNAMED_KIND) -> OptimizerRecord:
+    """What can be said of a parameter without the optimizer, which alone knows the groups that the rates belong to."""
+    settings = {SETTINGS.get(name, name): number for name, number in numbers.items() if name not in COUNTERS}
     return OptimizerRecord(
-        optimizer=view.kind if is_own_kind else "a MindSpore optimizer",
+        optimizer=kind,
         hyperparameters=encode_each(settings),
-        slots=dict.fromkeys(slot_keys, "like_parameter"),
-        counters=encode_each(counters),
+        slots={key: "like_parameter" for key in keys if key != NOT_STARTED},
+        counters=encode_each({name: number for name, number in numbers.items() if name in COUNTERS}),
     )
+
+
+def _read_number(query: OptimizerQuery, name: str) -> Any:
+    return read_tensor(query.reader, name).reshape(())
+
+
+def _kind(query: OptimizerQuery, numbers: Mapping[str, Any]) -> str:
+    """The file does not name the optimizer's class, so its counters have to tell."""
+    view = query.site.view
+    has_one_rate = all(name in COUNTERS or name in SETTINGS for name in numbers)
+    is_own_kind = view.kind.startswith("mindspore.") and numbers.keys() & COUNTERS == view.counters().keys()
+    return view.kind if is_own_kind and has_one_rate else UNNAMED_KIND

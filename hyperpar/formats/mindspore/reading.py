@@ -21,19 +21,14 @@ from hyperpar.formats.mindspore.protobuf import (
     starts_with_value,
 )
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
-from hyperpar.formats.reader import Reader
 from hyperpar.formats.single_pass import current_pass, read_ahead, read_once
 from hyperpar.formats.tiles import TiledReader, TileTable
-from hyperpar.storage import RangeReader, Storage
+from hyperpar.storage import RangeReader
 
 _ENCRYPTED = tuple(bytes([mode]) + b"\x5e\x3a\x7f" for mode in (0xD8, 0xD9, 0xDA))
 _UNCHECKED = "it was saved without crc_check, so a changed value, or a cut between tensors, would not be noticed"
 
 OpenFile = Callable[[], RangeReader]
-
-
-def open_ckpt(storage: Storage, file: str | None) -> Reader | None:
-    return None if file is None else open_ckpt_file(Files(storage), file)
 
 
 def open_ckpt_file(files: Files, name: str) -> TiledReader | None:

@@ -1,0 +1,1 @@
+"""What MindSpore's and MindFormers' training runs leave behind, read without either."""

@@ -1,0 +1,132 @@
+"""Shows MindSpore's flat list of names as a training run, and keeps the flat names as another view."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hyperpar.formats.mindspore.optimizers import is_number_of_optimizer, unnamed_record
+from hyperpar.formats.mindspore.slots import COUNTERS, MAXIMUM, NOT_STARTED, Slots, find_slots, update_count
+from hyperpar.formats.mindspore_runs.flat import Flat
+from hyperpar.formats.mindspore_runs.progress import Progress
+from hyperpar.formats.reader import Reader
+from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.run_names import MODEL, OPTIMIZER, SCALER, TRAINER
+from hyperpar.metadata import Metadata, StoredTensor, renamed
+from hyperpar.state.optimizers.record import RECORD, STEP, record_text
+
+_SCALER_NAMES = ("scale_sense", "current_iterator_step", "last_overflow_iterator_step", "loss_scale")
+_BOOKKEEPING = re.compile(r"accu_grads\..+|fake_param|fake_lr|accumulation_step|epoch_num|step_num")
+_WRAPPERS = ("network.", "_network.", "_backbone.")
+
+
+class _View(RenamedReader):
+    def __init__(self, flat: Flat, stored_names: Mapping[str, str], metadata: Metadata) -> None:
+        super().__init__(flat.reader, stored_names, metadata)
+        self.others: Sequence[Reader] = ()
+
+    def other_views(self) -> Sequence[Reader]:
+        return self.others
+
+
+def show(flat: Flat, progress: Progress, notes: Sequence[str] = (), unread: Sequence[str] = ()) -> Reader:
+    """A training run is shown under hyperpar's names first, and anything else under its own."""
+    stored = flat.reader.metadata
+    slots = _slots_of_run(stored)
+    metadata = replace(
+        stored,
+        step=progress.step,
+        native_names={name: name for name in stored.tensors},
+        notes=(*stored.notes, *notes, *progress.notes),
+        unread=(*stored.unread, *unread),
+    )
+    own_names = {name: name for name in stored.names}
+    if not slots and progress.step is None:
+        return _View(flat, own_names, metadata)
+
+    if slots:
+        metadata = replace(metadata, format="mindspore")
+    run = _run_view(flat, metadata, slots, progress)
+    optional = frozenset(run.stored_names[name] for name in run.metadata.optional if name in run.stored_names)
+    as_stored = _View(flat, own_names, replace(metadata, optional=optional))
+    if not slots:
+        as_stored.others = [run]
+        return as_stored
+    run.others = [as_stored, _weights_view(flat, metadata, run)]
+    return run
+
+
+def is_bookkeeping(name: str, tensor: StoredTensor) -> bool:
+    """Whether a tensor that has no slots is no part of the model. `append_info` adds numbers and generators' states."""
+    looks_appended = "." not in name and (not tensor.shape or tensor.dtype == "uint8")
+    is_known = name in _SCALER_NAMES or is_number_of_optimizer(name) or _BOOKKEEPING.fullmatch(name) is not None
+    return is_known or looks_appended
+
+
+def _slots_of_run(stored: Metadata) -> Slots:
+    """A model may have both `weight` and `accum.weight`, so one slot alone needs a counter beside it."""
+    slots = find_slots(stored.tensors)
+    has_counter = any(name in stored for name in (*COUNTERS, "step_num"))
+    return slots if has_counter or any(len(own) > 1 for own in slots.values()) else {}
+
+
+def _run_view(flat: Flat, stored: Metadata, slots: Slots, progress: Progress) -> _View:
+    slot_names = {name for own in slots.values() for name in own.values()}
+    others = [name for name in stored.tensors if name not in slot_names]
+    weights = [name for name in others if name in slots or not is_bookkeeping(name, stored.tensors[name])]
+    bare_names = _without_wrappers(weights)
+    names = {f"{MODEL}.{bare}": name for name, bare in bare_names.items()}
+
+    numbers = flat.numbers(lambda name: is_number_of_optimizer(name) and name not in slots)
+    step = update_count(numbers) or progress.step
+    values: dict[str, Any] = {}
+    records: dict[tuple[str, ...], str] = {}
+    idle_keys = _idle_keys(flat, slots)
+    for parameter, own in slots.items():
+        keys = tuple(key for key in own if key not in idle_keys)
+        if keys not in records:
+            records[keys] = record_text(unnamed_record(keys, numbers))
+        bare = bare_names.get(parameter, parameter)
+        names |= {f"{OPTIMIZER}.{key}.{bare}": own[key] for key in keys}
+        values[f"{OPTIMIZER}.{RECORD}.{bare}"] = records[keys]
+        if step is not None:
+            values[f"{OPTIMIZER}.{STEP}.{bare}"] = step
+
+    shown = set(names.values())
+    optional = {
+        f"{SCALER if name in _SCALER_NAMES else TRAINER}.{name}": name for name in stored.names if name not in shown
+    }
+    metadata = renamed(stored, names | optional)
+    # Not every optimizer or group has a place for a step count, or for AMSGrad's maximum.
+    spare_prefixes = (f"{OPTIMIZER}.{STEP}.", f"{OPTIMIZER}.{MAXIMUM}.")
+    spare = [name for name in (*names, *values) if name.startswith(spare_prefixes)]
+    metadata = replace(
+        metadata,
+        values={**metadata.values, **values, **progress.values()},
+        optional=frozenset((*optional, *progress.values(), *spare)),
+    )
+    return _View(flat, names | optional, metadata)
+
+
+def _idle_keys(flat: Flat, slots: Slots) -> set[str]:
+    """The stored slots that no optimizer has a place for. Without AMSGrad, its maximum stays zero."""
+    uses_maximum = any(flat.peek(own[MAXIMUM]).any() for own in slots.values() if MAXIMUM in own)
+    return {NOT_STARTED} if uses_maximum else {NOT_STARTED, MAXIMUM}
+
+
+def _without_wrappers(names: Sequence[str]) -> dict[str, str]:
+    """Takes off the prefixes of wrappers that are around the whole model."""
+    prefix = ""
+    while names:
+        wrapper = next((own for own in _WRAPPERS if all(name.startswith(prefix + own) for name in names)), None)
+        if wrapper is None:
+            break
+        prefix += wrapper
+    return {name: name.removeprefix(prefix) for name in names}
+
+
+def _weights_view(flat: Flat, stored: Metadata, run: _View) -> _View:
+    prefix = f"{MODEL}."
+    names = {name.removeprefix(prefix): own for name, own in run.stored_names.items() if name.startswith(prefix)}
+    unread = (*stored.unread, "the optimizer's state")
+    return _View(flat, names, replace(renamed(stored, names), optimizer_conventions=(), unread=unread))

@@ -1,0 +1,30 @@
+"""A run that MindSpore's own `save_checkpoint` wrote continues in every framework."""
+
+import mindspore as ms
+import numpy as np
+import pytest
+
+import hyperpar as hp
+from tests.interop.test_optimizers import SHAPES, STEPS, MindSpore, Optax, OtherMindSpore, Torch, arrays
+
+
+@pytest.mark.parametrize("rule", ["adam", "adamw", "sgd"])
+@pytest.mark.parametrize("source", [MindSpore, OtherMindSpore])
+def test_the_next_update_matches(tmp_path, rule, source):
+    original = source(rule, 0)
+    for step in range(STEPS):
+        original.update(arrays(10 + step))
+    path = tmp_path / f"net-1_{STEPS}.ckpt"
+    ms.save_checkpoint(ms.nn.TrainOneStepCell(*original.state.values()), str(path))
+    expected = original.update(arrays(20))
+
+    for target in (Torch, Optax, MindSpore, OtherMindSpore):
+        by_run, by_flat_names = target(rule, 1), target(rule, 1)
+        with hp.Checkpointer(tmp_path) as checkpoints:
+            resumed = checkpoints.resume(by_run.state)
+        assert resumed.step == STEPS
+        by_run.state = resumed.state
+        by_flat_names.state = hp.load(path, by_flat_names.state, rules=[hp.rules.Rename("^model", "")])
+        for found in (by_run.update(arrays(20)), by_flat_names.update(arrays(20))):
+            for name in SHAPES:
+                np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=1e-6)
