@@ -113,7 +113,7 @@ def convert(
     tensors = kept.metadata.tensors
     progress.total_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if name not in kept.metadata.ties)
 
-    carried = {} if new_format.is_one_file else _assets(source, assets)
+    carried = {} if new_format.is_one_file else _assets(source, opened.metadata.location, assets)
     if not dry_run:
         _write(kept, target, new_format, carried, shard_bytes)
     unread = [f"{part} cannot be read, and is left out" for part in opened.metadata.unread]
@@ -164,11 +164,14 @@ def _left_out(reader: Reader, new_format: Format) -> list[str]:
     return [*reader.metadata.per_rank, *new_format.cannot_store(as_source(reader))]
 
 
-def _assets(source: str | os.PathLike[str], given: str | os.PathLike[str] | None) -> dict[str, bytes]:
+def _assets(source: str | os.PathLike[str], opened_at: str, given: str | os.PathLike[str] | None) -> dict[str, bytes]:
+    """If the source is a run, `opened_at` is its step, whose own files win."""
     storage = open_storage(source if given is None else given)
     assets = read_assets(storage)
     if given is not None and not assets:
         raise NotFoundError(f"there are no config or tokenizer files in {storage.location}")
+    if given is None and opened_at.startswith(f"{storage.location}/"):
+        assets |= read_assets(storage.child(opened_at.removeprefix(f"{storage.location}/")))
     return assets
 
 
@@ -206,6 +209,7 @@ def _save(reader: Reader, storage: Storage) -> None:
         options=SaveOptions(step=reader.metadata.step),
         record_lengths=reader.metadata.per_rank,
         optimizer_conventions=reader.metadata.optimizer_conventions,
+        optional=reader.metadata.optional,
         record_features=reader.metadata.requires if reader.metadata.per_rank else (),
     )
     write_and_commit(prepare_save(lone_process(), lambda: request))

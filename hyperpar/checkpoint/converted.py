@@ -121,6 +121,7 @@ class ConvertedReader(Reader):
             origins={name: origin for name, origin in leaves.origins.items() if stored.origins.get(name) is origin},
             containers=leaves.containers,
             native_names={name: view.native_name for name, view in leaves.tensors.items() if view.native_name},
+            optional=stored.optional & {*leaves.tensors, *leaves.values},
             sharded=frozenset(),
         )
         _check_is_whole(stored, self.metadata, leaves.tensors)

@@ -12,6 +12,7 @@ from hyperpar.formats.optimizers import (
     OptimizerQuery,
 )
 from hyperpar.formats.orbax.optimizers import find_optax_optimizer
+from hyperpar.formats.pytorch.guesses import check_guessed_records
 from hyperpar.formats.pytorch.optimizers import find_torch_optimizer, identify_torch_optimizer
 from hyperpar.state.optimizers.record import RECORD, parse_record, record_text
 
@@ -38,7 +39,11 @@ def find_foreign_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
 
 
 def identified_records(query: OptimizerQuery) -> dict[str, str]:
-    """New text, by stored name, for the records that name no class and prove to be of the optimizer's own kind."""
+    """New text, by stored name, for the records that name no class and prove to be of the optimizer's own kind.
+
+    Raises:
+        MismatchError: If their names were guessed, and the optimizer casts doubt on them.
+    """
     metadata = query.reader.metadata
     identifications = [_IDENTIFICATIONS[name] for name in metadata.optimizer_conventions if name in _IDENTIFICATIONS]
     if not identifications:
@@ -50,10 +55,13 @@ def identified_records(query: OptimizerQuery) -> dict[str, str]:
             names_by_text.setdefault(metadata.values[name], []).append(name)
 
     texts: dict[str, str] = {}
+    records = {}
     for text, names in names_by_text.items():
         record = parse_record(text, names[0])
+        records |= {name.removeprefix(record_prefix): record for name in names}
         for identify in identifications:
             identified = identify(record, query.site.view)
             if identified is not None:
                 texts |= dict.fromkeys(names, record_text(identified))
+    check_guessed_records(query, records)
     return texts

@@ -1,6 +1,7 @@
 """The files of another tool's checkpoint, with the usual reasons why one cannot be read."""
 
 import io
+import json
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, TypeVar
@@ -39,6 +40,16 @@ class Files:
 
     def json(self, name: str, schema: type[T]) -> T:
         return decode_json(self.whole(name).removeprefix(b"\xef\xbb\xbf"), schema, self.storage.path(name))
+
+    def python_json(self, name: str) -> dict[str, Any]:
+        """An object that Python's `json` wrote, which may hold `NaN` and `Infinity`."""
+        try:
+            contents = json.loads(self.whole(name))
+        except (ValueError, RecursionError) as error:
+            raise DamagedError(f"{self.storage.path(name)} is damaged: {error}; download or copy it again") from None
+        if not isinstance(contents, dict):
+            raise DamagedError(f"{self.storage.path(name)} is damaged: expected an object, found {contents!r:.40}")
+        return contents
 
 
 def _open(storage: Storage, name: str) -> RangeReader:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyperpar.formats.reader import Reader, read_tensor
+from hyperpar.layout import Shape
 from hyperpar.platform.optimizers import OptimizerView
 from hyperpar.rules import Rules
 from hyperpar.rules.mapping import apply_rules, value_leaf
+from hyperpar.state.optimizers.places import Place
 from hyperpar.state.optimizers.record import RECORD, OptimizerRecord
 from hyperpar.state.optimizers.sites import OptimizerSite
 
@@ -20,6 +22,8 @@ OPTAX = "optax"
 MINDSPORE = "mindspore"
 DEEPSPEED = "deepspeed"
 """The optimizer has hyperpar's names, but its records lack the frozen parameters, and may lack the settings."""
+TRAINER = "trainer"
+"""It goes with `TORCH`, and says that positions follow the model's order, as those of transformers' Trainer do."""
 ALL_CONVENTIONS = (TORCH, OPTAX, MINDSPORE)
 """For formats that may hold any tool's names, as all those do that `convert` writes, since it keeps the names.
 
@@ -39,6 +43,8 @@ class OptimizerQuery:
     names: Sequence[str]
     """The stored names that start with the prefix."""
     is_only_optimizer: bool
+    state_tensors: Collection[str]
+    """The names of the state's tensors, in its own order."""
 
     def stored_name(self, key: str, parameter: str) -> str:
         """What hyperpar would have called a slot of a parameter, both as they are stored."""
@@ -46,19 +52,34 @@ class OptimizerQuery:
 
     def parameters_by_group(self) -> list[list[str]]:
         """The names that the rules give the optimizer's parameters, in its own order."""
-        site = self.site
-        stored_prefix = self.stored_name(RECORD, "")
         groups: dict[int, list[str]] = {}
-        for state, places in zip(site.view.parameters, site.places, strict=True):
-            record = value_leaf(site.leaf_name(RECORD, places[0]), places[0].link(site.prefix(RECORD)))
-            stored = apply_rules([record], self.rules).leaves
-            groups.setdefault(state.group, []).extend(leaf.name.removeprefix(stored_prefix) for leaf in stored)
+        for state, places in zip(self.site.view.parameters, self.site.places, strict=True):
+            groups.setdefault(state.group, []).extend(self._as_stored(places[0]))
         return list(groups.values())
+
+    def parameters_in_model_order(self) -> dict[str, Shape]:
+        """The names and shapes that the rules give the optimizer's parameters, in the order that the state has them."""
+        positions = {name: position for position, name in enumerate(self.state_tensors)}
+
+        def first_position(places: Sequence[Place]) -> int:
+            return min(positions.get(place.model_prefix + place.name, len(positions)) for place in places)
+
+        shapes: dict[str, Shape] = {}
+        for places in sorted(self.site.places, key=first_position):
+            shapes |= self._as_stored(places[0])
+        return shapes
 
     def read_count(self, name: str) -> int:
         """A counter, which may be stored as a plain value or as a tensor."""
         values = self.reader.metadata.values
         return int(values[name] if name in values else read_tensor(self.reader, name).max())
+
+    def _as_stored(self, place: Place) -> dict[str, Shape]:
+        """A rule may make several stored tensors of one parameter."""
+        record = value_leaf(self.site.leaf_name(RECORD, place), place.link(self.site.prefix(RECORD)))
+        stored_prefix = self.stored_name(RECORD, "")
+        stored = apply_rules([record], self.rules).leaves
+        return {leaf.name.removeprefix(stored_prefix): leaf.shape or () for leaf in stored}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A reader that shows a checkpoint under other names."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from hyperpar.formats.reader import Part, Reader
 from hyperpar.layout import Box
@@ -39,3 +40,15 @@ class RenamedReader(Reader):
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:
         self._inner.check_files(rank, world_size)
+
+
+class WithUnread(RenamedReader):
+    """A file's reader, which also names what lies beside the file."""
+
+    def __init__(self, inner: Reader, unread: Sequence[str]) -> None:
+        metadata = replace(inner.metadata, unread=(*inner.metadata.unread, *unread))
+        super().__init__(inner, {name: name for name in metadata.names}, metadata)
+        self._unread = unread
+
+    def other_views(self) -> Sequence[Reader]:
+        return [WithUnread(view, self._unread) for view in self._inner.other_views()]

@@ -2,10 +2,14 @@
 
 from hyperpar.formats.deepspeed.steps import find_deepspeed_steps
 from hyperpar.formats.found_steps import StepFinder
+from hyperpar.formats.lightning.steps import find_lightning_steps
 from hyperpar.formats.mindspore_runs.finding import find_mindspore_steps
+from hyperpar.formats.trainer.reading import find_trainer_steps
 
 # Of two steps with one number, the earlier finder's is used.
 STEP_FINDERS: list[StepFinder] = [
+    find_trainer_steps,
+    find_lightning_steps,
     find_mindspore_steps,
     find_deepspeed_steps,
 ]

@@ -40,6 +40,8 @@ class Save:
     """For each `PerRank`, the length of every rank's record."""
     optimizer_conventions: Sequence[str] | None
     """Those of the checkpoint that is being converted; None for a program's state."""
+    optional: frozenset[str]
+    """In a conversion, the names that a strict load need not take."""
     facts: StepFacts | None = None
     """For a step of a run. They are known only by the time of the commit."""
     record_features: Collection[str] = ()

@@ -120,7 +120,8 @@ def _query(request: LoadRequest, structure: StoredStructure, site: OptimizerSite
     # A state may have an optimizer for each parameter, so this must not go through all the stored names.
     names = structure.names_under(stored_name)
     names.sort(key=lambda name: name in request.reader.metadata.values)  # tensors first, as in the metadata
-    return OptimizerQuery(request.reader, site, rules, prefix, names, is_only_optimizer=len(request.state.sites) == 1)
+    is_only_optimizer = len(request.state.sites) == 1
+    return OptimizerQuery(request.reader, site, rules, prefix, names, is_only_optimizer, request.state.leaves.tensors)
 
 
 def _is_stored_by_parameter(query: OptimizerQuery) -> bool:

@@ -120,6 +120,7 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
             plain_state=merge_plain_states(plain_states, plan, options.first_replica, ranks.job_ranks),
             record_lengths=record_lengths,
             optimizer_conventions=request.optimizer_conventions,
+            optional=request.optional,
             record_features=set(request.record_features).union(*(offer.record_features for offer in offers)),
         )
         if ranks.rank == 0:

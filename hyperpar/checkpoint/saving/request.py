@@ -55,6 +55,8 @@ class SaveRequest:
     """In a checkpoint that is being converted, the tensors that already hold a record for each rank."""
     optimizer_conventions: Sequence[str] | None = None
     """Those of a checkpoint that is being converted."""
+    optional: frozenset[str] = frozenset()
+    """In a conversion, the names that a strict load need not take."""
     record_features: Sequence[str] = ()
     """Those of the format that such a checkpoint's records may use."""
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,8 +11,10 @@ from hyperpar.formats.any_file import open_any_file
 from hyperpar.formats.files import Files
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.renaming import WithUnread
 from hyperpar.formats.safetensors_file import open_safetensors
 from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
+from hyperpar.formats.unread import unread_entries
 from hyperpar.storage import Storage
 
 _INDEX_SUFFIX = ".index.json"
@@ -31,24 +34,40 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+class ModelWeights(NamedTuple):
+    reader: TiledReader
+    entries: Sequence[str]
+    """The files that it reads."""
+
+
 def open_weights(storage: Storage, file: str | None) -> Reader | None:
     files = Files(storage)
     if file is not None:
-        return _open_index(files, file) if file.endswith(_INDEX_SUFFIX) else open_safetensors(files, file)
+        return _open_index(files, file).reader if file.endswith(_INDEX_SUFFIX) else open_safetensors(files, file)
+    names = storage.names()
+    weights = open_model_weights(files, names)
+    if weights is None:
+        return None
+    return WithUnread(weights.reader, unread_entries(names, weights.entries))
 
-    candidates = _candidates(files, storage.names())
+
+def open_model_weights(files: Files, names: Sequence[str]) -> ModelWeights | None:
+    """The one model among these entries of a directory; None if none of them could be weights."""
+    candidates = _candidates(files, names)
     if not candidates:
         return None
     series = _series_of(candidates[0])
     if set(candidates) <= set(series):
-        return _open_series(files, series)
+        return ModelWeights(_open_series(files, series), series)
     if len(candidates) > 1:
         raise UnsupportedFormatError(
-            f"{storage.location} has several files of weights ({', '.join(candidates[:4])}), and no index or .layout "
-            "files to say how they belong together; give the path of one"
+            f"{files.storage.location} has several files of weights ({', '.join(candidates[:4])}), and no index or "
+            ".layout files to say how they belong together; give the path of one"
         )
     (name,) = candidates
-    return _open_index(files, name) if name.endswith(_INDEX_SUFFIX) else open_any_file(files, name)
+    return (
+        _open_index(files, name) if name.endswith(_INDEX_SUFFIX) else ModelWeights(open_any_file(files, name), [name])
+    )
 
 
 def has_weights_of_its_own(names: Sequence[str]) -> bool:
@@ -94,16 +113,17 @@ def _series_of(name: str) -> list[str]:
     return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
 
 
-def _open_index(files: Files, index: str) -> Reader:
+def _open_index(files: Files, index: str) -> ModelWeights:
     weight_map = files.json(index, _Index).weight_map
-    reader = _open_series(files, sorted(set(weight_map.values())))
+    shards = sorted(set(weight_map.values()))
+    reader = _open_series(files, shards)
     for name, file in weight_map.items():
         if name not in reader.metadata.tensors:
             raise DamagedError(f"{files.storage.path(index)} places {name!r} in {file}, which lacks it")
-    return reader
+    return ModelWeights(reader, [index, *(shard.partition("/")[0] for shard in shards)])
 
 
-def _open_series(files: Files, names: Sequence[str]) -> Reader:
+def _open_series(files: Files, names: Sequence[str]) -> TiledReader:
     table = TileTable(files.storage.location)
     readers = [open_any_file(files, name) for name in names]
     for reader in readers:

@@ -34,6 +34,7 @@ def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
         details={"version": manifest.version, "platform": body.platform, "world_size": body.world_size},
         fingerprint=manifest.checksum,
         optimizer_conventions=_optimizer_conventions(body),
+        optional=frozenset(body.optional),
         keeps_vacancies=True,
         sharded=frozenset([name for name, entry in entries.items() if entry.tiling in sharded]),
         per_rank=body.per_rank,

@@ -127,6 +127,7 @@ def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
         native_names=save.plain_state.native_names,
         per_rank={name: list(lengths) for name, lengths in save.record_lengths.items()},
         optimizer_conventions=None if conventions is None else list(conventions),
+        optional=sorted(save.optional),
         save_id=save.save_id,
         step=save.step,
         facts=save.facts,

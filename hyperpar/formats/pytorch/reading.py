@@ -12,19 +12,13 @@ from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.numpy_values import PickledArray
 from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, ZIP_MAGIC, SavedFile
 from hyperpar.formats.pytorch.unread_objects import UnreadObjects, lone_object_error
-from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.state.containers import container_kind, is_one_value, is_plain_key
 from hyperpar.state.order import containers_along
 from hyperpar.state.paths import Path, Position
-from hyperpar.storage import Storage
 
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _UNCHECKED = "it has no CRCs, so a changed value would not be noticed"
-
-
-def open_torch(storage: Storage, file: str | None) -> Reader | None:
-    return None if file is None else open_torch_file(Files(storage), file)
 
 
 def open_torch_file(files: Files, name: str, lone_name: str = "tensor") -> TiledReader | None:

@@ -1,0 +1,1 @@
+"""The `checkpoint-N` directories of transformers' Trainer."""
