@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from hyperpar.checkpoint.contents import Contents
-from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.load_path import load_path
 from hyperpar.checkpoint.loading.report import LoadReport, warn_of_surprises, with_notes
 from hyperpar.checkpoint.loading.request import LoadOptions
@@ -18,6 +17,7 @@ from hyperpar.checkpoint.saving.preparing import PreparedSave, prepare_save
 from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest, request_save
 from hyperpar.checkpoint.saving.saver import Saver, plain_saver
 from hyperpar.formats.single_pass import SinglePass
+from hyperpar.garbage_collection import garbage_collection_paused
 from hyperpar.platform import Group
 from hyperpar.rules import RulesLike, as_rules
 from hyperpar.state.capture import capture

@@ -38,6 +38,11 @@ def prefixed(prefix: str, name: str) -> str:
     return prefix + name if name else prefix.removesuffix(".")
 
 
+def _prefixed_part(prefix: str, part: str) -> str:
+    """An unread object that is all that its file holds has no name, but only a description in brackets."""
+    return f"{prefix.removesuffix('.')} {part}".lstrip() if part.startswith("(") else prefix + part
+
+
 class TileTable:
     """Collects a checkpoint's contents while its files are parsed, and checks that each tensor is whole."""
 
@@ -89,7 +94,7 @@ class TileTable:
             self.add(prefixed(prefix, name), tensor, reader.foreign_tiles(name))
         self.values |= {prefixed(prefix, name): value for name, value in metadata.values.items()}
         self.ties |= {prefix + alias: prefix + name for alias, name in metadata.ties.items()}
-        self.unread += [prefix + part for part in metadata.unread]
+        self.unread += [_prefixed_part(prefix, part) for part in metadata.unread]
         self.notes += metadata.notes
         if prefix:  # without one, several files would each describe a part of the same containers
             self.add_containers(metadata, prefix)

@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeVar
 
 from hyperpar.checkpoint.broadcast import from_rank_0
 from hyperpar.checkpoint.continuing import note_footing
-from hyperpar.checkpoint.garbage_collection import garbage_collection_paused
 from hyperpar.checkpoint.loading.report import LoadReport
 from hyperpar.checkpoint.loading.request import LoadOptions
 from hyperpar.checkpoint.saving.committing import write_and_commit
@@ -19,6 +18,7 @@ from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest
 from hyperpar.checkpoint.saving.saver import Saver
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.cosmos.naming import CosmosNaming
+from hyperpar.garbage_collection import garbage_collection_paused
 from hyperpar.platform import Group, lifecycle
 from hyperpar.platform.collectives import Collectives
 from hyperpar.rules import RulesLike, as_rules

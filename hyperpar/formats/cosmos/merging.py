@@ -85,6 +85,8 @@ def merge(
         unchecked=unmerged.unchecked,
         step=unmerged.step,
         details=unmerged.details,
+        unread=unmerged.unread,
+        notes=unmerged.notes,
     )
 
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from hyperpar.dtypes import Array
@@ -10,6 +10,7 @@ from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
+from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DTYPES
 from hyperpar.formats.pytorch.reading import add_tree
 from hyperpar.formats.pytorch.saved_file import SavedFile, as_damage
@@ -17,14 +18,16 @@ from hyperpar.formats.pytorch.unpickling import unpickle
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.safetensors_file import is_safetensors
 from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable
+from hyperpar.garbage_collection import garbage_collection_paused
 from hyperpar.layout import Box, Shape
 from hyperpar.metadata import Origin, StoredTensor
 from hyperpar.state.order import containers_along
+from hyperpar.state.paths import Path, Position
 from hyperpar.storage import Storage
 
 _REMEDY = "load it in PyTorch, and save it with the default settings"
 _UNCHECKED = f"{DCP_METADATA_FILE} has no checksum; the data's CRCs were checked"
-_MAX_METADATA_ITEMS = 100_000_000
+_MAX_METADATA_ITEMS = 64_000_000  # a chunk has about thirty
 
 
 class _Archive(NamedTuple):
@@ -40,7 +43,7 @@ def open_dcp(storage: Storage, file: str | None) -> Reader | None:
         return None
     metadata_path = storage.path(DCP_METADATA_FILE)
     if storage.size(DCP_METADATA_FILE) is not None:
-        with as_damage(metadata_path):
+        with as_damage(metadata_path), garbage_collection_paused():
             return DcpReader(storage)
     if storage.size(f"__0{DCP_METADATA_FILE}") is not None:
         raise UnsupportedFormatError(f"{storage.location} was saved by DCP with use_collectives=False; {_REMEDY}")
@@ -59,8 +62,7 @@ class DcpReader(TiledReader):
 
     def __init__(self, storage: Storage) -> None:
         self._files = Files(storage)
-        pickled = io.BytesIO(self._files.whole(DCP_METADATA_FILE))
-        dcp_metadata = unpickle(pickled, storage.path(DCP_METADATA_FILE), _MAX_METADATA_ITEMS).state
+        dcp_metadata = _read_metadata(self._files)
         self._archives = _archives(dcp_metadata["storage_data"], storage.location)
         self._file_sizes: dict[str, int] = {}
         for file, offset, length in self._archives.values():
@@ -75,17 +77,16 @@ class DcpReader(TiledReader):
         paths = dcp_metadata.get("planner_data") or {}
         ordered_paths = []
         for name, entry in dcp_metadata["state_dict_metadata"].items():
+            keys = paths.get(name) or (name,)
+            path: Path = tuple(("list" if type(key) is int else "dict", key) for key in keys)
             if entry.name.endswith("BytesStorageMetadata"):
                 archive = self._archives[name, None]
-                add_tree(table, {name: self._unpickle(archive)}, archive.file)
+                ordered_paths += add_tree(table, self._unpickle(archive), archive.file, Position(name, path))
             else:
                 self._add_tensor(table, name, entry.state)
-            if name not in table.tensors and name not in table.values:  # an object, or a container with tensors in it
-                continue
-            keys = paths.get(name) or (name,)
-            platform = "torch" if name in table.tensors else None
-            table.origins[name] = Origin([("list" if type(key) is int else "dict", key) for key in keys], platform)
-            ordered_paths.append(tuple(table.origins[name].path))
+            if name in table.tensors or name in table.values:
+                table.origins.setdefault(name, Origin(list(path), "torch" if name in table.tensors else None))
+                ordered_paths.append(path)
         table.containers = containers_along(ordered_paths)
         super().__init__(table, format="dcp", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED)
 
@@ -101,15 +102,17 @@ class DcpReader(TiledReader):
 
     def _add_tensor(self, table: TileTable, name: str, entry: dict[str, Any]) -> None:
         properties = entry["properties"].state  # a dict in older releases of PyTorch, and then a tuple
-        dtype = DTYPES[(properties["dtype"] if isinstance(properties, dict) else properties[0])]
+        dtype_name = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        if isinstance(dtype_name, Inert):
+            table.unread.append(f"{name} (a tensor of {dtype_name.name:.200}, which hyperpar lacks)")
+            return
+        dtype = DTYPES[dtype_name]
         tiles = []
         for chunk in entry["chunks"]:
             box = Box(_numbers(chunk.state["offsets"]), _numbers(chunk.state["sizes"]))
             if box.volume:
-                archive = self._archives[name, box.offset]
-                unpickle_once = cache(partial(self._unpickle, archive))
-                read_into = partial(_read_tile, unpickle_once, StoredTensor(box.size, dtype))
-                tiles.append(ForeignTile(box, archive.file, read_into))
+                chunk_reader = _Chunk(self._unpickle, self._archives[name, box.offset], StoredTensor(box.size, dtype))
+                tiles.append(ForeignTile(box, chunk_reader.archive.file, chunk_reader))
         table.add(name, StoredTensor(_numbers(entry["size"]), dtype), tiles)
 
     def _unpickle(self, archive: _Archive) -> Any:
@@ -117,6 +120,12 @@ class DcpReader(TiledReader):
         if file.size < archive.offset + archive.length:
             raise truncated(file, self._file_sizes[archive.file])
         return SavedFile(partial(self._files.open, archive.file), archive.offset, archive.length).value
+
+
+def _read_metadata(files: Files) -> dict[str, Any]:
+    pickled = io.BytesIO(files.whole(DCP_METADATA_FILE))
+    attributes: dict[str, Any] = unpickle(pickled, files.storage.path(DCP_METADATA_FILE), _MAX_METADATA_ITEMS).state
+    return attributes
 
 
 def _archives(storage_data: dict[Any, Any], location: str) -> dict[tuple[str, Shape | None], _Archive]:
@@ -131,11 +140,24 @@ def _archives(storage_data: dict[Any, Any], location: str) -> dict[tuple[str, Sh
     return archives
 
 
-def _read_tile(unpickle_tile: Callable[[], Any], expected: StoredTensor, region: Box, out: Array) -> None:
-    array = unpickle_tile()
-    if not isinstance(array, FileArray) or StoredTensor(array.shape, array.dtype) != expected:
-        raise DamagedError(f"a chunk is not the {expected} that {DCP_METADATA_FILE} says")
-    array.read_into(region, out)
+class _Chunk:
+    """Reads a tile, whose archive is parsed when it is first needed. A large job has a million of these."""
+
+    __slots__ = ("_array", "_expected", "_unpickle", "archive")
+
+    def __init__(self, unpickle_archive: Callable[[_Archive], Any], archive: _Archive, expected: StoredTensor) -> None:
+        self.archive = archive
+        self._unpickle = unpickle_archive
+        self._expected = expected
+        self._array: FileArray | None = None
+
+    def __call__(self, region: Box, out: Array) -> None:
+        if self._array is None:
+            array = self._unpickle(self.archive)
+            if not isinstance(array, FileArray) or StoredTensor(array.shape, array.dtype) != self._expected:
+                raise DamagedError(f"a chunk is not the {self._expected} that {DCP_METADATA_FILE} says")
+            self._array = array
+        self._array.read_into(region, out)
 
 
 def _numbers(recorded_size: Any) -> Shape:

@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+# These are shared and never changed, since a large checkpoint has millions of objects with neither.
+_NO_ITEMS: dict[Any, Any] = {}
+_NO_ELEMENTS: list[Any] = []
+
 
 class Inert:
     """A record of how a pickle asked for an object to be made. None of that was done.
@@ -24,8 +28,8 @@ class Inert:
         self.name = name
         self.arguments = arguments
         self.state: Any = None
-        self.items: dict[Any, Any] = NO_ITEMS
-        self.elements: list[Any] = NO_ELEMENTS
+        self.items: dict[Any, Any] = _NO_ITEMS
+        self.elements: list[Any] = _NO_ELEMENTS
 
     def __repr__(self) -> str:
         return f"Inert({self.name!r})"
@@ -36,18 +40,25 @@ class Inert:
         parts = self.state if isinstance(self.state, tuple) and len(self.state) == 2 else (self.state,)
         return {name: value for part in parts if isinstance(part, dict) for name, value in part.items()}
 
-    # The unpickler fills an object through these methods.
+
+class Call(Inert):
+    """An object whose parts are not yet plain. The unpickler fills it through these methods."""
+
+    __slots__ = ()
+
+    def __call__(self, *arguments: Any) -> "Call":
+        return Call(self.name, (self, *arguments))
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if self.items is NO_ITEMS:
+        if self.items is _NO_ITEMS:
             self.items = {}
         self.items[key] = value
 
     def extend(self, elements: Iterable[Any]) -> None:
-        if self.elements is NO_ELEMENTS:
+        if self.elements is _NO_ELEMENTS:
             self.elements = []
         self.elements.extend(elements)
 
@@ -55,8 +66,3 @@ class Inert:
         self.extend([element])
 
     add = append
-
-
-# These are shared and never changed, since a large checkpoint has millions of objects with neither.
-NO_ITEMS: dict[Any, Any] = {}
-NO_ELEMENTS: list[Any] = []

@@ -9,51 +9,57 @@ import numpy as np
 
 from hyperpar import dtypes
 from hyperpar.dtypes import Array
+from hyperpar.formats.blocks import bytes_of
 from hyperpar.formats.file_arrays import FileArray
-from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.layout import Box
 from hyperpar.storage import RangeReader
+
+DTYPE = "numpy.dtype"
 
 _CORES = ("numpy.core", "numpy._core")  # before NumPy 2, and since
 _NUMBER_CODES = {np.dtype(name).str[1:]: name for name, info in dtypes.DTYPES.items() if info.in_numpy}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+class _Memory(RangeReader):
+    path = "a pickled array"
+
+    def __init__(self, array: Array) -> None:
+        self._bytes = bytes_of(dtypes.as_raw(array))
+        self.size = array.nbytes
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self._bytes[offset : offset + len(buffer)]
+
+
+@dataclass(frozen=True, kw_only=True)
 class PickledArray(FileArray):
     """An array that came into memory with the pickle. It is a tensor like any other."""
 
-    array: Array
     platform: str | None = None
     """The framework whose tensor it was, if it was not NumPy's own."""
 
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
-
-    def read_into(self, region: Box, out: Array) -> None:
-        out[...] = dtypes.as_raw(self.array)[region.slices(Box.whole(self.shape))]
+    def to_numpy(self) -> Array:
+        array = np.empty(self.shape, dtypes.numpy_dtype(self.dtype))
+        self.read_into(Box.whole(self.shape), dtypes.as_raw(array))
+        return array
 
 
 def pickled_array(array: Array, platform: str | None = None) -> PickledArray:
-    return PickledArray(_no_file, 0, array.shape, dtypes.canonical(array.dtype), array=array, platform=platform)
+    memory = _Memory(np.ascontiguousarray(array).reshape(-1))
+    return PickledArray(lambda: memory, 0, array.shape, dtypes.canonical(array.dtype), platform=platform)
 
 
-def _no_file() -> RangeReader:
-    raise TypeError("a pickled array is in memory")
-
-
-def dtype_of(recorded: Any) -> np.dtype[Any] | None:
-    """None for the dtypes that are no numbers: objects, text, times and structures."""
-    if not isinstance(recorded, Inert) or recorded.name != "numpy.dtype":
-        return None
-    code = recorded.arguments[0]
+def dtype_from(arguments: tuple[Any, ...], state: Any) -> Any:
+    """Those that are no numbers stay inert: objects, text, times and structures."""
+    code = arguments[0]
     if isinstance(code, str):
         name = _NUMBER_CODES.get(code)
     else:  # ml_dtypes gives its class
         module, _, name = code.name.rpartition(".")
         name = name if module == "ml_dtypes" and name in dtypes.DTYPES else None
     if name is None:
-        return None
-    is_big_endian = recorded.state[1] == ">"
+        return NotImplemented
+    is_big_endian = state is not None and state[1] == ">"
     return dtypes.numpy_dtype(name).newbyteorder(">") if is_big_endian else dtypes.numpy_dtype(name)
 
 
@@ -63,9 +69,8 @@ def from_state(state: Any) -> Any:
     return _from_buffer(data, dtype, shape, "F" if is_fortran else "C")
 
 
-def _from_buffer(data: Any, recorded_dtype: Any, shape: Any, order: str, axis_order: Any = None) -> Any:
-    dtype = dtype_of(recorded_dtype)
-    if dtype is None or not isinstance(data, bytes | bytearray):
+def _from_buffer(data: Any, dtype: Any, shape: Any, order: str, axis_order: Any = None) -> Any:
+    if not isinstance(dtype, np.dtype) or not isinstance(data, bytes | bytearray):
         return NotImplemented
     if min(shape, default=0) < 0 or prod(shape) * dtype.itemsize != len(data):
         raise ValueError("an array's bytes do not fit its shape")
@@ -77,13 +82,13 @@ def _from_buffer(data: Any, recorded_dtype: Any, shape: Any, order: str, axis_or
     return pickled_array(flat.reshape(shape, order="F" if order == "F" else "C"))
 
 
-def _scalar(recorded_dtype: Any, data: Any = None) -> Any:
-    found = _from_buffer(data, recorded_dtype, (), "C")
-    if found is not NotImplemented:
-        return found.array[()]
-    code = recorded_dtype.arguments[0]
+def _scalar(dtype: Any, data: Any = None) -> Any:
+    if isinstance(dtype, np.dtype):
+        (number,) = np.frombuffer(data, dtype)
+        return number
+    code = dtype.arguments[0]
     is_text = isinstance(code, str) and code.startswith("U")
-    return data.decode("utf-32-be" if recorded_dtype.state[1] == ">" else "utf-32-le") if is_text else NotImplemented
+    return data.decode("utf-32-be" if dtype.state[1] == ">" else "utf-32-le") if is_text else NotImplemented
 
 
 BUILDERS: dict[str, Callable[..., Any]] = {

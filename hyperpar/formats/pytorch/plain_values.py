@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from hyperpar.errors import DamagedError, HyperparError
+from hyperpar.formats.files import MAX_METADATA_BYTES
 from hyperpar.formats.pytorch import numpy_values, tensor_values
-from hyperpar.formats.pytorch.inert import Inert
+from hyperpar.formats.pytorch.inert import Call, Inert
 from hyperpar.formats.pytorch.names import DTYPES
 from hyperpar.platform.codec import MAX_DEPTH, SCALARS
 
@@ -16,6 +17,7 @@ MAX_ITEMS = 2_000_000
 
 _MAPPINGS = ("collections.OrderedDict", "collections.Counter", "collections.defaultdict", "builtins.dict")
 _COLLECTIONS = (list, tuple, set, frozenset)
+_SHORT = 16
 _CYCLE = Inert("reference to a container that holds it")
 
 
@@ -36,6 +38,16 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     **numpy_values.BUILDERS,
     **tensor_values.BUILDERS,
 }
+_KNOWN = frozenset(
+    {
+        *_BUILDERS,
+        *_MAPPINGS,
+        *numpy_values.RECONSTRUCT,
+        numpy_values.DTYPE,
+        *tensor_values.ON_A_STORAGE,
+        *tensor_values.FROM_TYPE,
+    }
+)
 
 
 def made_plain(recorded: Any, path: str, max_items: int = MAX_ITEMS) -> Any:
@@ -48,8 +60,8 @@ def made_plain(recorded: Any, path: str, max_items: int = MAX_ITEMS) -> Any:
 
 def too_many_items(path: str, max_items: int) -> DamagedError:
     return DamagedError(
-        f"{path} has more than {max_items:,} items besides its tensors' data, which is the limit; "
-        "load it in PyTorch, and save its long lists as tensors"
+        f"{path} is past the limit of {max_items:,} items, or {MAX_METADATA_BYTES >> 20} MiB, besides its tensors' "
+        "data; load it in PyTorch, and save its long lists and NumPy arrays as tensors"
     )
 
 
@@ -74,9 +86,21 @@ class _Walk:
         self._unfinished: list[Inert] = []
 
     def plain(self, value: Any, depth: int) -> Any:
-        if type(value) in SCALARS:
-            self._count(1)
+        # The first three are shortcuts, since a large job's metadata has tens of millions of items.
+        value_type = type(value)
+        if value_type in SCALARS or value_type is Inert:
+            self._item_count += 1
             return value
+        if value_type is Call and value.name not in _KNOWN:
+            self._item_count += 1
+            return self._leave_inert(value)
+        numbers = value.arguments[0] if value_type is Call and value.name == "torch.Size" else value
+        if type(numbers) is tuple and len(numbers) <= _SHORT and SCALARS.issuperset(map(type, numbers)):
+            self._item_count += 1 + len(numbers)
+            return numbers
+        return self._plain_once(value, depth)
+
+    def _plain_once(self, value: Any, depth: int) -> Any:
         if id(value) in self._seen:
             # What is shared counts each time, or a short file could stand for an endless tree.
             _, result, item_count = self._seen[id(value)]
@@ -86,9 +110,12 @@ class _Walk:
             raise DamagedError(f"{self._path} has more than {MAX_DEPTH} levels of lists and dicts, which is the limit")
 
         count_before = self._item_count
+        if type(value) in _COLLECTIONS and len(value) > self._max_items:
+            raise too_many_items(self._path, self._max_items)
         self._count(1)
         self._seen[id(value)] = (value, _CYCLE, 1)
         result = self._convert(value, depth + 1)
+        self._count(0)
         self._seen[id(value)] = (value, result, 1 if isinstance(result, Inert) else self._item_count - count_before)
         return result
 
@@ -97,11 +124,18 @@ class _Walk:
         while self._unfinished:
             inert = self._unfinished.pop()
             inert.arguments = self.plain(inert.arguments, 0)
-            inert.state = self.plain(inert.state, 0)
+            # A dict of attributes is the object's own, so there is no need to remember it.
+            inert.state = self._convert(inert.state, 0) if type(inert.state) is dict else self.plain(inert.state, 0)
             if inert.items:
                 inert.items = self.plain(inert.items, 0)
             if inert.elements:
                 inert.elements = self.plain(inert.elements, 0)
+            self._count(0)
+
+    def _leave_inert(self, call: Inert) -> Inert:
+        call.__class__ = Inert  # which also marks it as seen
+        self._unfinished.append(call)
+        return call
 
     def _count(self, item_count: int) -> None:
         self._item_count += item_count
@@ -116,7 +150,7 @@ class _Walk:
         if isinstance(value, type):  # a name that was not called
             name = value.name  # type: ignore[attr-defined]
             return name if name in DTYPES else Inert(name)
-        if isinstance(value, Inert):
+        if isinstance(value, Call):
             return self._call(value, depth)
         return value
 
@@ -131,10 +165,9 @@ class _Walk:
             result = _BUILDERS[call.name](*[self.plain(argument, depth) for argument in call.arguments])
         elif call.name in numpy_values.RECONSTRUCT:
             result = numpy_values.from_state(self.plain(call.state, depth))
-        if result is NotImplemented:
-            self._unfinished.append(call)
-            return call
-        return result
+        elif call.name == numpy_values.DTYPE:
+            result = numpy_values.dtype_from(self.plain(call.arguments, depth), self.plain(call.state, depth))
+        return self._leave_inert(call) if result is NotImplemented else result
 
     def _mapping(self, call: Inert, depth: int) -> dict[Any, Any]:
         given = [argument for argument in call.arguments if isinstance(argument, dict | list)]

@@ -11,8 +11,9 @@ from hyperpar.formats.optimizers import TORCH
 from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.numpy_values import PickledArray
 from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, ZIP_MAGIC, SavedFile
-from hyperpar.formats.pytorch.unread_objects import UnreadObjects, lone_object_error
+from hyperpar.formats.pytorch.unread_objects import UnreadObjects, is_slice, lone_object_error, slice_message
 from hyperpar.formats.tiles import TiledReader, TileTable
+from hyperpar.platform.codec import SCALARS
 from hyperpar.state.containers import container_kind, is_one_value, is_plain_key
 from hyperpar.state.order import containers_along
 from hyperpar.state.paths import Path, Position
@@ -32,6 +33,9 @@ def open_torch_file(files: Files, name: str, lone_name: str = "tensor") -> Tiled
     saved = SavedFile(partial(files.open, name), 0, file.size)
     if isinstance(saved.value, Inert) and lone_name:
         raise lone_object_error(saved.value, file.path)
+    found_slice = _first_slice(saved.value)
+    if found_slice is not None:
+        raise UnsupportedFormatError(slice_message(file.path, found_slice.name))
     table = TileTable(file.path)
     tree = {lone_name: saved.value} if lone_name and isinstance(saved.value, FileArray) else saved.value
     add_subtree(table, "", tree, name)
@@ -83,6 +87,13 @@ def add_tree(table: TileTable, tree: Any, file: str, root: Position | None = Non
     table.unread += unread.entries()
     table.notes += unread.notes(file)
     return paths
+
+
+def _first_slice(tree: Any) -> Inert | None:
+    if not isinstance(tree, dict | list | tuple):
+        return tree if is_slice(tree) else None
+    children = tree.values() if isinstance(tree, dict) else tree
+    return next(filter(None, (_first_slice(child) for child in children if type(child) not in SCALARS)), None)
 
 
 def _leaves(tree: Any, position: Position, unread: UnreadObjects) -> Iterator[tuple[Position, Any]]:

@@ -19,6 +19,7 @@ from hyperpar.formats.pytorch.plain_values import as_damage, made_plain
 from hyperpar.formats.pytorch.tensor_values import StorageRecord
 from hyperpar.formats.pytorch.unpickling import recorded
 from hyperpar.formats.single_pass import current_pass, read_ahead, read_once
+from hyperpar.garbage_collection import garbage_collection_paused
 from hyperpar.storage import RangeReader
 
 __all__ = ["LEGACY_MAGIC", "ZIP_MAGIC", "SavedFile", "as_damage"]
@@ -35,6 +36,7 @@ _QUANTIZED_ITEMSIZES = {
     "torch.QInt32Storage": 4,
 }
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and of the extra field
+_HEAD_BYTES = 4096  # all of a small archive, as DCP writes for each chunk, takes one request
 _LEGACY_PREAMBLE_PICKLES = 3  # the magic number, the protocol's version, and facts about the machine
 
 
@@ -62,8 +64,9 @@ class SavedFile:
         self._length = length
         self._storages: dict[str, _Bytes] = {}
         self._storage_types: dict[str, str] = {}
-        with as_damage(self._file.path), current_pass():
-            is_zip = read_ahead(self._file, start, _ZIP_LOCAL_HEADER.size)[: len(ZIP_MAGIC)] == ZIP_MAGIC
+        with as_damage(self._file.path), current_pass(), garbage_collection_paused():
+            head = read_ahead(self._file, start, min(length, _HEAD_BYTES))
+            is_zip = head.startswith(ZIP_MAGIC)
             unpickled = self._read_zip() if is_zip else self._read_legacy()
             self.module_names = _module_names(unpickled)
             self.value = made_plain(unpickled, self._file.path)
@@ -104,13 +107,13 @@ class SavedFile:
         check = Crc(self._open, offset, member.file_size, member.CRC) if member.CRC else None
         return _Bytes(offset, member.file_size, check)
 
-    def _read_member(self, member: zipfile.ZipInfo) -> bytes:
+    def _read_member(self, member: zipfile.ZipInfo) -> bytearray:
         check_metadata_size(member.file_size, self._file.path)
         located = self._locate(member)
         data = read_once(self._file, located.offset, located.nbytes, located.check)
         if located.check is not None:
             located.check.passes()
-        return bytes(data)
+        return data
 
     def _read_legacy(self) -> Any:
         path = self._file.path

@@ -9,7 +9,7 @@ import numpy as np
 from hyperpar import dtypes
 from hyperpar.dtypes import Array
 from hyperpar.formats.file_arrays import FileArray
-from hyperpar.formats.pytorch.inert import Inert
+from hyperpar.formats.pytorch.inert import Call, Inert
 from hyperpar.formats.pytorch.names import DTYPES
 from hyperpar.formats.pytorch.numpy_values import PickledArray, pickled_array
 from hyperpar.layout import Box
@@ -17,7 +17,7 @@ from hyperpar.layout import Box
 _WITH_FLAGS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3")
 # Ascend's tensor is saved from a copy on the host. Its last argument is the format to give it on the device again.
 ON_A_STORAGE = frozenset({*_WITH_FLAGS, "torch._utils._rebuild_tensor", "torch_npu.utils.storage._rebuild_npu_tensor"})
-_FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type", "torch._rebuild_from_type")
+FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type", "torch._rebuild_from_type")
 _WHOLE_TYPES = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
 
 
@@ -55,10 +55,10 @@ class _SignFlipped(FileArray):
 
 def simplify(call: Inert) -> None:
     """Names a subclass of tensor, or a tensor with attributes, by its class, with the tensor as its one argument."""
-    if call.name in _FROM_TYPE:
+    if call.name in FROM_TYPE:
         function, tensor_class, arguments, call.state = call.arguments
         call.name = tensor_class.name
-        call.arguments = (Inert(function.name, arguments),)
+        call.arguments = (Call(function.name, arguments),)
 
 
 def on_a_storage(call: Inert) -> Any:
@@ -105,7 +105,7 @@ def _from_device(host_copy: Any, dtype_name: Any, device: Any, requires_grad: bo
     """XLA and some other devices save a copy on the host. NumPy's has float32 in place of bfloat16."""
     dtype = DTYPES.get(dtype_name)
     if isinstance(host_copy, PickledArray) and dtype is not None:
-        return pickled_array(host_copy.array.astype(dtypes.numpy_dtype(dtype), copy=False), "torch")
+        return pickled_array(host_copy.to_numpy().astype(dtypes.numpy_dtype(dtype), copy=False), "torch")
     return host_copy if isinstance(host_copy, FileArray) and host_copy.dtype == dtype else NotImplemented
 
 

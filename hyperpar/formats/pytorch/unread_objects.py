@@ -20,42 +20,47 @@ _KINDS = {
     "numpy.core.multiarray._reconstruct": "NumPy array that holds no numbers",
     "numpy._core.multiarray._reconstruct": "NumPy array that holds no numbers",
 }
-_GATHER = (
-    "open the directory that has every rank's file, or load them in PyTorch and save with "
-    "torch.distributed.checkpoint or hyperpar.save"
-)
 
 
 class UnreadObjects:
     """Collects them while a tree is walked."""
 
     def __init__(self) -> None:
-        self._entries: list[str] = []
+        self._names: dict[str, list[str]] = {}
+        """The first few of each kind."""
         self._counts: Counter[str] = Counter()
-        self._slices: set[str] = set()
+        self._has_module = False
+        self._slice_class: str | None = None
 
     def add(self, name: str, value: Any) -> None:
         if is_slice(value):
-            self._slices.add(value.name.rpartition(".")[2])
-        self._add(name or "the value", _kind_of(value))
+            self._slice_class = value.name
+        self._has_module |= _is_module(value)
+        self._add(name, _kind_of(value))
 
     def add_key(self, name: str, key: Any) -> None:
-        self._add(f"an entry of {name or 'the dict'}", f"key that is a {_kind_of(key)}")
+        self._add(name, f"part of it, whose key is a {_kind_of(key)}")
 
     def entries(self) -> list[str]:
-        rests = {kind: count - _MAX_LISTED_OF_A_KIND for kind, count in self._counts.items()}
-        return self._entries + [f"each of {rest:,} more (a {kind})" for kind, rest in rests.items() if rest > 0]
+        """Each starts with a name, so that it can be given a prefix."""
+        entries = []
+        for kind, names in self._names.items():
+            entries += [f"{name} (a {kind})".lstrip() for name in names]
+            rest = self._counts[kind] - len(names)
+            if rest:
+                entries[-1] = f"{names[-1]} (a {kind}, like {rest:,} more after it)"
+        return entries
 
     def notes(self, file: str) -> list[str]:
-        if not self._slices:
-            return []
-        classes = " and ".join(sorted(self._slices))
-        return [f"{file} is one rank's slice of a checkpoint, since it holds a {classes}; {_GATHER}"]
+        notes = [] if self._slice_class is None else [slice_message(file, self._slice_class)]
+        if self._has_module:
+            notes.append(f"{file} holds a whole pickled module; {_how_to_save('its state_dict() in its place')}")
+        return notes
 
     def _add(self, name: str, kind: str) -> None:
         self._counts[kind] += 1
         if self._counts[kind] <= _MAX_LISTED_OF_A_KIND:
-            self._entries.append(f"{name} (a {kind})")
+            self._names.setdefault(kind, []).append(name)
 
 
 def is_slice(value: Any) -> bool:
@@ -63,17 +68,33 @@ def is_slice(value: Any) -> bool:
     return isinstance(value, Inert) and value.name.rpartition(".")[2] in _SLICES
 
 
+def slice_message(file: str, class_name: str) -> str:
+    return (
+        f"{file} is one rank's slice of a checkpoint, since it holds a {class_name:.200}; open the directory that has "
+        "every rank's file, or load each on its rank in PyTorch and save with hyperpar.save"
+    )
+
+
 def lone_object_error(value: Inert, path: str) -> UnsupportedFormatError:
     """The error for a file that holds one object, and so nothing that can be read."""
     if is_slice(value):
-        return UnsupportedFormatError(f"{path} is one rank's slice of a {value.name:.200}; {_GATHER}")
-    is_module = {"_parameters", "_modules"} <= value.attributes.keys()
-    what = f"a whole pickled module, {value.name:.200}" if is_module else f"only a {_kind_of(value)}"
-    instead = "torch.save(module.state_dict(), path)" if is_module else "its tensors and plain values in a dict"
-    return UnsupportedFormatError(
-        f"{path} holds {what}, and reading a file never runs code; if you trust it, load it with "
-        f"torch.load(path, weights_only=False), and save {instead}"
+        return UnsupportedFormatError(slice_message(path, value.name))
+    if _is_module(value):
+        remedy = _how_to_save("its state_dict()")
+        return UnsupportedFormatError(f"{path} holds a whole pickled module, {value.name:.200}; {remedy}")
+    remedy = _how_to_save("its tensors and plain values in a dict")
+    return UnsupportedFormatError(f"{path} holds only a {_kind_of(value)}; {remedy}")
+
+
+def _how_to_save(what: str) -> str:
+    return (
+        "reading a file never runs code, so if you trust it, load it with torch.load(path, weights_only=False), "
+        f"and save {what}"
     )
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Inert) and {"_parameters", "_modules"} <= value.attributes.keys()
 
 
 def _kind_of(value: Any) -> str:
