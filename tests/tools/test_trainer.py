@@ -207,6 +207,7 @@ def test_a_step_still_opens_as_a_model(run, trained, tmp_path, caplog):
     hp.Checkpointer(tmp_path / "other").resume({"model": started}, start=run / STEP)
     hp.convert(run / STEP, tmp_path / "plain", to="hf")
     hp.convert(run, tmp_path / "selected", to="hf", select="model")
+    assert command("diff", run / STEP, tmp_path / "plain").exit_code == 0
     served = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("plain", "selected")]
     for model in (bare, renamed, started, *served):
         assert np.array_equal(model.model.norm.weight.detach().numpy(), expected)
