@@ -67,6 +67,7 @@ class Metadata:
         location: The path, for messages.
         tensors: Each tensor's shape and dtype by name, tied names included.
         ties: For each alias, the name under which its data is stored.
+        guessed_ties: The aliases that may have been only views of their tensors. A load alone makes use of them.
         values: The plain values by name.
         step: The training step, if the checkpoint records one.
         details: Facts about the checkpoint that `hyperpar inspect` shows.
@@ -91,6 +92,7 @@ class Metadata:
     location: str
     tensors: Mapping[str, StoredTensor]
     ties: Mapping[str, str] = field(default_factory=dict)
+    guessed_ties: frozenset[str] = frozenset()
     values: Mapping[str, Any] = field(default_factory=dict)
     step: int | None = None
     details: Mapping[str, str | int] = field(default_factory=dict)
@@ -146,6 +148,7 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
         metadata,
         tensors=tensors,
         ties=_renamed_ties(metadata.ties, {name: stored_names[name] for name in tensors}),
+        guessed_ties=frozenset(name for name in tensors if stored_names[name] in metadata.guessed_ties),
         values=translated(metadata.values),
         sharded=frozenset(name for name in tensors if stored_names[name] in metadata.sharded),
         optional=frozenset(name for name, stored in stored_names.items() if stored in metadata.optional),

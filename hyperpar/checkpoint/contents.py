@@ -1,16 +1,20 @@
 """A checkpoint's contents as NumPy arrays and plain values."""
 
 import copy
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hyperpar.checkpoint.loading.per_rank import saved_values
 from hyperpar.errors import MismatchError
 from hyperpar.formats.reader import Reader, read_tensor
+from hyperpar.formats.renaming import without_guessed_ties
 from hyperpar.formats.single_pass import SinglePass
 from hyperpar.platform.reviving import revive
 from hyperpar.state.names import suggestion
 from hyperpar.state.order import saved_order
+
+_log = logging.getLogger("hyperpar")
 
 
 class Contents(Mapping[str, Any]):
@@ -22,10 +26,15 @@ class Contents(Mapping[str, Any]):
     def __init__(self, reader: Reader, reads: SinglePass | None = None) -> None:
         self._reads = reads or SinglePass(is_lasting=True)
         self._reader = reader
-        self._metadata = reader.metadata
+        self._metadata = without_guessed_ties(reader).metadata
 
     def __getitem__(self, name: str) -> Any:
         view = self._view_with(name)
+        if view is None and name in self._reader.metadata.guessed_ties:
+            view = self._reader
+            _log.warning(
+                "%s is not stored in %s, so this is the tensor whose memory it shared", name, self._metadata.location
+            )
         if view is None:
             raise KeyError(f"{name} is not in {self._metadata.location}{suggestion(str(name), self._metadata.names)}")
         if name in view.metadata.per_rank:
@@ -51,7 +60,8 @@ class Contents(Mapping[str, Any]):
     def _view_with(self, name: object) -> Reader | None:
         if name in self._metadata:
             return self._reader
-        return next((view for view in self._reader.other_views() if name in view.metadata), None)
+        views = map(without_guessed_ties, self._reader.other_views())
+        return next((view for view in views if name in view.metadata), None)
 
 
 def _revived(value: Any) -> Any:

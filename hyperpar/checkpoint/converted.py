@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from hyperpar.dtypes import Array, as_raw
-from hyperpar.errors import InvalidValueError, MismatchError
+from hyperpar.errors import InvalidValueError, MismatchError, bullet_list
 from hyperpar.formats.reader import Part, Reader, read_box
-from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.renaming import RenamedReader, without_guessed_ties
 from hyperpar.formats.run_names import MODEL
 from hyperpar.layout import Box
 from hyperpar.metadata import Metadata, StoredTensor
@@ -68,13 +68,14 @@ def _shows_weights_alone(view: Reader, run: Reader) -> bool:
 
 def selected(reader: Reader, select: str | None, ignore: NameFilter) -> Reader:
     """What is under the key `select`, without that key, and is not ignored."""
-    metadata = reader.metadata
+    metadata = without_guessed_ties(reader).metadata
     prefix = "" if select is None else f"{select}."
     wanted = [name for name in metadata.names if name.startswith(prefix) and not ignore(name)]
     if not wanted:
         keys = list(dict.fromkeys(name.partition(".")[0] for name in metadata.names))
         shown = ", ".join(keys[:_SHOWN_KEYS])
-        raise InvalidValueError(f"nothing of {metadata.location} is selected; its names start with: {shown}")
+        caveats = bullet_list(metadata.caveats)
+        raise InvalidValueError(f"nothing of {metadata.location} is selected; its names start with: {shown}{caveats}")
     return RenamedReader(reader, {name.removeprefix(prefix): name for name in wanted})
 
 

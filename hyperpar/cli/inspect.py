@@ -12,6 +12,7 @@ from hyperpar.cli.output import byte_size, counted, json_option, print_json, pri
 from hyperpar.cli.run_listing import listing_as_json, print_listing
 from hyperpar.errors import HyperparError, name_ranks
 from hyperpar.formats.reader import Part, Reader
+from hyperpar.formats.renaming import without_guessed_ties
 from hyperpar.metadata import Metadata
 from hyperpar.platform import codec
 from hyperpar.runs.listing import list_run
@@ -33,7 +34,7 @@ def inspect(path: str, unfolded: bool, boxes: bool, as_json: bool) -> None:
     run = find_run(path)
     run_keys: dict[str, Any] = {}
     if run is None:
-        reader = open_checkpoint(path)
+        reader = without_guessed_ties(open_checkpoint(path))
         reader.check_files()
     else:
         reader, run_keys = _inspect_run(Run(run.storage, run.stores), as_json)

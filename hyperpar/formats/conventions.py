@@ -13,10 +13,11 @@ from hyperpar.formats.optimizers import (
 )
 from hyperpar.formats.orbax.optimizers import find_optax_optimizer
 from hyperpar.formats.pytorch.guesses import check_guessed_records
+from hyperpar.formats.pytorch.older_names import weight_norm_names
 from hyperpar.formats.pytorch.optimizers import find_torch_optimizer, identify_torch_optimizer
 from hyperpar.state.optimizers.record import RECORD, parse_record, record_text
 
-__all__ = ["find_foreign_optimizer", "identified_records", "match_native_names"]
+__all__ = ["find_foreign_optimizer", "identified_records", "match_native_names", "weight_norm_names"]
 
 # The surest signs come first.
 _CONVENTIONS: dict[str, Convention] = {

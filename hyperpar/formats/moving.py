@@ -28,6 +28,7 @@ def add_renamed(table: TileTable, reader: TiledReader, stored_names: Mapping[str
         table.add(name, tensor, reader.foreign_tiles(stored_names[name]))
     table.values |= shown.values
     table.ties |= shown.ties
+    table.guessed_ties |= shown.guessed_ties
     table.origins |= shown.origins
     table.containers |= {name: list(found) for name, found in shown.containers.items() if name}
     table.optional |= shown.optional

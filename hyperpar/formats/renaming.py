@@ -52,3 +52,11 @@ class WithUnread(RenamedReader):
 
     def other_views(self) -> Sequence[Reader]:
         return [WithUnread(view, self._unread) for view in self._inner.other_views()]
+
+
+def without_guessed_ties(reader: Reader) -> Reader:
+    """The names that a checkpoint is sure to have."""
+    metadata = reader.metadata
+    if not metadata.guessed_ties:
+        return reader
+    return RenamedReader(reader, {name: name for name in metadata.names if name not in metadata.guessed_ties})

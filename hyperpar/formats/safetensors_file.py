@@ -2,12 +2,12 @@
 
 from functools import partial
 from math import prod
-from typing import Any
 
 import msgspec
 
 from hyperpar import dtypes
 from hyperpar.errors import DamagedError, UnsupportedFormatError
+from hyperpar.formats.dropped_names import add_dropped_names
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, check_metadata_size, decode_json, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
@@ -83,7 +83,7 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
     for key, array in (with_crc(arrays, notes) if is_checked else arrays).items():
         table.add_array(key, array, name)
     if isinstance(notes, dict):
-        _add_ties(table, notes)
+        add_dropped_names(table, notes, name)
     unchecked = None if is_checked else _UNCHECKED
     return TiledReader(table, format="hf", optimizer_conventions=ALL_CONVENTIONS, unchecked=unchecked)
 
@@ -101,14 +101,3 @@ def _in_bytes(shape: Shape, key: str, path: str) -> Shape:
     if not shape or shape[-1] % 2:
         raise UnsupportedFormatError(f"{key!r} in {path} has 4-bit rows that are not whole bytes: {list(shape)}")
     return (*shape[:-1], shape[-1] // 2)
-
-
-def _add_ties(table: TileTable, notes: dict[str, Any]) -> None:
-    """`safetensors.torch.save_model` notes each name that it dropped, with the one that it kept."""
-    stored = set(table.tensors)
-    for alias, kept in notes.items():
-        if not isinstance(kept, str) or kept not in stored or alias in stored:
-            continue
-        # Other notes may mention a tensor, and a dropped name may have been a view of only a part.
-        if alias.endswith((".weight", f".{kept.rpartition('.')[2]}")):
-            table.add_tie(alias, kept)

@@ -51,6 +51,7 @@ class TileTable:
         self.tensors: dict[str, StoredTensor] = {}
         self.values: dict[str, Any] = {}
         self.ties: dict[str, str] = {}
+        self.guessed_ties: set[str] = set()
         self.origins: dict[str, Origin] = {}
         self.containers: dict[str, list[Container]] = {}
         self.optional: set[str] = set()
@@ -94,6 +95,7 @@ class TileTable:
             self.add(prefixed(prefix, name), tensor, reader.foreign_tiles(name))
         self.values |= {prefixed(prefix, name): value for name, value in metadata.values.items()}
         self.ties |= {prefix + alias: prefix + name for alias, name in metadata.ties.items()}
+        self.guessed_ties |= {prefix + alias for alias in metadata.guessed_ties}
         self.unread += [_prefixed_part(prefix, part) for part in metadata.unread]
         self.notes += metadata.notes
         if prefix:  # without one, several files would each describe a part of the same containers
@@ -156,6 +158,7 @@ class TiledReader(Reader):
             location=table.location,
             tensors=table.tensors,
             ties=table.ties,
+            guessed_ties=frozenset(table.guessed_ties),
             values=table.values,
             origins=table.origins,
             containers=table.containers,

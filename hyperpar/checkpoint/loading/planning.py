@@ -6,6 +6,7 @@ from typing import Any
 
 from hyperpar.checkpoint.loading.adapting import Adapted, adapt
 from hyperpar.checkpoint.loading.checking import check_data
+from hyperpar.checkpoint.loading.other_names import with_other_names
 from hyperpar.checkpoint.loading.per_rank import RecordLoad, match_per_rank
 from hyperpar.checkpoint.loading.request import LoadRequest
 from hyperpar.formats.reader import Reader
@@ -42,6 +43,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
     """For a second try, `unasked` has the checkpoint's own names that no rank asked for in the first."""
     options = request.options
     adapted = adapt(request)
+    adapted = with_other_names(adapted, options.rules)
     reader = adapted.reader
     translated = _under_state_names(adapted, options.rules)
     spare = None if unasked is None else _spare_names(adapted, translated, unasked)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hyperpar.dtypes import itemsize
 from hyperpar.formats.blocks import bytes_of
+from hyperpar.formats.dropped_names import WHOLE_TIES
 from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import Export
@@ -95,7 +96,8 @@ def _tied_output_layers(ties: Mapping[str, str]) -> dict[str, str]:
 def _write_file(reader: Reader, names: Sequence[str], dropped: Mapping[str, str], path: Path) -> None:
     tensors = reader.metadata.tensors
     widest_first = sorted(names, key=lambda name: -itemsize(tensors[name].dtype))  # keeps every tensor aligned
-    notes = {"format": "pt"} | {alias: kept for alias, kept in dropped.items() if kept in names}
+    ties = {alias: kept for alias, kept in dropped.items() if kept in names}
+    notes = {"format": "pt"} | ties | (WHOLE_TIES if ties else {})
     header: dict[str, object] = {METADATA_KEY: notes}
     start = 0
     for name in widest_first:
