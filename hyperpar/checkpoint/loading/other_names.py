@@ -4,14 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
-
 from hyperpar.checkpoint.loading.adapting import Adapted
 from hyperpar.formats.conventions import weight_norm_names
 from hyperpar.formats.renaming import RenamedReader
-from hyperpar.layout import Box
 from hyperpar.metadata import Metadata
-from hyperpar.platform import TensorView
 from hyperpar.platform.registry import unwrap_name
 from hyperpar.rules import Rules
 from hyperpar.rules.mapping import map_leaves
