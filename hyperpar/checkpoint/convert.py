@@ -106,7 +106,8 @@ def convert(
 
     opened = view_to_convert(open_checkpoint(source), select, ignored, checked_rules, to)
     opened.check_files()
-    chosen = selected(opened.joined(checked_rules, is_unwanted), select, ignored)
+    joined = opened.joined(checked_rules, is_unwanted)
+    chosen = selected(joined, select, ignored)
     converted = ConvertedReader(chosen, checked_rules, progress.advance)
     left_out = _left_out(converted, new_format)
     kept = without(converted, set(left_out))
@@ -116,14 +117,14 @@ def convert(
     carried = {} if new_format.is_one_file else _assets(source, opened.metadata.location, assets)
     if not dry_run:
         _write(kept, target, new_format, carried, shard_bytes)
-    unread = [f"{part} cannot be read, and is left out" for part in opened.metadata.unread]
+    unread = [f"{part} cannot be read, and is left out" for part in joined.metadata.unread]
     return Conversion(
         source_format=opened.metadata.format,
         tensors={name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
         nbytes=progress.total_bytes,
         left_out=left_out,
         assets=list(carried),
-        notes=[*converted.notes, *unread, *opened.metadata.notes, *new_format.export_notes(kept.metadata)],
+        notes=[*converted.notes, *unread, *joined.metadata.notes, *new_format.export_notes(kept.metadata)],
     )
 
 

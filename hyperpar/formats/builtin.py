@@ -1,26 +1,33 @@
 """The formats that come with hyperpar, in the order in which they are tried."""
 
 from hyperpar.formats.cosmos.reading import open_cosmos
+from hyperpar.formats.dcp_runs import open_dcp_with_views
 from hyperpar.formats.deepspeed.reading import open_deepspeed
 from hyperpar.formats.huggingface import reading as huggingface_reading
 from hyperpar.formats.huggingface import writing as huggingface_writing
+from hyperpar.formats.hyper_parallel import open_hyper_parallel
 from hyperpar.formats.lightning.reading import open_sharded, open_torch_or_lightning
+from hyperpar.formats.megatron.reading import open_megatron
 from hyperpar.formats.mindspore import writing as mindspore_writing
 from hyperpar.formats.mindspore_runs.opening import open_mindspore
 from hyperpar.formats.native.reader import open_native
 from hyperpar.formats.orbax import reading as orbax_reading
 from hyperpar.formats.orbax import writing as orbax_writing
-from hyperpar.formats.pytorch import dcp_reading, dcp_writing
+from hyperpar.formats.pytorch import dcp_writing
 from hyperpar.formats.rank_files import open_rank_files
 from hyperpar.formats.registry import NATIVE_NAME, Format, NativeFormat
 from hyperpar.formats.trainer.reading import open_trainer
+from hyperpar.formats.verl.reading import open_verl
 
 FORMATS = [
     NativeFormat(NATIVE_NAME, open_native),
     Format("cosmos", open_cosmos),
     Format("lightning", open_sharded),
     Format("trainer", open_trainer),
-    Format("dcp", dcp_reading.open_dcp, dcp_writing.write, dcp_writing.cannot_store),
+    Format("verl", open_verl),
+    Format("megatron", open_megatron),
+    Format("hyper-parallel", open_hyper_parallel),
+    Format("dcp", open_dcp_with_views, dcp_writing.write, dcp_writing.cannot_store),
     Format("orbax", orbax_reading.open_orbax, orbax_writing.write, orbax_writing.cannot_store),
     Format("deepspeed", open_deepspeed),
     Format("per-rank", open_rank_files),

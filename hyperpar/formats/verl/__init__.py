@@ -1,0 +1,1 @@
+"""The files that verl's FSDP workers save, three for each rank."""
