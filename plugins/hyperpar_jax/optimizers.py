@@ -200,13 +200,24 @@ class OptaxView(OptimizerView):
                 held[number].set_raw_value(array)
             else:
                 held[number] = array
-        state = jax.tree.unflatten(jax.tree.structure(self._state, is_leaf=nnx.is_variable), held)
+        state = jax.tree.unflatten(jax.tree.structure(self._state, is_leaf=_is_leaf), held)
         if self._owner is not None and not all(nnx.is_variable(leaf) for leaf in held):
             self._owner.step, self._owner.opt_state = state
         return state if self._owner is None else self._owner
 
 
+def _is_leaf(node: Any) -> bool:
+    return nnx.is_variable(node) and not _is_masked(node)
+
+
+def _is_masked(node: Any) -> bool:
+    """Where a mask leaves a parameter out, its NNX variable holds an empty node."""
+    return nnx.is_variable(node) and type(node.get_raw_value()).__name__ == "MaskedNode"
+
+
 def _leaves(node: Any, steps: tuple[_Step, ...]) -> Iterator[_Leaf]:
+    if _is_masked(node):
+        return
     branch = None if is_array(node) or nnx.is_variable(node) else pytrees.expand_node(node)
     if branch is None:
         leaf = _Leaf(steps, node)
