@@ -3,7 +3,7 @@
 import re
 
 from hyperpar.checkpoint.locate import open_checkpoint
-from hyperpar.errors import HyperparError, InvalidValueError
+from hyperpar.errors import DamagedError, HyperparError, InvalidValueError
 from hyperpar.formats.run_names import OPTIMIZER
 from hyperpar.runs.run import Run
 from hyperpar.runs.starting import StartingPoint
@@ -26,7 +26,11 @@ def check_fresh_start(run: Run, start: StartingPoint | None) -> str:
     if start is not None and start.everything:  # the user has said where the run continues from
         return ""
     names = [name for name in run.storage.names() if not name.startswith(".") and run.own.parse(name) is None]
-    if names and _is_one_step(run):
+    try:
+        is_one_step = bool(names) and _is_one_step(run)
+    except DamagedError as error:
+        return f"STARTING AFRESH, since {run.storage.location} holds no finished step: {error}"
+    if is_one_step:
         raise InvalidValueError(
             f"{run.storage.location} is one checkpoint of a training run, and a Checkpointer expects a run's directory "
             "of steps. Give it the directory around this one, or pass this one as "
@@ -45,6 +49,8 @@ def _is_one_step(run: Run) -> bool:
     """Pretrained weights have neither a step nor an optimizer."""
     try:
         metadata = open_checkpoint(run.storage).metadata
+    except DamagedError:
+        raise
     except HyperparError:
         return False
     return metadata.step is not None or any(name.startswith(f"{OPTIMIZER}.") for name in metadata.names)
