@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from hyperpar import dtypes
 from hyperpar.layout import Shape
 
+T = TypeVar("T")
 ContainerKind = Literal["dict", "list", "tuple"]
 
 
@@ -58,6 +59,18 @@ class Container(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
     """That of a deque."""
 
 
+class ProcessStates(NamedTuple):
+    """The state of one object, such as a data iterator, that another tool saved for each process.
+
+    Args:
+        states: Each process's state, as plain values.
+        fits_any_size: Whether equal states are known to mean the same on any number of processes.
+    """
+
+    states: Sequence[Any]
+    fits_any_size: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Metadata:
     """Everything about a checkpoint but its tensors' data.
@@ -81,6 +94,8 @@ class Metadata:
         keeps_vacancies: Whether None and empty containers are always stored. If not, their absence means nothing.
         sharded: The tensors that some rank did not hold whole when they were saved.
         per_rank: For each tensor that holds a record for every rank, the records' lengths.
+        process_states: What another tool saved for each process, by name. A load replaces the leaves under that name
+            with the rank's own state.
         origins: Where the leaves sat whose names alone do not tell.
         containers: The containers at each name, outermost first, if the format records them.
         native_names: What the framework itself called a tensor, where that is not its name here.
@@ -105,6 +120,7 @@ class Metadata:
     keeps_vacancies: bool = False
     sharded: frozenset[str] = frozenset()
     per_rank: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    process_states: Mapping[str, ProcessStates] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict)
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
     native_names: Mapping[str, str] = field(default_factory=dict)
@@ -153,15 +169,14 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
         sharded=frozenset(name for name in tensors if stored_names[name] in metadata.sharded),
         optional=frozenset(name for name, stored in stored_names.items() if stored in metadata.optional),
         per_rank=translated(metadata.per_rank),
+        process_states=_moved_with_leaves(metadata.process_states, metadata, stored_names),
         origins=origins,
-        containers=_renamed_containers(metadata, stored_names),
+        containers=_moved_with_leaves(metadata.containers, metadata, stored_names),
         native_names=translated(metadata.native_names),
     )
 
 
-def moved_containers(
-    containers: Mapping[str, Sequence[Container]], new_names: Mapping[str, Sequence[str]]
-) -> dict[str, Sequence[Container]]:
+def moved_containers(containers: Mapping[str, T], new_names: Mapping[str, Sequence[str]]) -> dict[str, T]:
     """The containers whose leaves have all moved together, under their new names.
 
     Args:
@@ -219,14 +234,15 @@ def _moved_origin(origin: Origin, old_name: str, new_name: str) -> Origin | None
     return None
 
 
-def _renamed_containers(metadata: Metadata, stored_names: Mapping[str, str]) -> dict[str, Sequence[Container]]:
-    if not metadata.containers:
+def _moved_with_leaves(table: Mapping[str, T], metadata: Metadata, stored_names: Mapping[str, str]) -> dict[str, T]:
+    """For a table that goes by the names of containers."""
+    if not table:
         return {}
     new_names: dict[str, list[str]] = {stored: [] for stored in metadata.names}
     for name, stored in stored_names.items():
         if stored in new_names:
             new_names[stored].append(name)
-    return moved_containers(metadata.containers, new_names)
+    return moved_containers(table, new_names)
 
 
 def _destination(container: str, old_name: str, new_name: str) -> str | None:

@@ -3,6 +3,7 @@
 from hyperpar.formats.cosmos.reading import open_cosmos
 from hyperpar.formats.dcp_runs import open_dcp_with_views
 from hyperpar.formats.deepspeed.reading import open_deepspeed
+from hyperpar.formats.flax.reading import open_flax
 from hyperpar.formats.huggingface import reading as huggingface_reading
 from hyperpar.formats.huggingface import writing as huggingface_writing
 from hyperpar.formats.hyper_parallel import open_hyper_parallel
@@ -46,4 +47,5 @@ FORMATS = [
         export_notes=huggingface_writing.export_notes,
     ),
     Format("torch", open_torch_or_lightning),
+    Format("flax", open_flax),
 ]

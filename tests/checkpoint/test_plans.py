@@ -8,7 +8,7 @@ import pytest
 import hyperpar as hp
 from hyperpar.checkpoint.rules import Rename, Transpose
 from hyperpar.layout import Box
-from hyperpar.metadata import Container, Metadata, Origin, StoredTensor, renamed
+from hyperpar.metadata import Container, Metadata, Origin, ProcessStates, StoredTensor, renamed
 from hyperpar.reshard.census import Region, take_census
 from hyperpar.reshard.holdings import describe_holdings
 from hyperpar.reshard.matching import match
@@ -179,6 +179,7 @@ def fields_with_names(root):
         "values": {f"{root}.epoch": 3},
         "sharded": frozenset([f"{root}.w"]),
         "optional": frozenset([f"{root}.epoch"]),
+        "process_states": {root: ProcessStates([{"next_index": 1}])},
         "per_rank": {f"{root}.cursor": [1, 2]},
         "origins": {f"{root}.w": Origin([("dict", root), ("dict", "w")], "numpy")},
         "containers": {root: [Container("dict", None, ["w", "epoch", "tied", "cursor"])]},

@@ -8,6 +8,7 @@ from hyperpar.checkpoint.loading.adapting import Adapted, adapt
 from hyperpar.checkpoint.loading.checking import check_data
 from hyperpar.checkpoint.loading.other_names import with_other_names
 from hyperpar.checkpoint.loading.per_rank import RecordLoad, match_per_rank
+from hyperpar.checkpoint.loading.process_states import with_process_states
 from hyperpar.checkpoint.loading.request import LoadRequest
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
@@ -44,6 +45,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
     options = request.options
     adapted = adapt(request)
     adapted = with_other_names(adapted, options.rules)
+    adapted = with_process_states(adapted, options, rank, world_size)
     reader = adapted.reader
     translated = _under_state_names(adapted, options.rules)
     spare = None if unasked is None else _spare_names(adapted, translated, unasked)

@@ -1,16 +1,10 @@
-"""Orbax's arrays: Zarr, in a directory or in an OCDBT database."""
+"""TensorStore, which parses Orbax's files for the reader and writes those of an export."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 from typing import Any
 
-import numpy as np
-
-from hyperpar import dtypes
-from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError, HyperparError, UnsupportedFormatError
-from hyperpar.layout import Box
 
 
 def tensorstore() -> Any:
@@ -21,14 +15,19 @@ def tensorstore() -> Any:
     return tensorstore
 
 
-def array_spec(directory: str, name: str, ocdbt: bool = False, zarr3: bool = False) -> dict[str, Any]:
+def check_array_name(directory: str, name: str) -> None:
     if name.startswith("/") or ".." in name.split("/"):
         raise DamagedError(f"the array name {name!r} points outside {directory}")
-    store: dict[str, Any] = {"driver": "file", "path": f"{directory}/{name}/"}
-    if ocdbt:
-        database = {"driver": "file", "path": f"{directory}/"}
-        store = {"driver": "ocdbt", "base": database, "path": f"{name}/"}
-    return {"driver": "zarr3" if zarr3 else "zarr", "kvstore": store}
+
+
+def array_spec(directory: str, name: str) -> dict[str, Any]:
+    check_array_name(directory, name)
+    return {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{directory}/{name}/"}}
+
+
+def memory_store() -> Any:
+    """An empty key-value store. TensorStore is shown fetched bytes through one, so it never makes a request itself."""
+    return tensorstore().KvStore.open({"driver": "memory"}).result()
 
 
 @contextmanager
@@ -45,35 +44,3 @@ def reading(subject: str) -> Iterator[None]:
 def reason_of(error: Exception) -> str:
     """TensorStore's message, without the long lists in brackets that follow it."""
     return str(error).partition(" [")[0]
-
-
-class ChunkCache:
-    """A chunk is decompressed whole, so those that the last read used only a part of are kept for the next."""
-
-    def __init__(self) -> None:
-        self._chunks: dict[tuple[str, Box], Array] = {}
-
-    def read_into(self, name: str, store: Any, region: Box, out: Array) -> None:
-        chunks = _chunks_under(store, region)
-        self._chunks = {(name, chunk): self._chunks[name, chunk] for chunk in chunks if (name, chunk) in self._chunks}
-        for chunk in chunks:
-            array = self._chunks.get((name, chunk))
-            if array is None:
-                with reading("a chunk"):
-                    array = dtypes.as_raw(np.asarray(store[chunk.slices()].read().result()))
-            if not region.contains(chunk):
-                self._chunks[name, chunk] = array
-            overlap = chunk.intersect(region) or chunk
-            out[overlap.slices(region)] = array[overlap.slices(chunk)]
-
-
-def _chunks_under(store: Any, region: Box) -> list[Box]:
-    """Zarr's chunks form a regular grid, and those at the far edges are cut short."""
-    chunk_shape = tuple(store.chunk_layout.read_chunk.shape or ())
-    starts_by_dim = [
-        range(start - start % chunk_length, start + length, chunk_length)
-        for start, length, chunk_length in zip(*region, chunk_shape, strict=True)
-    ]
-    whole = Box.whole(store.shape)
-    chunks = (Box(offset, chunk_shape).intersect(whole) for offset in product(*starts_by_dim))
-    return [chunk for chunk in chunks if chunk is not None]

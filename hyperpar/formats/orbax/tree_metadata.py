@@ -1,18 +1,26 @@
 """The files in which Orbax describes a pytree and a checkpoint."""
 
-from typing import Any
+import json
+from typing import Any, TypeVar
 
 import msgspec
 
+from hyperpar.errors import DamagedError
+from hyperpar.formats.files import Files
 from hyperpar.metadata import ContainerKind
 
 TREE_FILE = "_METADATA"
 CHECKPOINT_FILE = "_CHECKPOINT_METADATA"
 STRINGS_FILE = "_strings.json"
 ARRAYS_FILE = "array_metadatas/process_0"
+COMMIT_FILE = "commit_success.txt"
+AGGREGATE_FILE = "checkpoint"
+"""Early releases of Orbax kept a pytree's structure, and some or all of its leaves, in this msgpack file."""
 
 SEQUENCE_KEY = 1
 DICT_KEY = 2
+
+T = TypeVar("T")
 
 
 class Key(msgspec.Struct):
@@ -43,13 +51,29 @@ class LeafMetadata(msgspec.Struct):
 class TreeMetadata(msgspec.Struct):
     tree_metadata: dict[str, LeafMetadata]
     use_zarr3: bool = False
+    use_ocdbt: bool | None = None
     store_array_data_equal_to_fill_value: bool = False
+    custom_metadata: Any = None
 
 
 class CheckpointMetadata(msgspec.Struct):
     item_handlers: Any = None
+    commit_timestamp_nsecs: Any = None
+    custom_metadata: Any = None
 
 
 class ArrayMetadata(msgspec.Struct):
     param_name: str
     ext_metadata: dict[str, Any] | None = None
+
+
+def read_json(files: Files, name: str, schema: type[T]) -> T:
+    return parse_json(files.whole(name), files.storage.path(name), schema)
+
+
+def parse_json(data: bytes, path: str, schema: type[T]) -> T:
+    """Orbax writes with Python's own module, so a user's loss may be there as `NaN`, which is not strictly JSON."""
+    try:
+        return msgspec.convert(json.loads(data), schema)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise DamagedError(f"{path} is damaged: {error}; download or copy it again") from None

@@ -12,7 +12,14 @@ from hyperpar import dtypes
 from hyperpar.errors import StorageError, UnsupportedFormatError
 from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.orbax.arrays import array_spec, reason_of, tensorstore
-from hyperpar.formats.orbax.tree_metadata import CHECKPOINT_FILE, DICT_KEY, SEQUENCE_KEY, STRINGS_FILE, TREE_FILE
+from hyperpar.formats.orbax.tree_metadata import (
+    CHECKPOINT_FILE,
+    COMMIT_FILE,
+    DICT_KEY,
+    SEQUENCE_KEY,
+    STRINGS_FILE,
+    TREE_FILE,
+)
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import Export
 from hyperpar.formats.source import Source
@@ -104,7 +111,7 @@ def _write_metadata(directory: Path, described: dict[str, Any], strings: dict[st
     (directory / CHECKPOINT_FILE).write_text(json.dumps(checkpoint))
     if strings:
         (directory / STRINGS_FILE).write_text(json.dumps(strings))
-    (directory / "commit_success.txt").write_text("Checkpoint commit was successful")
+    (directory / COMMIT_FILE).write_text("Checkpoint commit was successful")
 
 
 def _leaves(node: Any, keys: Keys) -> Iterator[tuple[Keys, Any]]:

@@ -79,7 +79,8 @@ def test_no_item_of_a_composite_goes_unmentioned(tmp_path):
     items = {name: ocp.args.StandardSave({"w": jnp.ones(2)}) for name in ("state", "ema")}
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         manager.save(1, args=ocp.args.Composite(**items, rng=ocp.args.JaxRandomKeySave(jax.random.key(1))))
-    assert hp.convert(tmp_path / "run", tmp_path / "own").notes == ["the item rng cannot be read, and is left out"]
+    assert hp.convert(tmp_path / "run", tmp_path / "own").notes == []
+    assert set(hp.read(tmp_path / "own")) == {"state.w", "ema.w", "rng.key_data", "rng.key_impl"}
     (tmp_path / "run/1/state/_METADATA").unlink()
     with pytest.raises(hp.HyperparError, match="state lacks its _METADATA"):
         hp.read(tmp_path / "run")
