@@ -7,6 +7,10 @@ from functools import partial
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.any_file import open_any_file
 from hyperpar.formats.files import Files
+from hyperpar.formats.mindspore_runs.file_names import is_step_file
+from hyperpar.formats.mindspore_runs.flat import Flat, is_pytorchs
+from hyperpar.formats.mindspore_runs.progress import progress_of
+from hyperpar.formats.mindspore_runs.views import show
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable, first_unchecked
@@ -54,13 +58,22 @@ def open_rank_files(storage: Storage, file: str | None) -> Reader | None:
                 raise DamagedError(f"{name!r} differs between the ranks' files in {storage.location}")
     for name, tensor in tensors.items():
         table.add(name, tensor, tiles[name])
-    return TiledReader(
+    whole = TiledReader(
         table,
         format="per-rank",
         optimizer_conventions=ALL_CONVENTIONS,
         unchecked=first_unchecked(readers.values()),
         details={"world_size": len(readers)},
     )
+    if not all(_is_mindspores(files, name) for name in file_names.values()):
+        return whole
+    flat = Flat(whole, {name: array for reader in readers.values() for name, array in reader.arrays.items()})
+    return show(flat, progress_of(flat))
+
+
+def _is_mindspores(files: Files, name: str) -> bool:
+    has_its_name = name.endswith(".ckpt") or is_step_file(name.rpartition("/")[2])
+    return has_its_name and not is_pytorchs(files, name)
 
 
 def _check_has_its_shards(own: Metadata, layout: Mapping[str, Entry], rank: int) -> None:

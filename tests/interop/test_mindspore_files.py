@@ -3,6 +3,7 @@
 import mindspore as ms
 import numpy as np
 import pytest
+import torch
 
 import hyperpar as hp
 from tests.interop.test_optimizers import SHAPES, STEPS, MindSpore, Optax, OtherMindSpore, Torch, arrays
@@ -28,3 +29,8 @@ def test_the_next_update_matches(tmp_path, rule, source):
         for found in (by_run.update(arrays(20)), by_flat_names.update(arrays(20))):
             for name in SHAPES:
                 np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=1e-6)
+
+
+def test_pytorchs_file_with_such_a_name_is_left_to_its_own_format(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "model-3_100.ckpt")
+    assert list(hp.read(tmp_path)) == ["w"]

@@ -12,11 +12,11 @@ from hyperpar.formats.mindspore.slots import (
     SETTINGS,
     UNNAMED_KIND,
     find_slots,
-    update_count,
+    optimizer_step,
 )
 from hyperpar.formats.optimizers import ForeignOptimizer, OptimizerQuery
 from hyperpar.formats.reader import read_tensor
-from hyperpar.state.optimizers.record import RECORD, STEP, OptimizerRecord, encode_each, record_text
+from hyperpar.state.optimizers.record import MASTER_COPY, RECORD, STEP, OptimizerRecord, encode_each, record_text
 
 
 def find_mindspore_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
@@ -29,10 +29,10 @@ def find_mindspore_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
         return None
     number_names = [name for name in tensors if is_number_of_optimizer(name)]
     numbers = {name: _read_number(query, name) for name in number_names if prod(tensors[name].shape) == 1}
-    step = update_count(numbers, query.site.view.hyperparameters(0))
+    step = optimizer_step(numbers, query.reader.metadata.step, query.site.view.hyperparameters(0))
     record = record_text(unnamed_record(next(iter(found.values())), numbers, _kind(query, numbers)))
 
-    slots = {}
+    slots: dict[str, str] = {}
     values: dict[str, str | int] = {}
     consumed = [*COUNTERS, *number_names]
     for parameter, names in found.items():
@@ -55,7 +55,7 @@ def unnamed_record(keys: Iterable[str], numbers: Mapping[str, Any], kind: str = 
     return OptimizerRecord(
         optimizer=kind,
         hyperparameters=encode_each(settings),
-        slots={key: "like_parameter" for key in keys if key != NOT_STARTED},
+        slots={key: "like_parameter" for key in keys if key not in (NOT_STARTED, MASTER_COPY)},
         counters=encode_each({name: number for name, number in numbers.items() if name in COUNTERS}),
     )
 

@@ -10,7 +10,7 @@ import msgspec
 from hyperpar import dtypes
 from hyperpar.formats.mindspore.optimizers import is_number_of_optimizer, unnamed_record
 from hyperpar.formats.mindspore.parameter_names import by_native_name
-from hyperpar.formats.mindspore.slots import COUNTERS, NOT_STARTED, RATE, find_slots, update_count
+from hyperpar.formats.mindspore.slots import COUNTERS, NOT_STARTED, RATE, RENAMED_PREFIX, find_slots, optimizer_step
 from hyperpar.formats.mindspore.unsaved_slots import unsaved_slots
 from hyperpar.formats.optimizers import ForeignOptimizer
 from hyperpar.formats.reader import Reader, read_box
@@ -69,14 +69,12 @@ class OwnOptimizer:
         self._consumed: set[str] = set()
         self._derived: dict[str, None] = {}
         self._has_other_slots = False
-        self._counter_names = {key: self._view.native_numbers(0).get(key, key) for key in self._view.counters()}
+        self._counter_names = {key: self._native_numbers(0).get(key, key) for key in self._view.counters()}
 
     def find(self, inner_names: list[str]) -> ForeignOptimizer | None:
         """Takes the names of the inner optimizers that have been found. Returns None if nothing is stored for it."""
         file = self._file
-        step = update_count(file.numbers, self._view.hyperparameters(0)) or file.metadata.step
-        if step is None:
-            step = update_count(file.numbers)
+        step = optimizer_step(file.numbers, file.metadata.step, self._view.hyperparameters(0))
         parts = [(position, *part) for position in range(len(self._site.places)) for part in self._parts(position)]
         keys = [self._add_slots(position, asked, stored) for position, asked, stored in parts]
         if not any(keys) and not inner_names:
@@ -151,7 +149,10 @@ class OwnOptimizer:
 
     def _native_name(self, value: Any) -> str:
         view = self._site.dispatcher.view_tensor(value)
-        return "" if view is None else view.native_name or ""
+        return "" if view is None else (view.native_name or "").removeprefix(RENAMED_PREFIX)
+
+    def _native_numbers(self, group: int) -> dict[str, str]:
+        return {key: name.removeprefix(RENAMED_PREFIX) for key, name in self._view.native_numbers(group).items()}
 
     def _add_other_tensors(self) -> list[str]:
         """Adds the tensors that belong to no parameter, and returns the names of the extras among them."""
@@ -169,7 +170,7 @@ class OwnOptimizer:
 
     def _own_record(self, position: int, parameter: str, keys: list[str]) -> OptimizerRecord:
         state = self._view.parameters[position]
-        names = self._view.native_numbers(state.group)
+        names = self._native_numbers(state.group)
         settings = {key: name for key, name in names.items() if key not in self._counter_names}
         not_started = self._file.slots.get(parameter, {}).get(NOT_STARTED)
         return OptimizerRecord(
@@ -208,7 +209,7 @@ class OwnOptimizer:
             yield f"MindSpore does not save {', '.join(self._derived)}, so that was worked out from the step count"
         if holds_others:
             return
-        own_rates = {self._view.native_numbers(group).get("lr", "") for group in range(self._view.group_count)} - {""}
+        own_rates = {self._native_numbers(group).get("lr", "") for group in range(self._view.group_count)} - {""}
         stored_rates = {name for name in self._file.numbers if RATE.fullmatch(name)}
         if own_rates - stored_rates:
             lacking = some_names(sorted(own_rates - stored_rates))

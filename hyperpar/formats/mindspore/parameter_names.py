@@ -2,15 +2,17 @@
 
 hyperpar names a Parameter by its attribute path. The two differ after `CellList.append`, `Parameter(name=...)` or
 `auto_prefix=False`. MindSpore's saves go by name, but a saved `state_dict` and hyperpar's exports go by path, and a
-file does not say which it is. So both ways are tried on the state as a whole, and never mixed.
+file does not say which it is. So both ways are tried on the state as a whole, and one is chosen.
 """
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from hyperpar.formats.mindspore.slots import find_slots
+from hyperpar.formats.mindspore.optimizers import is_number_of_optimizer
+from hyperpar.formats.mindspore.slots import find_slots_of_run
 from hyperpar.metadata import Metadata
+from hyperpar.platform.registry import unwrap_name
 from hyperpar.rules import Rules
 from hyperpar.rules.mapping import map_leaves, targets_by_state_name
 from hyperpar.state.leaves import Leaves
@@ -44,41 +46,65 @@ def by_native_name(metadata: Metadata) -> dict[str, str]:
 
 def pair_parameters(leaves: Leaves, metadata: Metadata, rules: Rules) -> Pairing:
     parameters, taken = _parameters(leaves, rules)
-    available = {native: name for native, name in by_native_name(metadata).items() if name not in taken}
+    if not parameters:
+        return Pairing({}, {}, (), ())
+    available = _available(metadata, taken)
     shared = _with_shared_names(parameters)
-    unique_names = [[] if key in shared else [own.native_name] for key, own in enumerate(parameters)]
+    names = [[] if key in shared else [own.native_name] for key, own in enumerate(parameters)]
     paths = _paths_in_model(parameters, leaves)
 
     as_asked = _find([list(own.asked.values()) for own in parameters], {name: name for name in metadata.tensors})
     by_path = max(as_asked, _find(paths, available), key=len)
-    by_name = _find(unique_names, available)
+    # A name that has a wrapper's prefix was made from a path, so only exact names count here.
+    by_name = {key: available[own[0]] for key, own in enumerate(names) if own and own[0] in available}
     notes: list[str] = []
     if not by_name and not by_path:
-        by_name, notes = _find_under_prefix((paths, unique_names), available)
+        by_name, notes = _find_under_prefix((paths, names), available)
 
     goes_by_path = _goes_by_path(by_path, by_name, metadata)
+    found = _completed(by_path, by_name, shared, metadata, goes_by_path)
     contested = [parameters[key].native_name for key in by_name if by_path.get(key, by_name[key]) != by_name[key]]
     if contested and len(by_path) == len(by_name):
-        way = "attribute path" if goes_by_path else "Parameter.name"
         notes.append(
             f"the stored names fit both the Parameters' names and their attribute paths, which disagree for "
-            f"{some_names(contested)}. They were matched by {way}"
+            f"{some_names(contested)}. They were matched by {'attribute path' if goes_by_path else 'Parameter.name'}"
         )
-    if goes_by_path:
-        # What is stored beside the model, such as a loss scale, has no path to go by.
-        spare = metadata.optional - set(by_path.values())
-        found = {key: name for key, name in by_name.items() if name in spare} | by_path
-    else:
-        claimed = set(by_name.values())
-        found = {key: name for key, name in by_path.items() if key in shared and name not in claimed} | by_name
 
-    stored = {}
-    moved = {}
+    stored: dict[str, str] = {}
+    moved: dict[str, str] = {}
     for key, name in found.items():
         stored |= dict.fromkeys(parameters[key].asked, name)
         if name != as_asked.get(key):
             moved |= dict.fromkeys(parameters[key].asked.values(), name)
     return Pairing(stored, moved, {name for key, name in as_asked.items() if found.get(key) != name}, notes)
+
+
+def _available(metadata: Metadata, taken: Collection[str]) -> dict[str, str]:
+    """The stored tensors that could be the model's, by their names in the file."""
+    stored = by_native_name(metadata)
+    of_optimizer = {name for own in find_slots_of_run(stored).values() for name in own.values()}
+    if of_optimizer:
+        of_optimizer.update(filter(is_number_of_optimizer, stored))
+    return {native: name for native, name in stored.items() if name not in taken and native not in of_optimizer}
+
+
+def _completed(
+    by_path: _Found, by_name: _Found, shared: Collection[int], metadata: Metadata, goes_by_path: bool
+) -> _Found:
+    """What the chosen way has found, and the few tensors that only the other way can find."""
+    if goes_by_path:
+        # What is stored beside the model, such as a loss scale, has no path to go by.
+        spare = metadata.optional - set(by_path.values())
+        return {key: name for key, name in by_name.items() if name in spare} | by_path
+
+    # Where two Parameters have one name, a training Cell renames those that are not trained to their paths in it.
+    def was_renamed(name: str) -> bool:
+        native_name = metadata.native_names.get(name, name)
+        return unwrap_name(native_name) != native_name
+
+    claimed = set(by_name.values())
+    unclaimed = {key: name for key, name in by_path.items() if name not in claimed}
+    return {key: name for key, name in unclaimed.items() if key in shared or was_renamed(name)} | by_name
 
 
 def _parameters(leaves: Leaves, rules: Rules) -> tuple[list[_Parameter], set[str]]:
@@ -123,10 +149,8 @@ def _find_under_prefix(
     ways: Iterable[Sequence[Sequence[str]]], available: Mapping[str, str]
 ) -> tuple[_Found, list[str]]:
     """A Cell that adopts the model puts its own prefix before the names, and `load_param_into_net` allows for that."""
-    slot_names = {name for own in find_slots(available).values() for name in own.values()}
-    others = available.keys() - slot_names
     for wanted in ways:
-        prefix = _common_prefix([names[0] for names in wanted if names], others)
+        prefix = _common_prefix([names[0] for names in wanted if names], available)
         if prefix is not None:
             found = _find([[prefix + name for name in names] for names in wanted], available)
             return found, [f"no Parameter is stored under its own name, so they were found under {prefix!r}"]

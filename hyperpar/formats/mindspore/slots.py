@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hyperpar.platform.beta_powers import count_updates
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT
+from hyperpar.state.optimizers.record import MASTER_COPY
 
 UNNAMED_KIND = "a MindSpore optimizer"
 GLOBAL_STEP = "global_step"
@@ -17,6 +18,8 @@ POWERS = ("beta1_power", "beta2_power")
 COUNTERS = (*STEP_COUNTERS, *POWERS)
 SETTINGS = {"learning_rate": "lr", "momentum": "momentum"}
 RATE = re.compile(r"learning_rate(_group_\d+)?")
+RENAMED_PREFIX = "optimizer."
+"""What a training Cell puts before its optimizer's names, if any two of its Parameters had the same."""
 NOT_STARTED = "stat"
 """SGD's tensor of ones, which its first update makes zero."""
 MAXIMUM = "max_exp_avg_sq"
@@ -56,7 +59,9 @@ _KINDS = (
     _Kind({"ax_.": "ax", "mu_": "mu", "eta_": "eta"}),
     _Kind({"ax.": "ax"}, {"mu_": "mu", "eta_": "eta"}, "step_t"),
 )
-_PREFIXES = tuple({prefix for kind in _KINDS for prefix in (*kind.always, *kind.sometimes)})
+# MindFormers' optimizers have these for some parameters, beside Adam's slots or in their place.
+_BESIDE_ANY_KIND = {"main_param.": MASTER_COPY, "muon_m.": "muon_m"}
+_PREFIXES = (*{prefix for kind in _KINDS for prefix in (*kind.always, *kind.sometimes)}, *_BESIDE_ANY_KIND)
 
 Slots = dict[str, dict[str, str]]
 """For each parameter, the stored name of each slot by its key."""
@@ -75,7 +80,18 @@ def find_slots(names: Collection[str], more_parameters: Collection[str] = ()) ->
             endings[prefix][name.removeprefix(prefix)] = name
     kinds = [kind for kind in _KINDS if kind.counter is None or kind.counter in names]
     candidates = [_of_parameters(_slots_of(kind, endings), names, more_parameters) for kind in kinds]
-    return max(candidates, key=lambda slots: sum(map(len, slots.values())))
+    slots = max(candidates, key=lambda found: sum(map(len, found.values())))
+    for prefix, key in _BESIDE_ANY_KIND.items() if slots else ():
+        for parameter in filter(names.__contains__, endings[prefix]):
+            slots.setdefault(parameter, {})[key] = endings[prefix][parameter]
+    return slots
+
+
+def find_slots_of_run(names: Collection[str]) -> Slots:
+    """For a file that need not hold an optimizer. A model may have both `weight` and `accum.weight`."""
+    slots = find_slots(names)
+    has_counter = any(name in names for name in (*COUNTERS, "step_num"))
+    return slots if has_counter or any(len(own) > 1 for own in slots.values()) else {}
 
 
 def _of_parameters(slots: Slots, names: Collection[str], more_parameters: Collection[str]) -> Slots:
@@ -117,3 +133,19 @@ def update_count(counters: Mapping[str, Any], own_betas: Mapping[str, Any] = _US
         if len(alone) == len(POWERS) and alone[0] == alone[1] and alone[0].is_exact:
             return alone[0].step
     return 0 if counts else None
+
+
+def may_be_one_behind(counters: Mapping[str, Any]) -> bool:
+    """Only mint's optimizers count in a float. Its AdamW starts at -1 and its Adam at 0, and their files look alike."""
+    return "state_step" in counters and counters["state_step"].dtype.kind == "f"
+
+
+def optimizer_step(
+    counters: Mapping[str, Any], run_step: int | None, own_betas: Mapping[str, Any] = _USUAL_BETAS
+) -> int | None:
+    """As `update_count`, but the run's step stands in where the counters fall short."""
+    count = update_count(counters, own_betas)
+    if run_step is None:
+        return count
+    is_behind = may_be_one_behind(counters) and count == run_step - 1
+    return count if count and not is_behind else run_step

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from hyperpar.errors import HyperparError, UnsupportedFormatError
+from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.files import Files
 from hyperpar.formats.found_steps import FoundStep
 from hyperpar.formats.mindspore_runs.file_names import StepFile, is_step_file, rank_folders, step_files
-from hyperpar.formats.mindspore_runs.flat import files_of_tensors, open_flat
+from hyperpar.formats.mindspore_runs.flat import files_of_tensors, is_pytorchs, open_flat
 from hyperpar.formats.mindspore_runs.mindformers import find_iterations
-from hyperpar.formats.mindspore_runs.progress import guess_step, progress_of
+from hyperpar.formats.mindspore_runs.numbering import number_steps, without_replaced
 from hyperpar.formats.mindspore_runs.rank_folders import RankFolders
 from hyperpar.formats.mindspore_runs.single_files import show_file
 from hyperpar.formats.reader import Reader
@@ -19,11 +19,6 @@ from hyperpar.storage import Storage
 
 _MINDFORMERS_STEPS = "checkpoint"
 _MINDFORMERS_OUTPUT = {"strategy", "checkpoint_network"}
-
-
-class _Step(NamedTuple):
-    number: int
-    file: StepFile
 
 
 def find_mindspore_steps(storage: Storage, names: Sequence[str]) -> list[FoundStep]:
@@ -75,11 +70,14 @@ def _found(
     prefixes: set[str],
     open_step: Callable[[StepFile, Sequence[str]], Reader],
 ) -> list[tuple[StepFile, FoundStep]]:
-    steps = _numbered(storage, paths)
+    latest = max(paths, key=lambda file: file.position, default=None)
+    if latest is None or is_pytorchs(Files(storage), paths[latest]):
+        return []
+    steps = number_steps(storage, paths)
     if len(prefixes) > 1:
         refuse = partial(_refuse_several_runs, storage, sorted(prefixes))
         return [(step.file, FoundStep(step.number, "", refuse)) for step in steps]
-    current, replaced = _without_replaced(steps)
+    current, replaced = without_replaced(steps)
     notes = []
     if replaced:
         notes.append(
@@ -87,42 +85,6 @@ def _found(
             f"its steps or beyond, are passed over: {some_names([step.file.name for step in replaced])}"
         )
     return [(step.file, FoundStep(step.number, "", partial(open_step, step.file, notes))) for step in current]
-
-
-def _numbered(storage: Storage, paths: Mapping[StepFile, str]) -> list[_Step]:
-    """A file that cannot be read is put just after the one before it, so that a resume tries it first, and says why."""
-    files = Files(storage)
-    siblings = sorted(paths, key=lambda file: file.position)
-    steps: list[_Step] = []
-    for file in siblings:
-        try:
-            number = progress_of(open_flat(files, paths[file]), file, siblings).step or 0
-        except HyperparError:
-            number = _estimate(file, steps[-1] if steps else None, siblings)
-        steps.append(_Step(number, file))
-    return steps
-
-
-def _estimate(file: StepFile, before: _Step | None, siblings: Sequence[StepFile]) -> int:
-    guess = guess_step(file, siblings)
-    if before is None:
-        return guess
-    is_same_run = before.file.rerun == file.rerun
-    return before.number + max(1, guess - guess_step(before.file, siblings) if is_same_run else 1)
-
-
-def _without_replaced(steps: Sequence[_Step]) -> tuple[list[_Step], list[_Step]]:
-    """A rerun replaces what earlier runs saved from its own first step on, as when it started afresh or went back."""
-    current: list[_Step] = []
-    replaced = []
-    for step in steps:
-        # A breakpoint adds nothing to a regular save of the same step.
-        if step.file.is_breakpoint and current and current[-1].number >= step.number:
-            continue
-        while current and current[-1].number >= step.number:
-            replaced.append(current.pop())
-        current.append(step)
-    return current, replaced
 
 
 def _refuse_several_runs(storage: Storage, prefixes: Sequence[str]) -> NoReturn:

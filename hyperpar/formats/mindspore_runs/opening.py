@@ -7,7 +7,15 @@ from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
 from hyperpar.formats.mindspore.reading import open_ckpt_file
 from hyperpar.formats.mindspore_runs.file_names import is_step_file, rank_folders
-from hyperpar.formats.mindspore_runs.flat import Flat, files_of_tensors, joined, open_flat
+from hyperpar.formats.mindspore_runs.flat import (
+    HEAD_BYTES,
+    SUFFIXES,
+    Flat,
+    files_of_tensors,
+    is_pytorchs,
+    joined,
+    open_flat,
+)
 from hyperpar.formats.mindspore_runs.mindformers import RANK_FILE, open_iteration
 from hyperpar.formats.mindspore_runs.progress import progress_of
 from hyperpar.formats.mindspore_runs.rank_folders import RankFolders
@@ -50,7 +58,9 @@ def _open_file(files: Files, name: str, unread: Sequence[str] = ()) -> Reader | 
 def _open_if_mindspores(files: Files, name: str) -> Flat | None:
     if not is_safetensors(files, name):
         reader = open_ckpt_file(files, name)
-    elif is_step_file(name) or RANK_FILE.fullmatch(name) or _SAFETENSORS_MARK in files.head(name, 256):
+    elif is_pytorchs(files, name):
+        return None
+    elif is_step_file(name) or RANK_FILE.fullmatch(name) or _SAFETENSORS_MARK in files.head(name, HEAD_BYTES):
         reader = open_safetensors(files, name)
     else:
         return None
@@ -77,7 +87,9 @@ def _open_rank_folders(storage: Storage, names: Sequence[str]) -> Reader | None:
     if not paths or (folders.strategy is None and _open_if_mindspores(folders.files, paths[0]) is None):
         return None
     # A merged model beside the folders is what the directory stands for.
-    has_own_weights = any(name.endswith((".safetensors", *_OTHER_WEIGHTS)) for name in names)
+    strategy_paths = folders.strategy.paths if folders.strategy else ()
+    own_files = [name for name in names if name.endswith((*SUFFIXES, *_OTHER_WEIGHTS)) and not name.startswith(".")]
+    has_own_weights = any(storage.path(name) not in strategy_paths for name in own_files)
     return None if has_own_weights else folders.open_only_files()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from hyperpar.formats.mindspore.slots import COUNTERS, update_count
+from hyperpar.formats.mindspore.slots import COUNTERS, may_be_one_behind, update_count
 from hyperpar.formats.mindspore_runs.file_names import StepFile
 from hyperpar.formats.mindspore_runs.flat import Flat
 from hyperpar.formats.run_names import BATCHES, EPOCH, SAMPLES, STEP
@@ -38,17 +38,19 @@ def progress_of(flat: Flat, file: StepFile | None = None, siblings: Sequence[Ste
         file: Its name, if `ModelCheckpoint` chose that.
         siblings: All the steps in its directory.
     """
-    numbers = flat.numbers(_NUMBERS.__contains__)
+    numbers = flat.with_usual_names().numbers(_NUMBERS.__contains__)
     counts = _counts(numbers, file)
     step = max(counts.values(), default=0)
     if file is None and not counts:
         return Progress(None)
-    notes = []
+    notes: list[str] = []
     if file is not None and not step:
         step, notes = _from_name(file, siblings)
     elif len(set(counts.values()) - {0}) > 1:
         shown = ", ".join(f"{source} gives {count}" for source, count in counts.items())
         notes = [f"the step is taken to be {step}, the greatest count: {shown}"]
+    elif may_be_one_behind(numbers) and len(counts) == 1:
+        notes = [f"the optimizer's count is {step}; if it is mint's AdamW, which counts from -1, the step is one more"]
 
     # MindFormers numbers its files by the steps that it sinks to the device at once, and not by epochs.
     if _GLOBAL_BATCH in numbers:

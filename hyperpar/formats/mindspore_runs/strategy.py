@@ -75,8 +75,8 @@ def parse_strategy(data: bytes, path: str) -> Strategy:
 def _parse_protobuf(data: memoryview) -> _JsonFile:
     fields = _message(data)
     operators = {}
-    for item in fields.get(2, [])[:1]:
-        stage = _number(_message(_message(item)[2][0]), 1)
+    for operator in fields.get(2, [])[:1]:
+        stage = _number(_message(_message(operator)[2][0]), 1)
         operators[""] = _Operator(stage)
     layouts = {}
     for item in map(_message, fields.get(3, [])):

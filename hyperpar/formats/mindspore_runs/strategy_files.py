@@ -13,7 +13,9 @@ from hyperpar.storage import Storage, open_storage
 _SUFFIXES = (".ckpt", ".json")
 _WORD = "strateg"
 _STAGE_KEY = b"\x08"  # a strategy starts with its stage, and a checkpoint with a tensor
-_JSON_KEYS = (b'"current_stage"', b'"parallel_strategy_item"', b'"parallel_layout_item"')
+_TENSOR_KEY = b"\x0a"
+_LAYOUTS_KEY = b'"parallel_layout_item"'
+_JSON_KEYS = (b'"current_stage"', b'"parallel_strategy_item"', _LAYOUTS_KEY)
 
 
 class FoundStrategy(NamedTuple):
@@ -82,7 +84,8 @@ def _read(storage: Storage, names: Sequence[str], is_outside: bool) -> FoundStra
     seen = set()
     for name in names:
         data = files.whole(name)
-        if hash(data) in seen:
+        is_something_else = _LAYOUTS_KEY not in data if name.endswith(".json") else data.startswith(_TENSOR_KEY)
+        if is_something_else or hash(data) in seen:
             continue
         seen.add(hash(data))
         for stage, layouts in parse_strategy(data, storage.path(name)).items():

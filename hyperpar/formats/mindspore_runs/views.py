@@ -6,17 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from hyperpar.formats.mindspore.optimizers import is_number_of_optimizer, unnamed_record
-from hyperpar.formats.mindspore.slots import COUNTERS, MAXIMUM, NOT_STARTED, Slots, find_slots, update_count
+from hyperpar.formats.mindspore.slots import MAXIMUM, NOT_STARTED, Slots, find_slots_of_run, optimizer_step
 from hyperpar.formats.mindspore_runs.flat import Flat
 from hyperpar.formats.mindspore_runs.progress import Progress
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.formats.run_names import MODEL, OPTIMIZER, SCALER, TRAINER
 from hyperpar.metadata import Metadata, StoredTensor, renamed
-from hyperpar.state.optimizers.record import RECORD, STEP, record_text
+from hyperpar.state.optimizers.record import MASTER_COPY, RECORD, STEP, record_text
 
 _SCALER_NAMES = ("scale_sense", "current_iterator_step", "last_overflow_iterator_step", "loss_scale")
-_BOOKKEEPING = re.compile(r"accu_grads\..+|fake_param|fake_lr|accumulation_step|epoch_num|step_num")
+_BOOKKEEPING = re.compile(
+    r"accu_grads\..+|\w+\.placeholder\.\d+|fake_param|fake_lr|accumulation_step|epoch_num|step_num"
+)
 _WRAPPERS = ("network.", "_network.", "_backbone.")
 
 
@@ -31,28 +33,31 @@ class _View(RenamedReader):
 
 def show(flat: Flat, progress: Progress, notes: Sequence[str] = (), unread: Sequence[str] = ()) -> Reader:
     """A training run is shown under hyperpar's names first, and anything else under its own."""
-    stored = flat.reader.metadata
-    slots = _slots_of_run(stored)
-    metadata = replace(
-        stored,
-        step=progress.step,
-        native_names={name: name for name in stored.tensors},
-        notes=(*stored.notes, *notes, *progress.notes),
-        unread=(*stored.unread, *unread),
-    )
-    own_names = {name: name for name in stored.names}
-    if not slots and progress.step is None:
-        return _View(flat, own_names, metadata)
+    usual = flat.with_usual_names()
+    slots = find_slots_of_run(usual.reader.metadata.tensors)
 
-    if slots:
-        metadata = replace(metadata, format="mindspore")
-    run = _run_view(flat, metadata, slots, progress)
+    def describe(own: Flat) -> Metadata:
+        stored = own.reader.metadata
+        return replace(
+            stored,
+            format="mindspore" if slots else stored.format,
+            step=progress.step,
+            native_names={name: name for name in stored.tensors},
+            notes=(*stored.notes, *notes, *progress.notes),
+            unread=(*stored.unread, *unread),
+        )
+
+    own_names = {name: name for name in flat.reader.metadata.names}
+    if not slots and progress.step is None:
+        return _View(flat, own_names, describe(flat))
+
+    run = _run_view(usual, describe(usual), slots, progress)
     optional = frozenset(run.stored_names[name] for name in run.metadata.optional if name in run.stored_names)
-    as_stored = _View(flat, own_names, replace(metadata, optional=optional))
+    as_stored = _View(flat, own_names, replace(describe(flat), optional=optional))
     if not slots:
         as_stored.others = [run]
         return as_stored
-    run.others = [as_stored, _weights_view(flat, metadata, run)]
+    run.others = [as_stored, _weights_view(usual, describe(usual), run)]
     return run
 
 
@@ -63,13 +68,6 @@ def is_bookkeeping(name: str, tensor: StoredTensor) -> bool:
     return is_known or looks_appended
 
 
-def _slots_of_run(stored: Metadata) -> Slots:
-    """A model may have both `weight` and `accum.weight`, so one slot alone needs a counter beside it."""
-    slots = find_slots(stored.tensors)
-    has_counter = any(name in stored for name in (*COUNTERS, "step_num"))
-    return slots if has_counter or any(len(own) > 1 for own in slots.values()) else {}
-
-
 def _run_view(flat: Flat, stored: Metadata, slots: Slots, progress: Progress) -> _View:
     slot_names = {name for own in slots.values() for name in own.values()}
     others = [name for name in stored.tensors if name not in slot_names]
@@ -78,7 +76,7 @@ def _run_view(flat: Flat, stored: Metadata, slots: Slots, progress: Progress) ->
     names = {f"{MODEL}.{bare}": name for name, bare in bare_names.items()}
 
     numbers = flat.numbers(lambda name: is_number_of_optimizer(name) and name not in slots)
-    step = update_count(numbers) or progress.step
+    step = optimizer_step(numbers, progress.step)
     values: dict[str, Any] = {}
     records: dict[tuple[str, ...], str] = {}
     idle_keys = _idle_keys(flat, slots)
@@ -97,8 +95,8 @@ def _run_view(flat: Flat, stored: Metadata, slots: Slots, progress: Progress) ->
         f"{SCALER if name in _SCALER_NAMES else TRAINER}.{name}": name for name in stored.names if name not in shown
     }
     metadata = renamed(stored, names | optional)
-    # Not every optimizer or group has a place for a step count, or for AMSGrad's maximum.
-    spare_prefixes = (f"{OPTIMIZER}.{STEP}.", f"{OPTIMIZER}.{MAXIMUM}.")
+    # Not every optimizer or group has a place for these.
+    spare_prefixes = tuple(f"{OPTIMIZER}.{key}." for key in (STEP, MAXIMUM, MASTER_COPY))
     spare = [name for name in (*names, *values) if name.startswith(spare_prefixes)]
     metadata = replace(
         metadata,
@@ -128,5 +126,5 @@ def _without_wrappers(names: Sequence[str]) -> dict[str, str]:
 def _weights_view(flat: Flat, stored: Metadata, run: _View) -> _View:
     prefix = f"{MODEL}."
     names = {name.removeprefix(prefix): own for name, own in run.stored_names.items() if name.startswith(prefix)}
-    unread = (*stored.unread, "the optimizer's state")
-    return _View(flat, names, replace(renamed(stored, names), optimizer_conventions=(), unread=unread))
+    notes = (*stored.notes, "only the model's weights are taken, although the checkpoint has an optimizer's state too")
+    return _View(flat, names, replace(renamed(stored, names), optimizer_conventions=(), notes=notes))

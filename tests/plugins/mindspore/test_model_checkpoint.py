@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 import hyperpar as hp
+from hyperpar.formats.mindspore_runs.finding import find_mindspore_steps
+from hyperpar.storage import open_storage
 from hyperpar.testing.processes import free_port
 from tests.plugins.mindspore import training
 from tests.plugins.mindspore.training import build, saving, train
@@ -144,6 +146,28 @@ def test_two_prefixes_are_an_error_with_a_remedy(tmp_path):
         resume(tmp_path / "run")
     start = hp.StartingPoint(tmp_path / "run" / "critic-1_6.ckpt", everything=True)
     assert resume(tmp_path / "new", start=start).step == 6
+
+
+def test_a_run_whose_training_cell_renamed_everything(tmp_path, unbroken):
+    """MindSpore does that if two Parameters have one name."""
+
+    def with_clash(seed):
+        state = build(seed)
+        state["model"].count = ms.Parameter(ms.Tensor([1.0, 2.0]), name="global_step", requires_grad=False)
+        return state
+
+    train(with_clash(0), 2, saving(tmp_path), fail_after=9)
+    assert "optimizer.global_step" in hp.read(tmp_path)
+    resumed = resume(tmp_path, with_clash(1))
+    assert resumed.step == 8
+    assert train(resumed.state, 3, step=8) == unbroken[8:]
+
+
+def test_a_long_run_is_listed_without_opening_every_file(tmp_path):
+    train(build(), 3, saving(tmp_path, save_checkpoint_steps=1, keep_checkpoint_max=100))
+    storage = open_storage(tmp_path)
+    assert sorted(found.step for found in find_mindspore_steps(storage, storage.names())) == list(range(1, 19))
+    assert 0 < storage.traffic.totals().bytes_read < 12 * (tmp_path / "net-1_1.ckpt").stat().st_size
 
 
 def test_pretrained_weights_are_no_run(tmp_path):

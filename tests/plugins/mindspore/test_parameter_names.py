@@ -86,6 +86,13 @@ def test_a_path_that_is_anothers_name_is_not_taken(tmp_path):
     assert values(hp.load(tmp_path / "a.safetensors", Shifted(), strict=False)) == [[7, 7], [1, 1]]
 
 
+def test_names_under_a_wrapper_were_made_from_paths(tmp_path):
+    wrapper = nn.Cell()
+    wrapper.network = filled(Swapped(), 1)
+    ms.save_checkpoint(wrapper, str(tmp_path / "a.safetensors"), format="safetensors")
+    assert values(hp.load(tmp_path / "a.safetensors", Swapped())) == values(wrapper)
+
+
 def test_a_rule_outranks_the_names(tmp_path):
     ms.save_checkpoint(filled(Shifted(), 1), str(tmp_path / "a.ckpt"))
     rules = [hp.rules.Rename("^a$", "c")]

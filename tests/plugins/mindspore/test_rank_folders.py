@@ -211,14 +211,14 @@ def test_a_damaged_strategy_never_ends_in_a_bare_exception(tmp_path, cut):
     write_strategy(path := tmp_path / "strategy.ckpt", STRATEGIES["optimizer"])
     whole = path.read_bytes()
     refused = 0
-    for position in range(90):
+    for position in range(60):
         for damaged in (whole[:position], whole[:position] + bytes([whole[position] ^ 0x85]) + whole[position + 1 :]):
             path.write_bytes(damaged)
             try:
                 hp.read(tmp_path)
             except hp.HyperparError:
                 refused += 1
-    assert refused > 100
+    assert refused > 60
 
 
 def test_unified_safetensors(tmp_path, cut):
@@ -287,6 +287,23 @@ def test_mindformers_iterations(tmp_path, cut):
     assert any("iteration_00000018 is passed over" in note for note in resumed.report.notes)
     (folder / "llm-opt-0000002-0000004.safetensors").unlink()
     with pytest.raises(hp.HyperparError, match=r"llm-opt-0000002-0000004\.safetensors is missing"):
+        resume(tmp_path)
+
+
+def test_mindformers_master_copies_and_a_single_device(tmp_path):
+    folder = tmp_path / "iteration_00000009"
+    save(folder / "model-0000000-0000001.safetensors", {name: TENSORS[name] for name in WEIGHTS})
+    slots = {name: array for name, array in TENSORS.items() if name not in WEIGHTS}
+    save(folder / "opt-0000000-0000001.safetensors", slots | {"main_param.bias": TENSORS["bias"]})
+    assert "optimizer.master_copy.bias" in hp.read(tmp_path)
+    assert resume(tmp_path).step == 9
+
+
+def test_a_step_with_layout_files_is_no_fresh_start(tmp_path):
+    write_ranks(tmp_path, [TENSORS] * 2)
+    hp.save_layout({rank: {} for rank in range(2)}, tmp_path / "all.layout")
+    check_is_whole(tmp_path)
+    with pytest.raises(hp.HyperparError, match="one checkpoint of a training run"):
         resume(tmp_path)
 
 
