@@ -26,7 +26,7 @@ def weight_norm_names(metadata: Metadata, list_wanted: Callable[[], Collection[s
     wanted = set(map(unwrap_name, list_wanted()))
     parametrized = {found[1] for found in map(_TODAY.search, wanted) if found}
 
-    new_names = {}
+    new_names: dict[str, str] = {}
     for stem in stems:
         module, dot, attribute = stem.rpartition(".")
         today = f"{module}{dot}parametrizations.{attribute}"

@@ -18,7 +18,6 @@ _WITH_FLAGS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_
 # Ascend's tensor is saved from a copy on the host. Its last argument is the format to give it on the device again.
 ON_A_STORAGE = frozenset({*_WITH_FLAGS, "torch._utils._rebuild_tensor", "torch_npu.utils.storage._rebuild_npu_tensor"})
 FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type", "torch._rebuild_from_type")
-_WHOLE_TYPES = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
 
 
 class StorageRecord(Inert):
@@ -110,7 +109,9 @@ def _from_device(host_copy: Any, dtype_name: Any, device: Any, requires_grad: bo
 
 
 BUILDERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_WHOLE_TYPES, _first),
+    "torch.Tensor": _first,  # one with attributes, as `simplify` names it
+    "torch.nn.parameter.Parameter": _first,
+    "torch.nn.parameter.Buffer": _first,
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from click.testing import CliRunner
 
 import hyperpar as hp
+from hyperpar.checkpoint.naming import CosmosNaming
 from hyperpar.checkpoint.rules import Transpose
 from hyperpar.cli import main
 from hyperpar.formats.crcs import Crc
@@ -132,6 +133,19 @@ def test_a_reader_outside_a_pass_checks_before_it_returns(tmp_path):
     for _ in range(2):
         with pytest.raises(hp.errors.DamagedError, match="fail their CRC"):
             read_tensor(reader, "small")
+
+
+def test_a_resume_falls_back_from_a_step_whose_crc_fails(tmp_path):
+    """The damaged bytes are in no tensor, so only the end of the load comes upon them."""
+    for step in (1, 2):
+        torch.save({"w": (FLAT + step)[:4]}, tmp_path / f"iter_{step:09}_model.pt")
+        torch.save({"iteration": step}, tmp_path / f"iter_{step:09}.pt")
+    with open(tmp_path / "iter_000000002_model.pt", "r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"damage")
+    naming = CosmosNaming(hp.get_platform("torch"), hp.ProcessGroupConfig.flat(dp=-1))
+    resumed = hp.Checkpointer(tmp_path, naming=naming).resume({"model": {"w": torch.zeros(4)}})
+    assert (resumed.step, resumed.state["model"]["w"].tolist()) == (1, [1, 2, 3, 4])
 
 
 def test_a_crc_is_put_together_from_overlapping_pieces_in_any_order():
