@@ -32,6 +32,8 @@ class _Match(NamedTuple):
     parameters: Sequence[Sequence[str]]
     """Those that each of the optimizer's numbers stands for."""
     slots: _Slots
+    ranks: Sequence[int] = (0,)
+    """Those among which one has each parameter's step."""
 
 
 def add_optimizer(table: TileTable, files: RankFiles, weights: Weights, name: str) -> None:
@@ -41,7 +43,7 @@ def add_optimizer(table: TileTable, files: RankFiles, weights: Weights, name: st
     # With several groups, the order is no longer the model's.
     match = _match(files, weights, len(groups[0]["params"])) if len(groups) == 1 else None
     if match is not None:
-        _add_by_name(table, files, weights, match, name)
+        _add_by_name(table, files, match, name)
     elif not weights.is_fsdp1 and _has_only_dtensors(files, saved["state"]):
         _add_by_position(table, files, name)
     else:
@@ -73,14 +75,13 @@ def _add_by_position(table: TileTable, files: RankFiles, name: str) -> None:
     )
 
 
-def _add_by_name(table: TileTable, files: RankFiles, weights: Weights, match: _Match, name: str) -> None:
+def _add_by_name(table: TileTable, files: RankFiles, match: _Match, name: str) -> None:
     saved = files.parsed(SLOTS, 0).value
     for (key, parameter), (tensor, tiles) in match.slots.items():
         table.add(slot_name(key, parameter, name), tensor, tiles)
     keys = {key for key, _ in match.slots}
-    has_pieces = any(number not in saved["state"] for number in range(len(match.parameters)))
     for number, parameters in enumerate(match.parameters):
-        entries = _entries(files, number, weights.ranks if has_pieces and weights.is_fsdp1 else [0])
+        entries = _entries(files, number, match.ranks)
         counts = {key: plain_number(value) for key, value in entries.items() if not _is_slot(key, value)}
         keys.update(counts)
         for key, count in counts.items():
@@ -102,7 +103,7 @@ def _match(files: RankFiles, weights: Weights, count: int) -> _Match | None:
         if count == len(parameters):
             slots = (_from_pieces if weights.is_fsdp1 else _from_dtensors)(files, weights, parameters)
         if slots is not None:
-            return _Match([[parameter] for parameter in parameters], slots)
+            return _Match([[parameter] for parameter in parameters], slots, weights.ranks if weights.is_fsdp1 else [0])
     return None
 
 
