@@ -48,10 +48,12 @@ def open_hyper_parallel(storage: Storage, file: str | None) -> Reader | None:
     if any(name.endswith(".distcp") for name in names):
         return None
     metadata_names = metadata_files(names)
-    has_tensor_files = any(map(_TENSOR_FILE.fullmatch, names))
-    if not metadata_names and has_tensor_files:
+    tensor_files = list(filter(_TENSOR_FILE.fullmatch, names))
+    if not metadata_names and len(tensor_files) == 1:  # a folder with one file of weights has always opened
+        return as_one_ranks_slice(open_any_file(files, tensor_files[0]), f"that has its {_METADATA}")
+    if not metadata_names and tensor_files:
         raise DamagedError(f"{storage.path(_METADATA)} is missing: the save did not finish, or a copy left it out")
-    if has_tensor_files or (metadata_names and _PACKAGE in files.head(metadata_names[0], _HEAD_BYTES)):
+    if tensor_files or (metadata_names and _PACKAGE in files.head(metadata_names[0], _HEAD_BYTES)):
         return _Reader(files, names, metadata_names)
     return None
 

@@ -10,8 +10,9 @@ from hyperpar.rules.routes import MappedLeaf
 class Merge(Rule, frozen=True):
     """The shards of a stored tensor lie side by side along `dim`, in rank order.
 
-    This is for a checkpoint that has a file for each tensor-parallel rank, such as `iter_000000100_model_mp_0.pt`, and
-    does not record how its tensors were cut. Other checkpoints need no such rule, and are not affected by one.
+    This is for a checkpoint that has a file for each tensor-parallel rank, such as `iter_000000100_model_mp_0.pt` or
+    Megatron's `mp_rank_00/`, and does not record how its tensors were cut. Other checkpoints need no such rule, and are
+    not affected by one. In Megatron's, the rule for a parameter applies to its slots too.
 
     Args:
         pattern: Matches the names of the sharded tensors. Unlike any other rule's, it is matched against stored names.

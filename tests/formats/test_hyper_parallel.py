@@ -103,3 +103,6 @@ def test_a_missing_file_is_named(tmp_path, monkeypatch, lost):
 def test_one_ranks_file_opens_with_a_note(tmp_path, monkeypatch):
     folder = Writer(monkeypatch, NEW).write(tmp_path / "c")
     assert "one rank's slice" in " ".join(command("inspect", folder / "_rank0_.safetensors").output.split())
+    for name in "_rank1_.safetensors", ".metadata":
+        (folder / name).unlink()
+    assert "one rank's slice" in " ".join(command("inspect", folder).output.split())

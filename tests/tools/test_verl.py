@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import hyperpar as hp
 from hyperpar.errors import DamagedError, MismatchError, UnsupportedFormatError
@@ -143,8 +144,14 @@ def test_flat_arrays_that_do_not_fit_are_never_named(runs, tmp_path):
         hp.Checkpointer(run).resume(fresh())
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_run_of_megatron_workers_is_no_fresh_start(tmp_path):
-    (tmp_path / STEP / "actor/dist_ckpt").mkdir(parents=True)
+    weights = tmp_path / STEP / "actor/dist_ckpt"
+    dcp.save({"w": torch.ones(2)}, checkpoint_id=weights)
+    torch.save({}, weights / "common.pt")
     (tmp_path / TRACKER).write_text(str(SAVED_STEP))
     with pytest.raises(UnsupportedFormatError, match="Megatron workers"):
         hp.Checkpointer(tmp_path).resume(fresh())
+    state = {"model": {"w": torch.zeros(2)}}
+    hp.Checkpointer(tmp_path / "new").resume(state, start=hp.StartingPoint(weights))
+    assert state["model"]["w"].all()

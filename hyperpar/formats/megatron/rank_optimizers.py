@@ -121,7 +121,7 @@ def _cut_buffer(
     """A buffer has the parameters in reverse. Its float32 copy of each shows whether that is where it should be."""
     # Early releases kept the buckets apart, each with padding at its end.
     has_buckets = isinstance(buffer["param"], list)
-    buckets = {
+    buckets: dict[str, Any] = {
         MASTER_COPY if key == "param" else key: value if has_buckets else [value]
         for key, value in buffer.items()
         if isinstance(value, FileArray | list)

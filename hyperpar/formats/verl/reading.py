@@ -73,7 +73,7 @@ def _open_step(folder: Storage) -> Reader:
     if actor.child(_MEGATRON_FOLDER).kind() == "directory":
         raise UnsupportedFormatError(
             f"{folder.location} was saved by verl's Megatron workers, and only its FSDP workers' runs are continued. "
-            f"Use a new directory, with start=StartingPoint({actor.path(_MEGATRON_FOLDER)!r}, everything=True)"
+            f"To take its weights, use a new directory, with start=StartingPoint({actor.path(_MEGATRON_FOLDER)!r})"
         )
     raise DamagedError(f"{actor.location} is missing, or has none of the ranks' files; copy it again")
 
