@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import hyperpar as hp
 from hyperpar.errors import DamagedError, MismatchError
-from tests.tools.their_runs import check_left_untouched, names_read_without_frameworks
+from tests.support.their_runs import check_left_untouched, names_read_without_frameworks
 
 EPOCH_BATCHES = 4
 LAST_STEP = 6

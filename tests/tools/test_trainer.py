@@ -18,9 +18,9 @@ import hyperpar as hp
 from hyperpar.cli import main
 from hyperpar.errors import DamagedError, InvalidValueError, MismatchError
 from hyperpar.rules import Rename
+from tests.support.their_runs import check_left_untouched, names_read_without_frameworks
 from tests.tools import module_orders
 from tests.tools.small_llama import SAVED_STEP, make_model, make_optimizer, make_scheduler, make_trainer
-from tests.tools.their_runs import check_left_untouched, names_read_without_frameworks
 
 STEP = f"checkpoint-{SAVED_STEP}"
 
