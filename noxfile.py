@@ -30,11 +30,11 @@ SLOW_TESTS = [
 nox.options.sessions = ["lint", "types", "docs", "install"]
 
 
-def python_with_frameworks(session: nox.Session) -> str:
-    """tox's interop environment, borrowed because the frameworks take gigabytes and minutes to install."""
+def python_with_frameworks(session: nox.Session, environment: str = "interop") -> str:
+    """One of tox's environments, borrowed because the frameworks take gigabytes and minutes to install."""
     session.log("Preparing an environment with PyTorch, JAX and MindSpore; the first time takes a few minutes")
-    session.run(sys.executable, "-m", "tox", "run", "-q", "-e", "interop", "--notest", silent=True)
-    return str(ROOT / ".tox" / "interop" / "bin" / "python")
+    session.run(sys.executable, "-m", "tox", "run", "-q", "-e", environment, "--notest", silent=True)
+    return str(ROOT / ".tox" / environment / "bin" / "python")
 
 
 @nox.session(reuse_venv=True)
@@ -90,6 +90,12 @@ def carry(session: nox.Session) -> None:
 def benchmark(session: nox.Session) -> None:
     """Checkpoint speed against DCP, Orbax, MindSpore and the floor. See `-- --help`."""
     session.run(python_with_frameworks(session), "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(python=False)
+def zero(session: nox.Session) -> None:
+    """Resize a ZeRO-3 run, against DeepSpeed's universal checkpoints. See `-- --help`."""
+    session.run(python_with_frameworks(session, "tools"), "benchmarks/zero.py", *session.posargs)
 
 
 @nox.session(reuse_venv=True)

@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import shutil
+import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -99,7 +100,7 @@ def compete(contenders: Mapping[str, Contender], check: Callable[[Any], None], n
         for name in order:
             for operation, run in _operations(contenders[name], directory / name, number):
                 gc.collect()
-                _warm_free_memory(WARMED_BYTES // platform.get_world_size())
+                warm_free_memory(WARMED_BYTES // platform.get_world_size())
                 resident = reset_peak()
                 platform.barrier()
                 began = time.perf_counter()
@@ -142,7 +143,7 @@ def _evict(folder: Path) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _warm_free_memory(nbytes: int) -> None:
+def warm_free_memory(nbytes: int) -> None:
     """Touches free memory, and frees it again, so that the next operation is given pages that are ready.
 
     A virtual machine may hand free pages back to its host within seconds. Touching those takes 40 times as long, and
@@ -151,6 +152,16 @@ def _warm_free_memory(nbytes: int) -> None:
     with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
+
+
+def peak_of_command(*arguments: object) -> int:
+    """Runs `hyperpar` with these arguments, and returns its peak resident bytes."""
+    command = [sys.executable, "-m", "hyperpar", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{command} failed")
+    return usage.ru_maxrss * 1024
 
 
 def reset_peak() -> int:
