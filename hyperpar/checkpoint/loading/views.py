@@ -1,6 +1,6 @@
 """Chooses between the names under which a format offers one checkpoint, such as hyperpar's and the tool's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,12 +9,16 @@ from hyperpar.checkpoint.loading.request import LoadOptions, captured
 from hyperpar.formats.reader import Reader
 from hyperpar.metadata import Metadata
 from hyperpar.platform.collectives import Collectives
+from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM
 from hyperpar.platform.registry import unwrap_name
 from hyperpar.rules.mapping import apply_rules, name_leaf, unmapped_leaves
 from hyperpar.rules.routes import MappedLeaf
 from hyperpar.state.capture import Captured
+from hyperpar.state.optimizers.sites import OptimizerSite
 
 ListViews = Callable[[], Sequence[Reader]]
+
+_MOMENTS = (FIRST_MOMENT, MOMENTUM)
 
 
 class _Fit(NamedTuple):
@@ -26,6 +30,7 @@ class _Fit(NamedTuple):
     may_have_optimizer: int
     """Under its tool's own names, which only the load can match."""
     minus_unused: int
+    same_moment_dtypes: int
 
 
 class _Wanted(NamedTuple):
@@ -34,6 +39,7 @@ class _Wanted(NamedTuple):
     leaves: Sequence[MappedLeaf]
     optimizer_prefixes: tuple[str, ...]
     has_optimizer: bool
+    moment_dtypes: Collection[str]
 
 
 def views_of(reader: Reader) -> list[Reader]:
@@ -68,7 +74,17 @@ def _wanted(target: Captured, options: LoadOptions) -> _Wanted:
     leaves = [leaf for leaf in unmapped_leaves(target.leaves) if not options.ignore(leaf.name)]
     optimizers = apply_rules([name_leaf(name) for name in target.sites if name], options.rules).leaves
     prefixes = tuple(f"{leaf.name}." for leaf in optimizers)
-    return _Wanted(apply_rules(leaves, options.rules).leaves, prefixes, bool(target.sites))
+    moment_dtypes = {dtype for site in target.sites.values() for dtype in _moment_dtypes(site)}
+    return _Wanted(apply_rules(leaves, options.rules).leaves, prefixes, bool(target.sites), moment_dtypes)
+
+
+def _moment_dtypes(site: OptimizerSite) -> Iterator[str]:
+    """An optimizer that has no moments yet will make them like its parameters."""
+    for state in site.view.parameters:
+        moment = next((state.slots[key] for key in _MOMENTS if key in state.slots), None)
+        view = state.parameter if moment is None else site.dispatcher.view_tensor(moment)
+        if view is not None:
+            yield view.dtype
 
 
 def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
@@ -84,4 +100,7 @@ def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
     spare = set(metadata.names) - used - of_optimizers - metadata.optional
     unused_count = sum(not options.skips(name) for name in spare)
     may_have_optimizer = wanted.has_optimizer and bool(metadata.optimizer_conventions)
-    return _Fit(len(used), same_dtypes, int(bool(of_optimizers)), int(may_have_optimizer), -unused_count)
+    moment_prefixes = tuple(f"{prefix}{key}." for prefix in wanted.optimizer_prefixes for key in _MOMENTS)
+    moments = [tensor for name, tensor in metadata.tensors.items() if name.startswith(moment_prefixes)]
+    same_moments = sum(tensor.dtype in wanted.moment_dtypes for tensor in moments)
+    return _Fit(len(used), same_dtypes, int(bool(of_optimizers)), int(may_have_optimizer), -unused_count, same_moments)
