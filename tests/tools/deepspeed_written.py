@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import hyperpar as hp
 from hyperpar.testing import run_ranks
 from tests.tools.deepspeed_model import SAVED_STEP, Model, make_optimizer, make_scheduler
 
@@ -19,7 +20,7 @@ TAG = f"global_step{SAVED_STEP}"
 def write_runs(root):
     (root / "home").mkdir(parents=True)
     # DeepSpeed and its compilers keep their caches under the home directory.
-    environment = {"DS_ACCELERATOR": "cpu", "HOME": str(root / "home")}
+    environment = {"DS_ACCELERATOR": "cpu", "HOME": str(root / "home"), "PYTHONWARNINGS": "ignore"}
     run_ranks([sys.executable, HERE / "job_deepspeed_runs.py", root], 3, timeout=280, env=environment)
     return root
 
@@ -44,3 +45,8 @@ def fresh_state(name="adamw", dtype=torch.float32):
     model = Model(seed=1).to(dtype)
     optimizer = make_optimizer(name, model)
     return {"model": model, "optimizer": optimizer, "scheduler": make_scheduler(optimizer)}
+
+
+def resume(directory, state, **options):
+    with hp.Checkpointer(directory) as checkpoints:
+        return checkpoints.resume(state, **options)

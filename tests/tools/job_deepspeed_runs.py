@@ -1,5 +1,6 @@
 """Run on each of three ranks, this has DeepSpeed write a run of every kind, and what each should be read as."""
 
+import random
 import shutil
 import sys
 from pathlib import Path
@@ -7,7 +8,10 @@ from pathlib import Path
 import deepspeed
 import torch
 from deepspeed.checkpoint import ds_to_universal
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.ops.adam import FusedAdam
+from deepspeed.pipe import PipelineModule
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from deepspeed_model import (
     GLOBAL_BATCH,
@@ -20,6 +24,7 @@ from deepspeed_model import (
     make_scheduler,
     mean_over_ranks,
 )
+from torch import nn
 
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 10}}
@@ -98,7 +103,7 @@ def write_run(root, name, config):
     train(engine, range(1))
     engine.save_checkpoint(run, tag="first")
     train(engine, range(1, SAVED_STEP))
-    engine.save_checkpoint(run, client_state={"epoch": 2, "order": torch.arange(4), "path": Path("data")})
+    engine.save_checkpoint(run, client_state={"epoch": 2, "order": torch.arange(4), "shuffler": random.Random(0)})
     if name == "zero3":
         engine.save_checkpoint(root / "without_frozen", tag="best-1.5", exclude_frozen_parameters=True)
 
@@ -109,6 +114,51 @@ def write_run(root, name, config):
             expected["fp32"] = get_fp32_state_dict_from_zero_checkpoint(run)
         torch.save(expected, root / f"{name}.pt")
     engine.destroy()
+
+
+def write_split_runs(root):
+    """Each has two layers, one slice or one expert on each rank. Rank 0 keeps what the whole model should be."""
+    torch.manual_seed(0)
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True} | zero(1)
+    inputs = torch.ones(2, 3)
+
+    def start_split(model, groups=None, **options):
+        parameters = groups or model.parameters()
+        return deepspeed.initialize(None, model, torch.optim.AdamW, parameters, config=config | options)[0]
+
+    def save(engine, name, whole):
+        engine.save_checkpoint(root / name, f"global_step{SAVED_STEP}")
+        if torch.distributed.get_rank() == 0:
+            torch.save({"fp32": whole}, root / f"{name}.pt")
+
+    model = nn.Sequential(nn.Linear(3, 3), MoE(3, nn.Linear(3, 3), num_experts=3, ep_size=3))
+    groups = split_params_into_different_moe_groups_for_optimizer({"params": list(model.parameters()), "name": "all"})
+    save(start_split(model, groups), "experts", {})
+
+    model = PipelineModule([nn.Linear(3, 3) for _ in range(6)], num_stages=3, loss_fn=nn.MSELoss())
+    engine = start_split(model)
+    engine.train_batch(iter([(inputs, inputs)]))
+    stages = from_all_ranks(dict(model.state_dict()))
+    save(engine, "pipeline", {name: tensor for stage in stages for name, tensor in stage.items()})
+
+    model = nn.Sequential(nn.Linear(3, 6, bias=False), nn.Linear(6, 3, bias=False))
+    model.register_buffer("scale", torch.ones(2))
+    cuts = [
+        {"patterns": [r".*0\.weight$"], "partition_type": "column"},
+        {"patterns": [r".*1\.weight$"], "partition_type": "row"},
+    ]
+    partition = {"use_default_specs": False, "layer_specs": cuts}
+    engine = start_split(model, tensor_parallel={"autotp_size": 3, "partition_config": partition})
+    engine.backward(engine(inputs).square().mean())
+    engine.step()
+    whole = {f"{layer}.weight": torch.cat(from_all_ranks(model[layer].weight.data), layer) for layer in range(2)}
+    save(engine, "tensor_parallel", whole)
+
+
+def from_all_ranks(value):
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def to_universal(root, name):
@@ -129,8 +179,9 @@ def main():
     deepspeed.init_distributed("gloo")
     for name, config in RUNS.items():
         write_run(root, name, config)
+    write_split_runs(root)
     if torch.distributed.get_rank() == 0:
-        for name in ("zero2", "zero3", "zero3_bf16"):
+        for name in ("zero2", "zero3", "zero3_bf16", "pipeline", "tensor_parallel"):
             to_universal(root, name)
 
 

@@ -1,6 +1,6 @@
 """Works out which of DeepSpeed's layouts a tag's directory has, and reads its files' metadata."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,8 @@ class Contents:
     """What that holds."""
     weights: Weights
     training: Training
+    other_files: Sequence[str] = ()
+    """The other ranks' model files."""
 
 
 def read_contents(tag: TagFiles, needs_optimizer: bool) -> Contents:
@@ -163,9 +165,12 @@ def _universal(tag: TagFiles, first: RankFile, state: State) -> Contents:
 
 def _complete(tag: TagFiles, first: RankFile, state: State, training: Training) -> Contents:
     is_stage_3 = first.rank is not None
-    frozen = _frozen_in_stage_3(tag, state, training) if is_stage_3 else {}
-    if not is_stage_3:  # the ranks of a sequence-parallel group each write a copy
-        tag.read.update(file.name for file in tag.model_files if file.model_rank < state.get("mp_world_size", 1))
+    if is_stage_3:
+        names = tag.of_all_ranks(tag.model_files, training.rank_count)
+    else:  # the ranks of a sequence-parallel group may each write a copy
+        names = [file.name for file in tag.model_files if file.model_rank < state.get("mp_world_size", 1)]
+    tag.read.update(names)
+    frozen = _frozen_in_stage_3(tag, state, names) if is_stage_3 else {}
     weights = gather_weights(state, first.name, training.masters, frozen, is_stage_3)
     # These stages always list the frozen parameters, even if there are none, unless they are told not to.
     if configured_stage(state) in (2, 3) and state.get("frozen_param_shapes", {}) is None:
@@ -173,13 +178,11 @@ def _complete(tag: TagFiles, first: RankFile, state: State, training: Training) 
             "it was saved with exclude_frozen_parameters; if the model has any, load them from its base weights, and "
             "load this with strict=False"
         )
-    return Contents(first.name, state, weights, training)
+    return Contents(first.name, state, weights, training, names[1:])
 
 
-def _frozen_in_stage_3(tag: TagFiles, state: State, training: Training) -> dict[str, Tensor]:
+def _frozen_in_stage_3(tag: TagFiles, state: State, names: Sequence[str]) -> dict[str, Tensor]:
     """The other ranks' model files are parsed only if they have something to add, since there may be hundreds."""
-    names = tag.of_all_ranks(tag.model_files, training.rank_count)
-    tag.read.update(names)
     if not state.get("frozen_param_shapes"):
         return {}
     kept = ("frozen_param_shapes", "frozen_param_fragments")

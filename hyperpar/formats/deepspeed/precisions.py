@@ -8,7 +8,13 @@ from hyperpar.formats.deepspeed.weights import Weights
 from hyperpar.state.names import some_names
 
 _FULL = "float32"
-_LOW = ("bfloat16", "float16")
+_BFLOAT16 = "bfloat16"
+_LOW = (_BFLOAT16, "float16")
+_ROUNDED_SLOTS = (
+    f"DeepSpeed updated master weights in {_FULL}, and this optimizer updates the model's own, so its state is rounded "
+    f"to {_BFLOAT16} and small updates will be lost. To continue as precisely, keep the model in {_FULL} and compute "
+    "under autocast"
+)
 
 
 class Precision(NamedTuple):
@@ -16,6 +22,8 @@ class Precision(NamedTuple):
     has_masters: bool
     """Whether the master weights are the model's. Otherwise they belong with the optimizer."""
     notes: tuple[str, ...] = ()
+    slot_dtype: str | None = None
+    """What the optimizer's slots are rounded to, if anything."""
 
 
 def precisions(weights: Weights, masters: Mapping[str, Tensor]) -> list[Precision]:
@@ -40,4 +48,11 @@ def precisions(weights: Weights, masters: Mapping[str, Tensor]) -> list[Precisio
     by_dtypes: dict[tuple[str, ...], Precision] = {}
     for candidate in candidates:
         by_dtypes.setdefault(tuple(tensor.array.dtype for tensor in candidate.tensors.values()), candidate)
-    return list(by_dtypes.values())
+    distinct = list(by_dtypes.values())
+    # Adam's second moment is far too small for float16.
+    rounded = [
+        precision._replace(notes=(*precision.notes, _ROUNDED_SLOTS), slot_dtype=low)
+        for precision in distinct
+        if low == _BFLOAT16 and not precision.has_masters
+    ]
+    return distinct + rounded

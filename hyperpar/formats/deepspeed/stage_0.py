@@ -9,12 +9,16 @@ from hyperpar.formats.deepspeed.arrays import CutTensors, JoinedArray, Tensor, f
 from hyperpar.formats.deepspeed.training import Training, named_group
 from hyperpar.formats.deepspeed.weights import ties_by_memory
 from hyperpar.formats.file_arrays import FileArray
+from hyperpar.formats.pytorch.optimizers import stored_shape
+from hyperpar.formats.pytorch.positions import name_positions
 from hyperpar.layout import Shape
+from hyperpar.metadata import StoredTensor
 from hyperpar.state.containers import is_plain
 
 _KIND = "ZeRO stage 0"
 _FLAT_MASTERS = "fp32_groups_flat"
 _MASTERS = "fp32_groups"
+_BY_POSITION = "DeepSpeed stored the optimizer's state by position"
 
 
 def read_stage_0(state: Mapping[str, Any], file: str) -> Training:
@@ -46,25 +50,48 @@ def _add_separate_tensors(
     """A bare optimizer, or FP16_UnfusedOptimizer, which has a master copy of each parameter."""
     groups = inner["param_groups"]
     masters = training.wrapper.get(_MASTERS)
-    names = [group.get("param_names", ()) for group in groups]
-    has_names = all(len(own) == len(group["params"]) for own, group in zip(names, groups, strict=True))
-    if not has_names or not all(name in parameters for own in names for name in own):
+    stored_names = _stored_names(groups, parameters)
+    names = stored_names or _guessed_names(inner, masters, parameters)
+    # Nested slots, such as Shampoo's, keep their structure only by position.
+    values = (value for slots in inner["state"].values() for value in slots.values())
+    if names is None or not all(isinstance(value, FileArray) or is_plain(value) for value in values):
         training.by_position = inner
+        training.notes.append(f"{_BY_POSITION}, so only a PyTorch optimizer with the same groups can take it")
         training.unread += ["the master copy of the weights (it is stored by position)"] if masters else []
         return
 
+    training.is_guess = stored_names is None
+    if training.is_guess:
+        training.notes.append(f"{_BY_POSITION}, and it was matched by the order and shapes of the model's parameters")
     for number, (group, own) in enumerate(zip(groups, names, strict=True)):
         training.groups.append(named_group(group, own))
         for position, (key, name) in enumerate(zip(group["params"], own, strict=True)):
             slots = inner["state"].get(key, {})
-            if not all(isinstance(value, FileArray) or is_plain(value) for value in slots.values()):
-                training.by_position = inner
             training.slots[name] = {slot: _as_slot(slot, value, file) for slot, value in slots.items()}
             if masters is not None:
                 training.masters[name] = Tensor(masters[number][position], file)
-    if training.by_position is not None:  # nested slots, such as Shampoo's, keep their structure only that way
-        training.slots = {}
-        training.groups = []
+
+
+def _stored_names(groups: Sequence[Mapping[str, Any]], parameters: Mapping[str, FileArray]) -> list[list[str]] | None:
+    """PyTorch keeps the names if it is given them. They are of no use once DeepSpeed has dropped frozen parameters."""
+    names = [list(group.get("param_names", ())) for group in groups]
+    are_complete = all(len(own) == len(group["params"]) for own, group in zip(names, groups, strict=True))
+    return names if are_complete and all(name in parameters for own in names for name in own) else None
+
+
+def _guessed_names(
+    inner: Mapping[str, Any], masters: Sequence[Sequence[FileArray]] | None, parameters: Mapping[str, FileArray]
+) -> list[list[str]] | None:
+    def shape_of(key: Any) -> Shape | None:
+        arrays = {slot: value for slot, value in inner["state"].get(key, {}).items() if isinstance(value, FileArray)}
+        tensors = {slot: StoredTensor(array.shape, array.dtype) for slot, array in arrays.items()}
+        return stored_shape({slot: slot for slot in tensors}, tensors)
+
+    if masters is None:
+        shapes = [[shape_of(key) for key in group["params"]] for group in inner["param_groups"]]
+    else:
+        shapes = [[master.shape for master in group] for group in masters]
+    return name_positions(shapes, {name: array.shape for name, array in parameters.items()})
 
 
 def _add_flat_groups(

@@ -27,6 +27,8 @@ class Training:
     by_position: Mapping[str, Any] | None = None
     """The optimizer's own `state_dict`, if that can be shown only as it is."""
     is_in_model_file: bool = False
+    is_guess: bool = False
+    """Whether the parameters' names were worked out from their shapes and their order."""
     unread: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -1,14 +1,18 @@
 """The names under which a DeepSpeed checkpoint is shown."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
+from hyperpar.errors import DamagedError
 from hyperpar.formats.deepspeed.arrays import Tensor
 from hyperpar.formats.deepspeed.contents import Contents
 from hyperpar.formats.deepspeed.precisions import Precision, precisions
 from hyperpar.formats.deepspeed.settings import scaler_values
 from hyperpar.formats.deepspeed.tag_files import TagFiles
-from hyperpar.formats.deepspeed.training import Training
+from hyperpar.formats.deepspeed.training import Training, named_group
+from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.optimizers import DEEPSPEED, TORCH
 from hyperpar.formats.pytorch.optimizers import add_records, slot_name
 from hyperpar.formats.pytorch.reading import add_subtree
@@ -33,8 +37,23 @@ _LAYOUT = {
     "checkpoint_parallel_dimensions",
     "universal_checkpoint_info",
 }
+_BOOKKEEPING = {"skipped_steps", "dp_world_size", "mp_world_size", "ds_config", "ds_version"}
+# What torch.compile, activation checkpointing and Lightning before 2.1 put in a parameter's name.
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_forward_module"}
+_SHAPED_LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 _ALL_BUT_WEIGHTS = "the rest of the run (its optimizer, scheduler and step)"
 _UNLESS_NONE = {"optimizer", "data_sampler", "random_ltd"}
+
+
+class _CheckingReader(TiledReader):
+    """Its search for damage goes on to what the view does not show."""
+
+    def __init__(self, table: TileTable, find_more_damage: Callable[[], Iterator[str]], **fields: Any) -> None:
+        super().__init__(table, **fields)
+        self._find_more_damage = find_more_damage
+
+    def find_damage(self) -> Iterator[str]:
+        return chain(super().find_damage(), self._find_more_damage())
 
 
 def run_reader(
@@ -60,8 +79,9 @@ def run_reader(
     details = {"layout": training.kind, "ranks": state.get("dp_world_size"), "DeepSpeed": state.get("ds_version")}
 
     def reader(table: TileTable, left_out: Sequence[str], other_views: Callable[[], Sequence[Reader]]) -> TiledReader:
-        return TiledReader(
+        return _CheckingReader(
             table,
+            partial(_faults_in_copies, tag, contents),
             format="deepspeed",
             optimizer_conventions=[TORCH, DEEPSPEED],
             unchecked=None if tag.has_checksums else NO_CRCS,
@@ -76,7 +96,7 @@ def run_reader(
         views: list[Reader] = [
             reader(_run_table(location, contents, other), training.unread, tuple) for other in others
         ]
-        for precision in (first, *others):
+        for precision in [first, *(other for other in others if other.slot_dtype is None)]:
             views.append(reader(_weights_table(location, contents, precision, ""), [_ALL_BUT_WEIGHTS], tuple))
         lone = as_lone_file()
         return views if lone is None else [*views, lone]
@@ -86,23 +106,41 @@ def run_reader(
         return reader(_run_table(location, contents, first), training.unread, other_views)
 
 
+def _faults_in_copies(tag: TagFiles, contents: Contents) -> Iterator[str]:
+    """DeepSpeed itself needs the other ranks' model files, and a model in low precision its own copy of the weights."""
+    for name in contents.other_files:
+        try:
+            tag.parse(name)
+        except DamagedError as error:
+            yield str(error)
+    table = TileTable(tag.storage.location)
+    for name in contents.training.masters:
+        copy = contents.weights.tensors[name]
+        if isinstance(copy.array, FileArray):
+            copy.add_to(table, name)
+    yield from TiledReader(table, format="deepspeed", optimizer_conventions=(), unchecked=None).find_damage()
+
+
 def _run_table(location: str, contents: Contents, precision: Precision) -> TileTable:
     training = contents.training
     table = _weights_table(location, contents, precision, f"{MODEL}.")
     if not precision.has_masters:
         for name, master in training.masters.items():
-            master.add_to(table, slot_name(MASTER_COPY, name))
+            master.add_to(table, slot_name(MASTER_COPY, _unwrapped(name)))
         table.make_optional(f"{OPTIMIZER}.{MASTER_COPY}")
 
     for key, tree in _trees(contents).items():
         add_subtree(table, key, tree, contents.file)
-    _add_optimizer(table, training)
+    _add_optimizer(table, training, precision.slot_dtype)
     table.make_optional(SCHEDULER)
     table.make_optional(TRAINER)
     counters = {STEP: contents.state.get("global_steps"), SAMPLES: contents.state.get("global_samples")}
     table.add_optional_values({name: count for name, count in counters.items() if type(count) is int})
     table.add_optional_values(scaler_values(training.wrapper))
     table.notes += training.notes
+    client_keys = contents.state.keys() - _SHOWN_ELSEWHERE - _LAYOUT - _UNLESS_NONE - _BOOKKEEPING
+    if contents.other_files and (client_keys or contents.weights.buffers):
+        table.notes.append("each rank saved its own buffers and client_state, and those of rank 0 are shown")
     return table
 
 
@@ -111,24 +149,32 @@ def _weights_table(location: str, contents: Contents, precision: Precision, pref
     table = TileTable(location)
     table.notes += precision.notes
     for name, tensor in precision.tensors.items():
-        tensor.add_to(table, prefix + name)
+        tensor.add_to(table, prefix + _unwrapped(name))
     for alias, name in weights.ties.items():
-        table.add_tie(prefix + alias, prefix + name)
+        table.add_tie(prefix + _unwrapped(alias), prefix + _unwrapped(name))
     for name, value in weights.extra_state.items():
-        add_subtree(table, prefix + name, value, contents.file)
+        add_subtree(table, prefix + _unwrapped(name), value, contents.file)
     return table
 
 
-def _add_optimizer(table: TileTable, training: Training) -> None:
+def _add_optimizer(table: TileTable, training: Training, slot_dtype: str | None) -> None:
     keys: dict[str, None] = {}
     for parameter, slots in training.slots.items():
         keys |= dict.fromkeys(slots)
         for key, value in slots.items():
-            if isinstance(value, Tensor):
-                value.add_to(table, slot_name(key, parameter))
+            name = slot_name(key, _unwrapped(parameter))
+            if not isinstance(value, Tensor):
+                table.values[name] = value
+            elif slot_dtype is not None and key in _SHAPED_LIKE_PARAMETER:
+                value.as_dtype(slot_dtype).add_to(table, name)
             else:
-                table.values[slot_name(key, parameter)] = value
-    add_records(table, training.groups, keys)
+                value.add_to(table, name)
+    groups = [named_group(group, map(_unwrapped, group["params"])) for group in training.groups]
+    add_records(table, groups, keys, is_guess=training.is_guess)
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _trees(contents: Contents) -> Mapping[str, Any]:
