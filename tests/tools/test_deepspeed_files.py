@@ -273,6 +273,18 @@ def test_a_step_that_only_the_group_counts_goes_to_each_parameter(copy_of):
     assert hp.read(tag)["optimizer.step.gain"] == SAVED_STEP + 4
 
 
+def test_one_of_deepspeeds_own_schedulers_is_not_taken_for_pytorchs(copy_of):
+    tag = copy_of("zero2") / TAG
+    edit(tag / MODEL_FILE, lambda file: file.update(lr_scheduler={"last_batch_iteration": 2}))
+    state = fresh_state()
+
+    with pytest.raises(MismatchError, match="one of DeepSpeed's own"):
+        hp.load(tag, state)
+    hp.load(tag, state, ignore=["scheduler"])
+
+    assert state["optimizer"].param_groups[0]["lr"] == pytest.approx(0.05 * 0.8**SAVED_STEP)
+
+
 def test_wrappers_leave_no_trace_in_the_names(copy_of):
     def wrap(file):
         def wrapped(table):

@@ -11,6 +11,10 @@ from hyperpar.state.containers import is_plain
 
 _FUSED_ADAM_KEYS = {"lr", "betas", "eps", "weight_decay", "bias_correction"}
 _LAMB_KEY = "max_coeff"
+_OWN_SCHEDULER = (
+    "the scheduler is one of DeepSpeed's own, and stores only its count. It loads into the same class from "
+    "deepspeed.runtime.lr_schedules; for any other, pass ignore=['scheduler'] and bring that to the step yourself"
+)
 
 
 def in_torch_terms(training: Training, state: Mapping[str, Any]) -> None:
@@ -19,6 +23,9 @@ def in_torch_terms(training: Training, state: Mapping[str, Any]) -> None:
         _add_steps(training, group, state)
     if training.groups and not any("lr" in group for group in training.groups):
         _add_rates(training, state)
+    scheduler = state.get("lr_scheduler")
+    if isinstance(scheduler, Mapping) and scheduler.keys() == {"last_batch_iteration"}:
+        training.notes.append(_OWN_SCHEDULER)
     training.groups = [_torch_group(group, state.get("ds_config"), training.unread) for group in training.groups]
 
 
