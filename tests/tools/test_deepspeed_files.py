@@ -285,6 +285,25 @@ def test_one_of_deepspeeds_own_schedulers_is_not_taken_for_pytorchs(copy_of):
     assert state["optimizer"].param_groups[0]["lr"] == pytest.approx(0.05 * 0.8**SAVED_STEP)
 
 
+def test_a_nested_state_dict_has_the_usual_names(copy_of):
+    def nest(file):
+        module = file["module"]
+        module["up"] = {"weight": module.pop("up.weight"), "bias": module.pop("up.bias")}
+
+    tag = copy_of("zero1") / TAG
+    names = set(hp.read(tag))
+    edit(tag / MODEL_FILE, nest)
+
+    assert set(hp.read(tag)) == names
+
+
+def test_a_frozen_parameter_is_not_tied_because_its_placeholder_has_anothers_address(runs, copy_of):
+    tag = copy_of("zero3") / TAG
+    edit(tag / f"zero_pp_rank_0_{MODEL_FILE}", lambda file: file["shared_params"].update({"up.weight": "gain"}))
+
+    np.testing.assert_array_equal(hp.read(tag)["model.up.weight"], expected_of(runs, "zero3")["fp32"]["up.weight"])
+
+
 def test_wrappers_leave_no_trace_in_the_names(copy_of):
     def wrap(file):
         def wrapped(table):

@@ -11,7 +11,7 @@ from hyperpar.formats.deepspeed.stage_0 import read_stage_0
 from hyperpar.formats.deepspeed.tag_files import RankFile, TagFiles
 from hyperpar.formats.deepspeed.training import Training
 from hyperpar.formats.deepspeed.universal import read_universal
-from hyperpar.formats.deepspeed.weights import Weights, frozen_in_stage_3, gather_weights
+from hyperpar.formats.deepspeed.weights import Weights, frozen_in_stage_3, gather_weights, with_flat_module
 from hyperpar.formats.deepspeed.zero import ZeroFiles
 from hyperpar.formats.pytorch.saved_file import as_damage
 
@@ -53,6 +53,7 @@ def read_contents(tag: TagFiles, needs_optimizer: bool) -> Contents:
     first = _first_model_file(tag)
     state = tag.parse(first.name)
     with as_damage(tag.storage.path(first.name)):
+        state = with_flat_module(state)
         _check_has_no_experts(tag, has_experts(state))
         if tag.is_universal:
             contents = _universal(tag, first, state)
@@ -66,6 +67,7 @@ def read_contents(tag: TagFiles, needs_optimizer: bool) -> Contents:
 
 def read_lone_contents(file: str, state: State) -> Contents:
     """What a model's file of stages 0 to 2 holds by itself."""
+    state = with_flat_module(state)
     training = Training("the model's file alone") if uses_zero(state) else read_stage_0(state, file)
     in_torch_terms(training, state)
     return Contents(file, state, gather_weights(state, file, training.masters, {}, is_stage_3=False), training)

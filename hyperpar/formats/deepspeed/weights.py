@@ -1,6 +1,6 @@
 """The model's weights, of which some are in the optimizer's files and the rest in the model's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -9,6 +9,7 @@ from hyperpar.formats.deepspeed.arrays import CutTensors, JoinedArray, Tensor, a
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.state.names import some_names
 
+_EXTRA_STATE = "_extra_state"
 _PLACEHOLDER_SHAPES = ((0,), (1,))  # what stage 3 leaves in a parameter's place; the second is from before 0.6
 
 
@@ -67,6 +68,21 @@ def gather_weights(
     return weights
 
 
+def with_flat_module(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Megatron's models nest their `state_dict`, though their parameters have the usual dotted names."""
+    module = state["module"]
+    return state if module is None else {**state, "module": dict(_leaves(module, ""))}
+
+
+def _leaves(module: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in module.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping) and not name.endswith(_EXTRA_STATE):
+            yield from _leaves(value, f"{name}.")
+        else:
+            yield name, value
+
+
 def frozen_in_stage_3(states: Sequence[Mapping[str, Any]], label: str) -> dict[str, Tensor]:
     """Each rank's model file has its share of every frozen parameter."""
     frozen = {}
@@ -97,13 +113,15 @@ def ties_by_memory(module: Mapping[str, Any], preferred: Mapping[str, Any]) -> d
 def _ties(state: Mapping[str, Any], masters: Mapping[str, Tensor], is_stage_3: bool) -> dict[str, str]:
     module = state["module"] or {}
     ties = {} if is_stage_3 else ties_by_memory(module, masters)
+    own_tensors = {*masters, *(state.get("frozen_param_shapes") or ())}
     for alias, name in dict(state.get("shared_params") or {}).items():
-        # Before stage 3, DeepSpeed goes by the address alone, which an empty tensor may share with any other.
-        shapes = {getattr(module[key], "shape", None) for key in (alias, name) if key in module}
-        if len(shapes) <= 1 and alias not in masters and name not in ties:
+        if alias not in module or name not in module or alias in own_tensors or name in ties:
+            continue
+        # DeepSpeed may go by the address alone, which an empty tensor can share with any other.
+        if module[alias].shape == module[name].shape:
             ties[alias] = name
     return ties
 
 
 def _looks_like_placeholder(name: str, array: FileArray) -> bool:
-    return array.shape in _PLACEHOLDER_SHAPES and not name.endswith("_extra_state")
+    return array.shape in _PLACEHOLDER_SHAPES and not name.endswith(_EXTRA_STATE)
