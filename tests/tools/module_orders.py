@@ -1,14 +1,19 @@
-"""Finds the order in which transformers builds each family's modules. Run it to rewrite hyperpar's table of that."""
+"""Finds the order in which transformers builds each family's modules.
+
+Run it to rewrite hyperpar's table of that. Run it with transformers 4 to record what that release built otherwise.
+"""
 
 import json
 import warnings
 from importlib.resources import files
+from itertools import combinations
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 TABLE = files("hyperpar.formats.trainer") / "module_orders.json"
+EARLIER_TABLE = files("hyperpar.formats.trainer") / "earlier_orders.json"
 TASKS = (
     "CAUSAL_LM",
     "MASKED_LM",
@@ -26,7 +31,7 @@ TASKS = (
 def class_names_by_family():
     found = {}
     for task in TASKS:
-        for family, names in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
+        for family, names in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {}).items():
             found.setdefault(family, []).extend([names] if isinstance(names, str) else names)
     return {family: list(dict.fromkeys(names)) for family, names in sorted(found.items())}
 
@@ -55,11 +60,34 @@ def orders_of(family, class_names):
     return sorted(orders)
 
 
+def pairs(orders):
+    return {pair for order in orders for pair in combinations(order.split(), 2)}
+
+
+def write_table(table):
+    lines = [f"{json.dumps(family)}: {json.dumps(orders)}" for family, orders in table.items() if orders]
+    TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_differences(table, release):
+    differences = {}
+    for family, orders in json.loads(TABLE.read_text()).items():
+        reversed_pairs = {(second, first) for first, second in pairs(orders)} - pairs(orders)
+        differing = [order for order in table.get(family, ()) if pairs([order]) & reversed_pairs]
+        if differing:
+            differences[family] = differing
+    earlier = json.loads(EARLIER_TABLE.read_text()) | {release: differences}
+    EARLIER_TABLE.write_text(json.dumps(earlier, indent=1, sort_keys=True) + "\n")
+
+
 def main():
     transformers.logging.set_verbosity_error()
     table = {family: orders_of(family, names) for family, names in class_names_by_family().items()}
-    lines = [f"{json.dumps(family)}: {json.dumps(orders)}" for family, orders in table.items() if orders]
-    TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    major, minor, *_ = transformers.__version__.split(".")
+    if major == "4":
+        write_differences(table, f"{major}.{minor}")
+    else:
+        write_table(table)
 
 
 if __name__ == "__main__":

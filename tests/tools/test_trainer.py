@@ -100,6 +100,19 @@ def test_the_table_of_orders_is_up_to_date(family):
     assert found == json.loads(module_orders.TABLE.read_text())[family]
 
 
+@pytest.mark.parametrize(("release", "is_known"), [("4.46.3", True), ("4.45.0", False)])
+def test_an_earlier_release_built_some_families_in_another_order(release, is_known, tmp_path):
+    auto_class, options = FAMILIES["gemma2"]
+    model = auto_class.from_config(transformers.AutoConfig.for_model("gemma2", **SMALL, **options))
+    for layer in model.model.layers:  # as transformers 4.46 did
+        layer._modules["post_attention_layernorm"] = layer._modules.pop("post_attention_layernorm")
+    moments = train(model, tmp_path, max_steps=2)
+    config = tmp_path / "checkpoint-2" / "config.json"
+    config.write_text(config.read_text().replace(transformers.__version__, release))
+    assert stored_moments(tmp_path) == (moments if is_known else {})
+    assert ("USE THAT RELEASE" in command("inspect", tmp_path).output) != is_known
+
+
 def with_frozen_layer(seed):
     model = make_model(seed)
     model.model.layers[0].requires_grad_(False)

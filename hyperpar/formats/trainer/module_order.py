@@ -1,20 +1,23 @@
 """Names the positions of a Trainer's optimizer without the model at hand.
 
 A safetensors file sorts its names, so the model's order is lost. `module_orders.json` has it for each family of
-transformers' models: for every module with several children, their names in order. `tests/tools/module_orders.py`
-writes that table. Nothing is assumed of names that it lacks.
+transformers' models: for every module with several children, their names in order. `earlier_orders.json` has the
+orders that some releases of transformers 4 had instead. `tests/tools/module_orders.py` writes both tables. Nothing is
+assumed of names that they lack.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cmp_to_key
 from importlib.resources import files
 from itertools import combinations
+from typing import Any, NamedTuple
 
 from hyperpar.formats.pytorch.positions import GroupShapes, name_positions, name_trainer_positions
 from hyperpar.layout import Shape
 
 _ORDERS_OF_ANY_MODEL = ("weight bias", "lora_A lora_B")
+_EARLIER_MAJOR = "4."
 
 _Precedence = frozenset[tuple[str, str]]
 """Pairs of children, of which the first is built before the second."""
@@ -24,15 +27,31 @@ class _OrderUnknownError(Exception):
     pass
 
 
-def name_by_family(groups: GroupShapes, parameters: Mapping[str, Shape], family: str | None) -> list[list[str]] | None:
+class Family(NamedTuple):
+    name: str | None = None
+    """The config's `model_type`, if transformers' own code builds the model."""
+    release: str = ""
+    """The version of transformers that saved it, such as `4.46`."""
+
+
+def name_by_family(groups: GroupShapes, parameters: Mapping[str, Shape], family: Family) -> list[list[str]] | None:
     """Each group's names, or None if there is any doubt.
 
     Args:
         groups: The shapes at the optimizer's positions.
         parameters: The shapes of the model's tensors, in any order.
-        family: The `model_type` of its config, if transformers' own code builds it.
+        family: What the config says of the model.
     """
-    precedence = _precedence(family)
+    first, *others = (_name(groups, parameters, precedence) for precedence in _possible_precedences(family))
+    return first if all(other == first for other in others) else None
+
+
+def may_have_had_other_order(family: Family) -> bool:
+    """Whether the release that saved the model may have built it otherwise than transformers 5 does."""
+    return any(_earlier_orders(family))
+
+
+def _name(groups: GroupShapes, parameters: Mapping[str, Shape], precedence: _Precedence) -> list[list[str]] | None:
     ordered = _in_order(parameters, precedence)
     if ordered is not None:
         return name_trainer_positions(groups, {name: parameters[name] for name in ordered})
@@ -76,8 +95,26 @@ def _in_order(names: Iterable[str], precedence: _Precedence) -> list[str] | None
         return None
 
 
-@cache
-def _precedence(family: str | None) -> _Precedence:
-    table = json.loads((files("hyperpar.formats.trainer") / "module_orders.json").read_bytes())
-    orders = [*_ORDERS_OF_ANY_MODEL, *table.get(family, ())]
+def _possible_precedences(family: Family) -> Iterator[_Precedence]:
+    current = _pairs([*_ORDERS_OF_ANY_MODEL, *_table("module_orders.json").get(family.name, ())])
+    for orders in _earlier_orders(family):
+        earlier = _pairs(orders)
+        yield frozenset(pair for pair in current if pair[::-1] not in earlier) | earlier
+
+
+def _earlier_orders(family: Family) -> list[Sequence[str]]:
+    """The differences of each release that may be like the family's. One that is not listed may be like any that is."""
+    if not family.release.startswith(_EARLIER_MAJOR):
+        return [()]
+    table = _table("earlier_orders.json")
+    releases = [family.release] if family.release in table else list(table)
+    return [table[release].get(family.name, ()) for release in releases]
+
+
+def _pairs(orders: Iterable[str]) -> _Precedence:
     return frozenset(pair for order in orders for pair in combinations(order.split(), 2))
+
+
+@cache
+def _table(name: str) -> Any:
+    return json.loads((files("hyperpar.formats.trainer") / name).read_bytes())

@@ -11,6 +11,7 @@ from hyperpar.formats.pytorch.dcp_reading import open_dcp
 from hyperpar.formats.pytorch.reading import open_torch_file
 from hyperpar.formats.tiles import TiledReader
 from hyperpar.formats.trainer.adapters import ADAPTER_CONFIG, names_in_model
+from hyperpar.formats.trainer.module_order import Family
 
 CONFIG = "config.json"
 OPTIMIZER_ENTRIES = ("optimizer.pt", "optimizer.bin", "optimizer_0")
@@ -60,12 +61,13 @@ def weight_names(weights: Part, files: Files, names: Sequence[str]) -> dict[str,
     return {name: stored_names[in_file] for name, in_file in in_model.items()}
 
 
-def model_family(files: Files, names: Sequence[str]) -> str | None:
-    """None if there is no config, or if the model has code of its own, which may build it in another order."""
-    if CONFIG not in names:
-        return None
-    config = files.python_json(CONFIG)
-    return None if config.get("auto_map") else str(config.get("model_type"))
+def model_family(files: Files, names: Sequence[str]) -> Family:
+    """It is unknown without a config, and for a model with code of its own, which may build it in any order."""
+    config = files.python_json(CONFIG) if CONFIG in names else {}
+    if not config or config.get("auto_map"):
+        return Family()
+    release = ".".join(str(config.get("transformers_version")).split(".")[:2])
+    return Family(str(config.get("model_type")), release)
 
 
 def open_part_file(files: Files, name: str) -> TiledReader:

@@ -19,7 +19,7 @@ from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
 from hyperpar.formats.trainer import parts
 from hyperpar.formats.trainer.adapters import ADAPTER_CONFIG
 from hyperpar.formats.trainer.bookkeeping import SCHEDULER_FILE, STATE_FILE, Bookkeeping
-from hyperpar.formats.trainer.module_order import name_by_family
+from hyperpar.formats.trainer.module_order import Family, may_have_had_other_order, name_by_family
 from hyperpar.formats.unread import unread_entries
 from hyperpar.storage import Storage
 
@@ -103,7 +103,7 @@ def _open_step(files: Files, names: Sequence[str]) -> Reader:
 
 
 def _add_optimizer(
-    table: TileTable, optimizer: parts.Part, weights: parts.Part, weight_names: dict[str, str], family: str | None
+    table: TileTable, optimizer: parts.Part, weights: parts.Part, weight_names: dict[str, str], family: Family
 ) -> None:
     stored = find_state_dict(optimizer.reader, optimizer.key)
     if stored is None:
@@ -119,6 +119,11 @@ def _add_optimizer(
     outcome = "they are named by their shapes, and by the order in which such a model is built"
     if naming is None:
         outcome = "the files alone do not say which is which, so only a load into the PyTorch model can name them"
+    if naming is None and may_have_had_other_order(family):
+        outcome += (
+            f". transformers {family.release} saved it, and the order of {family.name}'s modules has changed between "
+            "releases, so USE THAT RELEASE for this one load"
+        )
     table.notes.append(f"{optimizer.entries[0]} knows its parameters only by position; {outcome}")
 
 
