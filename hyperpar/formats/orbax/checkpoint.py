@@ -42,10 +42,12 @@ def open_finished(
     description: CheckpointMetadata | None,
     step: int | None,
     notes: Sequence[str] = (),
+    unread: Sequence[str] = (),
 ) -> Reader:
     """Opens a checkpoint whose save is known to have finished."""
     table = OrbaxTable(storage.location)
     table.notes += notes
+    table.unread += unread
     description = description or CheckpointMetadata()
     items: list[Item] = []
     if is_tree(storage, names):

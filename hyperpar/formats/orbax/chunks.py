@@ -5,6 +5,7 @@ A chunk is compressed as a whole, and is by default all that one device held. On
 temporary file.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -31,6 +32,7 @@ _MAX_STREAMS = 16
 _READ_AHEAD_BYTES = 64 << 20
 _THREAD_BYTES = 256 << 10
 _NUMBER_BYTES = 8
+_MAX_COMPRESSION = 1 << 16  # zstd takes at least four bytes for each block of 128 KiB
 
 Holding = Literal["stream", "memory", "file"]
 
@@ -79,6 +81,10 @@ class _Chunk:
 
     def _fetch(self) -> Array | ReadBytes:
         span = self.identity.array.find(self.identity.box)
+        if span is not None and self.layout.chunk_bytes > span.length * _MAX_COMPRESSION:
+            raise DamagedError(
+                f"{span.length} bytes of {span.file.path} cannot hold a chunk of {self.layout.chunk_bytes}"
+            )
         if span is None or span.length == self.layout.trailer_bytes > 0 or not can_stream(self.layout):
             return self._held(self._decoded_whole(span))
         is_only_stream = self.unread <= 0 and self.layout.chunk_bytes > _READ_AHEAD_BYTES
@@ -134,7 +140,10 @@ class _Job(NamedTuple):
 
 
 class ChunkReader:
+    """Calls from several threads take turns. Each shares its own chunks among threads."""
+
     def __init__(self) -> None:
+        self._turn = threading.Lock()
         self._announced: dict[_ChunkId, list[Box]] = {}
         self._held: dict[_ChunkId, _Chunk] = {}
         self._memory_bytes = 0
@@ -144,14 +153,16 @@ class ChunkReader:
 
     def announce(self, reads: Iterable[tuple[ZarrArray, Box]]) -> None:
         """The reads to come, in order. Without them, it is assumed that all of a chunk is wanted sooner or later."""
-        self._announced = {}
+        announced: dict[_ChunkId, list[Box]] = {}
         for array, region in reads:
             for box in array.layout.chunks_under(region):
                 identity = _ChunkId(array, box)
-                self._announced.setdefault(identity, []).append(identity.within(region))
-        for chunk in list(self._held.values()):
-            if chunk.layout.chunk_bytes > _NUMBER_BYTES:
-                self._drop(chunk)
+                announced.setdefault(identity, []).append(identity.within(region))
+        with self._turn:
+            self._announced = announced
+            for chunk in list(self._held.values()):
+                if chunk.layout.chunk_bytes > _NUMBER_BYTES:
+                    self._drop(chunk)
 
     def read(self, requests: Sequence[Request]) -> None:
         parts_by_chunk: dict[_ChunkId, list[tuple[Box, Array]]] = defaultdict(list)
@@ -159,7 +170,10 @@ class ChunkReader:
             for box in array.layout.chunks_under(region):
                 overlap = box.intersect(region) or box
                 parts_by_chunk[_ChunkId(array, box)].append((overlap.relative_to(box), out[overlap.slices(region)]))
-        jobs = [_Job(self._chunk_for(identity, parts), parts) for identity, parts in parts_by_chunk.items()]
+        with self._turn:
+            self._finish([_Job(self._chunk_for(identity, parts), parts) for identity, parts in parts_by_chunk.items()])
+
+    def _finish(self, jobs: Sequence[_Job]) -> None:
         try:
             _run(jobs)
         except BaseException:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from hyperpar.dtypes import Array
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.orbax.chunks import ChunkReader, Request
+from hyperpar.formats.orbax.decoding import can_stream
 from hyperpar.formats.orbax.stores import Store
 from hyperpar.formats.orbax.zarr import ZarrArray
 from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable
@@ -14,6 +15,11 @@ from hyperpar.metadata import ProcessStates, StoredTensor
 from hyperpar.platform import Parts
 
 _UNCHECKED = "Orbax keeps no checksums of array data, so a changed value is noticed only if it breaks decompression"
+_MAX_WHOLE_BYTES = 128 << 20
+_NOT_STREAMED = (
+    "some chunks are over 128 MiB, and reading one takes twice its size in memory; install hyperpar[orbax] to have "
+    "them streamed"
+)
 
 
 class OrbaxTable(TileTable):
@@ -36,6 +42,9 @@ class OrbaxTable(TileTable):
         shape = array.layout.shape
         self.add(name, StoredTensor(shape, array.layout.dtype), [ForeignTile(Box.whole(shape), array.name, read_into)])
         self.arrays[name] = array
+        is_too_large = array.layout.chunk_bytes > _MAX_WHOLE_BYTES and array.layout.encoding == "zstd"
+        if is_too_large and not can_stream(array.layout):
+            self.notes.append(_NOT_STREAMED)
 
 
 class OrbaxReader(TiledReader):

@@ -26,6 +26,7 @@ TEMPORARY_SUFFIX = ".orbax-checkpoint-tmp"
 
 _NUMBERED = re.compile(r"(?P<prefix>|[^.].*_|.*?[a-z]-?)(?P<step>\d{1,18})", re.ASCII | re.IGNORECASE)
 _GCS_SCHEMES = ("gs://", "gcs://")
+_MANAGER_METADATA = "metadata"
 _MAX_ITEMS = 8
 
 
@@ -87,7 +88,8 @@ def finished_steps(storage: Storage, names: Sequence[str], folders: Sequence[Fol
     if len({folder.prefix for folder in finished}) > 1:
         refuse = partial(_refuse_series, storage, finished)
         return [FoundStep(folder.step, folder.name, refuse) for folder in finished]
-    return [FoundStep(folder.step, folder.name, partial(_open_step, folder, unfinished)) for folder in finished]
+    unread = [f"the manager's own {_MANAGER_METADATA}/"] if _MANAGER_METADATA in names else []
+    return [FoundStep(folder.step, folder.name, partial(_open_step, folder, unfinished, unread)) for folder in finished]
 
 
 def is_written_by_orbax(storage: Storage, entries: Sequence[str]) -> bool:
@@ -138,12 +140,12 @@ def temporary_steps(names: Iterable[str]) -> dict[str, int]:
     return {name: found[1] for name, found in parsed.items() if found is not None}
 
 
-def _open_step(folder: Folder, unfinished: dict[str, int]) -> Reader:
+def _open_step(folder: Folder, unfinished: dict[str, int], unread: Sequence[str]) -> Reader:
     later = [name for name, step in unfinished.items() if step > folder.step]
     notes = [f"passed over {some_names(later)}, which Orbax did not commit"] if later else []
     entries = folder.storage.names()  # it may have changed since it was found
     description = read_description(folder.storage, entries)
-    return open_finished(folder.storage, entries, description, folder.step, notes)
+    return open_finished(folder.storage, entries, description, folder.step, notes, unread)
 
 
 def _refuse_series(storage: Storage, folders: Sequence[Folder]) -> Reader:

@@ -102,6 +102,23 @@ def test_a_damaged_chunk_is_an_error(tmp_path, zarr3, damage):
         hp.read(tmp_path / "o")["w"]
 
 
+@pytest.mark.usefixtures("_decoder")
+def test_a_chunk_that_claims_an_impossible_size_is_refused(tmp_path):
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(tmp_path / "o", {"w": np.ones(3)})
+    file = tmp_path / "o/w/.zarray"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chunks": [1 << 40]}))
+    with pytest.raises(hp.HyperparError, match="cannot hold a chunk"):
+        hp.read(tmp_path / "o")["w"]
+
+
+def test_chunks_too_large_to_decode_whole_are_warned_of(tmp_path, monkeypatch):
+    ocp.PyTreeCheckpointer().save(tmp_path / "o", {"w": NOISE})
+    monkeypatch.setattr("hyperpar.formats.orbax.reader._MAX_WHOLE_BYTES", 1000)
+    monkeypatch.setattr(decoding, "_zstd", lambda: None)
+    (note,) = hp.convert(tmp_path / "o", tmp_path / "own").notes
+    assert "install hyperpar[orbax]" in note
+
+
 def test_a_missing_process_file_is_named_before_anything_is_loaded(tmp_path):
     ocp.PyTreeCheckpointer().save(tmp_path / "o", {"a": np.ones(1), "w": NOISE})
     data = max((tmp_path / "o/ocdbt.process_0/d").iterdir(), key=lambda file: file.stat().st_size)

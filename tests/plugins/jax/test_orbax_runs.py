@@ -174,6 +174,12 @@ def test_a_damaged_step_is_named_and_never_means_a_fresh_start(tmp_path, caplog,
     assert f"PASSING OVER the damaged checkpoint {tmp_path / '100'}" in caplog.text
 
 
+def test_the_managers_own_metadata_is_named(tmp_path):
+    with ocp.CheckpointManager(tmp_path, metadata={"seed": 1}) as saver:
+        saver.save(1, args=ocp.args.StandardSave(state(1)))
+    assert hp.Checkpointer(tmp_path).resume(state(0)).report.notes == ("the manager's own metadata/ is not read",)
+
+
 def test_a_state_that_does_not_fit_is_an_error(tmp_path):
     write_with_manager(tmp_path, [1])
     with pytest.raises(hp.HyperparError, match="Rename with rules="):
