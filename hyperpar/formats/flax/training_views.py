@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from hyperpar.formats import run_names
@@ -133,7 +134,7 @@ def _by_parameter(view: Reader) -> list[Reader]:
     model = f"{run_names.MODEL}."
     optimizer = f"{run_names.OPTIMIZER}."
     parameters = {name.removeprefix(model) for name in metadata.tensors if name.startswith(model)}
-    stored_names = {}
+    stored_names: dict[str, str] = {}
     steps: dict[str, Any] = {}
     counts: set[str] = set()
     for name in metadata.names:
@@ -167,4 +168,4 @@ def _read_count(reader: Reader, name: str | None) -> int | None:
     if name is not None and tensor is not None:
         return int(read_tensor(reader, name)) if not tensor.shape and "int" in tensor.dtype else None
     value = reader.metadata.values.get(name or "")
-    return value.__index__() if hasattr(value, "__index__") else None
+    return int(value) if isinstance(value, Integral) else None

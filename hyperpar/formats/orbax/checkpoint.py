@@ -122,7 +122,7 @@ def _views_of_prefixes(reader: Reader, items: Sequence[Item]) -> list[Reader]:
 def _with_generator_names(view: Reader, items: Sequence[str]) -> Reader | None:
     """Orbax has what a NumPy generator's `get_state` gave. This has the names of the generator itself in a state."""
     values = view.metadata.values
-    new_names = {}
+    new_names: dict[str, str] = {}
     for item in items:
         algorithm = values.get(f"{item}.bit_generator")
         if isinstance(algorithm, str):

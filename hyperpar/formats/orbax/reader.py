@@ -15,10 +15,10 @@ from hyperpar.metadata import ProcessStates, StoredTensor
 from hyperpar.platform import Parts
 
 _UNCHECKED = "Orbax keeps no checksums of array data, so a changed value is noticed only if it breaks decompression"
-_MAX_WHOLE_BYTES = 128 << 20
+_MAX_WHOLE_BYTES = 64 << 20
 _NOT_STREAMED = (
-    "some chunks are over 128 MiB, and reading one takes twice its size in memory; install hyperpar[orbax] to have "
-    "them streamed"
+    "some chunks are over 64 MiB, and reading one takes up to four times its size in memory; install backports.zstd "
+    "to have them streamed"
 )
 
 
@@ -28,7 +28,7 @@ class OrbaxTable(TileTable):
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self.chunks = ChunkReader()
-        self.arrays: dict[str, ZarrArray] = {}
+        self.zarr_arrays: dict[str, ZarrArray] = {}
         self.stores: list[Store] = []
         self.process_states: dict[str, ProcessStates] = {}
         self.record_lengths: dict[str, Sequence[int]] = {}
@@ -41,7 +41,7 @@ class OrbaxTable(TileTable):
 
         shape = array.layout.shape
         self.add(name, StoredTensor(shape, array.layout.dtype), [ForeignTile(Box.whole(shape), array.name, read_into)])
-        self.arrays[name] = array
+        self.zarr_arrays[name] = array
         is_too_large = array.layout.chunk_bytes > _MAX_WHOLE_BYTES and array.layout.encoding == "zstd"
         if is_too_large and not can_stream(array.layout):
             self.notes.append(_NOT_STREAMED)
@@ -54,7 +54,7 @@ class OrbaxReader(TiledReader):
         super().__init__(table, format="orbax", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED, step=step)
         self.metadata = replace(self.metadata, per_rank=table.record_lengths, process_states=table.process_states)
         self._chunks = table.chunks
-        self._arrays: Mapping[str, ZarrArray] = table.arrays
+        self._arrays: Mapping[str, ZarrArray] = table.zarr_arrays
         self._stores = table.stores
 
     def read(self, name: str, parts: Parts) -> None:

@@ -80,7 +80,7 @@ def open_array(store: Store, name: str, *, is_zarr3: bool, may_lack_chunks: bool
 
 
 def decode_whole(layout: Layout, chunk: Box, span: Span | None) -> Array:
-    """Decodes a chunk with TensorStore. That takes twice the chunk's size in memory, and no more."""
+    """Decodes a chunk with TensorStore. That takes up to four times the chunk's size in memory."""
     files = memory_store()
     key = layout.key(chunk)
     if span is not None:
@@ -162,11 +162,11 @@ def _zarr3_encoding(codecs: Any, chunk_shape: list[int]) -> tuple[Encoding, int]
         codecs = shard["codecs"]
         trailer_bytes = _INDEX_ENTRY_BYTES + _CRC_BYTES
     encodings: dict[tuple[str, ...], Encoding] = {("bytes",): "raw", ("bytes", "zstd"): "zstd"}
-    encoding = encodings.get(tuple(_names(codecs)), "other")
+    encoding: Encoding = encodings.get(tuple(_names(codecs)), "other")
     if encoding == "other" or codecs[0].get("configuration", {}).get("endian") == "big":
         return "other", 0
     return encoding, trailer_bytes
 
 
-def _names(codecs: Any) -> list[str | None]:
-    return [codec["name"] if isinstance(codec, dict) else None for codec in codecs]
+def _names(codecs: Any) -> list[str]:
+    return [codec["name"] if isinstance(codec, dict) else str(codec) for codec in codecs]

@@ -116,7 +116,7 @@ def test_chunks_too_large_to_decode_whole_are_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr("hyperpar.formats.orbax.reader._MAX_WHOLE_BYTES", 1000)
     monkeypatch.setattr(decoding, "_zstd", lambda: None)
     (note,) = hp.convert(tmp_path / "o", tmp_path / "own").notes
-    assert "install hyperpar[orbax]" in note
+    assert "install backports.zstd" in note
 
 
 def test_a_missing_process_file_is_named_before_anything_is_loaded(tmp_path):

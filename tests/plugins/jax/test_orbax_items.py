@@ -158,3 +158,29 @@ def test_files_that_people_add_or_edit(tmp_path):
     (tmp_path / "3/meta/metadata").unlink()
     with pytest.raises(hp.HyperparError, match=r"the files of the item .*meta are missing"):
         hp.read(tmp_path)
+
+
+PARAMS = {"dense": {"w": np.ones(2)}}
+MOMENTUM = ({"trace": PARAMS}, {"count": np.array(7)})
+
+
+@pytest.mark.parametrize(
+    ("tree", "names"),
+    [
+        (
+            {"params": PARAMS, "opt_state": MOMENTUM, "batch_stats": {"norm": {"mean": np.ones(2)}}, "step": 7},
+            {"model.dense.w", "model.norm.mean", "optimizer.momentum.dense.w"},
+        ),
+        ({"optimizer": {"model": PARAMS, "opt_state": MOMENTUM, "step": 7}}, {"optimizer.momentum.dense.w"}),
+        ({"params": PARAMS, "step": 7}, {"model.dense.w"}),
+        ({"params": PARAMS}, set()),
+        ({name: {"params": PARAMS, "opt_state": MOMENTUM} for name in ("actor", "critic")}, set()),
+    ],
+    ids=["statistics", "an optimizer that holds its model", "plain SGD", "weights", "two states"],
+)
+def test_only_one_plain_training_state_gets_our_names(tmp_path, tree, names):
+    ocp.PyTreeCheckpointer().save(tmp_path / "o", tree)
+    contents = hp.read(tmp_path / "o")
+    assert all(name in contents for name in names)
+    assert ("model.dense.w" in contents) == bool(names)
+    assert contents.get("step") == (7 if names else None)
