@@ -159,7 +159,8 @@ def _by_parameter(view: Reader) -> list[Reader]:
     numbers = {name: _read_count(view, name) for name in counts}
     shown = renamed(metadata, stored_names)
     values = {**shown.values, **{name: numbers[count] for name, count in steps.items() if numbers[count] is not None}}
-    return [RenamedReader(view, stored_names, replace(shown, values=values))]
+    # Having no conventions makes an optimizer load from the other view, which accounts for every count.
+    return [RenamedReader(view, stored_names, replace(shown, values=values, optimizer_conventions=()))]
 
 
 def _read_count(reader: Reader, name: str | None) -> int | None:

@@ -140,3 +140,13 @@ def test_a_load_is_as_exact_as_from_our_own_format(tmp_path, style, name):
             assert outcome(tmp_path / source, target(), rules) == expected, (case, source)
     has_slots_shaped_like_parameters = not name.startswith(("adafactor", "novograd", "schedule_free"))
     assert set(loaded_under) >= (set(RULES) if has_slots_shaped_like_parameters else {"Rename anywhere"})
+
+
+@pytest.mark.parametrize("name", ["two counts", "MultiSteps"])
+def test_a_train_state_loads_exactly_under_our_keys(tmp_path, name):
+    saved = distinct(built(linen, TRANSFORMS[name], STORED))
+    ocp.PyTreeCheckpointer().save(tmp_path / "o", saved)
+    fresh = built(linen, TRANSFORMS[name], STORED)
+    loaded = hp.load(tmp_path / "o", {"model": fresh.params, "optimizer": fresh.opt_state})
+    expected = {"model": saved.params, "optimizer": saved.opt_state}
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded, expected))
