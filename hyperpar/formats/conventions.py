@@ -15,7 +15,7 @@ from hyperpar.formats.orbax.optimizers import find_optax_optimizer
 from hyperpar.formats.pytorch.guesses import check_guessed_records
 from hyperpar.formats.pytorch.older_names import weight_norm_names
 from hyperpar.formats.pytorch.optimizers import find_torch_optimizer, identify_torch_optimizer
-from hyperpar.state.optimizers.record import RECORD, parse_record, record_text
+from hyperpar.state.optimizers.record import RECORD, OptimizerRecord, parse_record, record_text
 
 __all__ = ["find_foreign_optimizer", "identified_records", "match_native_names", "weight_norm_names"]
 
@@ -56,7 +56,7 @@ def identified_records(query: OptimizerQuery) -> dict[str, str]:
             names_by_text.setdefault(metadata.values[name], []).append(name)
 
     texts: dict[str, str] = {}
-    records = {}
+    records: dict[str, OptimizerRecord] = {}
     for text, names in names_by_text.items():
         record = parse_record(text, names[0])
         records |= {name.removeprefix(record_prefix): record for name in names}

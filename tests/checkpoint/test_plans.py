@@ -180,6 +180,7 @@ def fields_with_names(root):
         "sharded": frozenset([f"{root}.w"]),
         "optional": frozenset([f"{root}.epoch"]),
         "process_states": {root: ProcessStates([{"next_index": 1}])},
+        "guessed_ties": frozenset([f"{root}.tied"]),
         "per_rank": {f"{root}.cursor": [1, 2]},
         "origins": {f"{root}.w": Origin([("dict", root), ("dict", "w")], "numpy")},
         "containers": {root: [Container("dict", None, ["w", "epoch", "tied", "cursor"])]},
