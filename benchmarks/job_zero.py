@@ -47,6 +47,7 @@ def start_engine(**options: Any) -> Any:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, and no load uses it
+    hp.init("torch")  # unlike DeepSpeed's own start, it listens only on loopback
     deepspeed.init_distributed("gloo")
     model = Model()
     config = {

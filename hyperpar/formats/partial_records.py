@@ -40,7 +40,7 @@ def _records_of_frozen(query: OptimizerQuery, records: Mapping[str, OptimizerRec
     kind = next((record.optimizer for group in groups for record in group.values() if record is not None), None)
     if kind is None:
         return {}
-    blanks = {}
+    blanks: dict[str, OptimizerRecord] = {}
     for group in groups:
         neighbour = next((record for record in group.values() if record is not None), OptimizerRecord(kind))
         blank = msgspec.structs.replace(neighbour, slots={}, details={})

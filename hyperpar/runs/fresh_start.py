@@ -12,6 +12,7 @@ from hyperpar.state.names import some_names
 # Such as `100`, `ckpt-100`, `epoch_3.pt` or `last.ckpt`; but not `rank0.log` or `resnet50.onnx`.
 _LIKE_A_STEP = re.compile(
     r"\d+|.*(checkpoint|ckpt|step|iter|epoch)\w*?[-_=]?\d+(\.(pt|pth|tar|pth\.tar|safetensors|msgpack))?"
+    r"|.*rank_?\d+.*states\.pt"
     r"|(last|latest)\w*(\.(pt|pth|ckpt|txt))?",
     re.IGNORECASE,
 )

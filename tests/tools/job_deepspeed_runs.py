@@ -1,5 +1,6 @@
 """Run on each of three ranks, this has DeepSpeed write a run of every kind, and what each should be read as."""
 
+import os
 import random
 import shutil
 import sys
@@ -176,7 +177,9 @@ def main():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
     # DeepSpeed asks for fast float16 kernels, which not every processor has. PyTorch's slow ones do here.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed("gloo")
+    # PyTorch's usual store listens on every interface, and asks the name server who its clients are.
+    ranks = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    deepspeed.init_distributed("gloo", init_method=(root / "store").as_uri(), **ranks)
     for name, config in RUNS.items():
         write_run(root, name, config)
     write_split_runs(root)

@@ -224,6 +224,12 @@ def test_a_split_model_is_refused_and_one_file_of_it_says_what_it_is(runs, name,
     assert "not the whole model" in command("inspect", runs / name / TAG / MODEL_FILE).output
 
 
+def test_a_checkpointer_that_is_given_a_refused_tag_does_not_start_afresh_in_silence(copy_of, caplog):
+    resume(copy_of("experts") / TAG, fresh_state())
+
+    assert "STARTING AFRESH" in caplog.text
+
+
 def test_one_tensor_parallel_ranks_files_are_not_taken_for_the_model(copy_of):
     tag = copy_of("tensor_parallel") / TAG
     for path in tag.glob("*mp_rank_0[12]*"):

@@ -31,8 +31,10 @@ def open_deepspeed(storage: Storage, file: str | None) -> TiledReader | None:
         return None
     for pointer in POINTERS:
         name = pointed_at(storage, names, pointer)
-        inner = None if name is None else TagFiles.within(storage, name)
-        if inner is not None and inner.is_checkpoint:
+        if name is None:
+            continue
+        inner = TagFiles.within(storage, name)
+        if inner.is_checkpoint:
             return open_tag(inner, needs_optimizer=True, unread=unread_entries(names, {name, *POINTERS, *SCRIPTS}))
     return None
 

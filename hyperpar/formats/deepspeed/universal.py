@@ -50,7 +50,7 @@ def read_universal(tag: TagFiles, model_states: Sequence[Mapping[str, Any]], is_
 
 
 def _groups(common: Mapping[str, Any], model_states: Sequence[Mapping[str, Any]], notes: list[str]) -> list[Group]:
-    groups = common.get("param_groups")
+    groups: Any = common.get("param_groups")
     members = common.get("param_group_param_names")
     if members is not None:
         return [named_group(group, names) for group, names in zip(groups, members, strict=True)]

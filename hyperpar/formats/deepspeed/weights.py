@@ -42,7 +42,7 @@ def gather_weights(
     weights = Weights(ties=_ties(state, masters, is_stage_3))
     lost = []
     for name in {**module, **masters, **frozen}:
-        stored = module.get(name)
+        stored: Any = module.get(name)
         is_tensor = isinstance(stored, FileArray)
         is_placeholder = is_tensor and is_stage_3 and name not in buffers and _looks_like_placeholder(name, stored)
         whole = Tensor(stored, file) if is_tensor and not is_placeholder else frozen.get(name)
