@@ -33,8 +33,7 @@ SAMPLE_SECONDS = 0.01
 def run_part(part: str, scratch: Path, gigabytes: int = 1) -> dict[str, Any]:
     job = [sys.executable, Path(__file__).with_name("job_zero.py"), part, scratch, str(gigabytes)]
     environment = {"DS_ACCELERATOR": "cpu", "HOME": str(scratch)}  # DeepSpeed keeps caches in the home directory
-    if part == "to_universal":  # it runs alone, so it may use every core
-        environment["OMP_NUM_THREADS"] = str(os.cpu_count())
+    # Every process has one thread. `ds_to_universal` is faster that way, since it has several workers of its own.
     output = run_ranks(job, RANKS[part], timeout=3600, env=environment)[0]
     return next(json.loads(line) for line in output.splitlines() if line.startswith('{"part"'))
 
