@@ -197,6 +197,11 @@ def moved_containers(containers: Mapping[str, T], new_names: Mapping[str, Sequen
     return kept
 
 
+def is_under(name: str, key: str) -> bool:
+    """Whether a name is the key, or lies within it. Everything lies within the empty key."""
+    return not key or f"{name}.".startswith(f"{key}.")
+
+
 def enclosing_names(name: str) -> Iterator[str]:
     """For `a.b`, gives `a.b`, then `a`, then the empty name of the whole state."""
     while name:

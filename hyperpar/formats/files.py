@@ -2,14 +2,12 @@
 
 import io
 import json
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from hyperpar.errors import DamagedError, NotFoundError, UnsupportedFormatError
-from hyperpar.formats.crcs import Crc
 from hyperpar.formats.single_pass import read_ahead, read_once
 from hyperpar.storage import RangeReader, Storage
 
@@ -81,11 +79,6 @@ def decode_json(data: bytes | bytearray, schema: type[T], path: str) -> T:
         return msgspec.json.decode(data, type=schema)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {error}; download or copy it again") from None
-
-
-def crc_check(open_file: Callable[[], RangeReader], start: int, length: int, expected: int) -> Crc:
-    """The CRC of a range of a file, to give to the `FileArray`s within it."""
-    return Crc(open_file, start, length, expected)
 
 
 class Stream(io.RawIOBase):

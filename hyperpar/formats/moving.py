@@ -3,12 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from hyperpar.formats.tiles import TiledReader, TileTable
-from hyperpar.metadata import renamed
-
-
-def is_under(name: str, key: str) -> bool:
-    """Whether a name is the key, or lies within it. Everything lies within the empty key."""
-    return not key or f"{name}.".startswith(f"{key}.")
+from hyperpar.metadata import is_under, renamed
 
 
 def moved_names(names: Iterable[str], old_key: str, new_key: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from hyperpar.formats.reader import Part, Reader, read_box
 from hyperpar.formats.single_pass import current_pass
 from hyperpar.layout import Box, Shape
 from hyperpar.layout.cover import partition
-from hyperpar.metadata import Container, Metadata, Origin, StoredTensor
+from hyperpar.metadata import Container, Metadata, Origin, StoredTensor, is_under
 from hyperpar.platform import Parts
 from hyperpar.reshard.tiling import MAX_DIMS, MAX_VOLUME
 
@@ -113,7 +113,7 @@ class TileTable:
 
     def make_optional(self, key: str) -> None:
         """Lets a strict load leave everything that has so far been added under a key."""
-        self.optional.update(name for name in (*self.tensors, *self.values) if f"{name}.".startswith(f"{key}."))
+        self.optional.update(name for name in (*self.tensors, *self.values) if is_under(name, key))
 
     def _check_cover(self, name: str, shape: Shape, boxes: tuple[Box, ...]) -> None:
         whole = Box.whole(shape)

@@ -1,4 +1,4 @@
-"""The file `latest_checkpointed_iteration.txt`, which Megatron and verl write once a step's save has finished."""
+"""The file `latest_checkpointed_iteration.txt`, which Megatron, verl and MindFormers write after each save."""
 
 import re
 from collections.abc import Sequence

@@ -18,6 +18,7 @@ from hyperpar.errors import InvalidValueError
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.formats.single_pass import in_single_pass
+from hyperpar.metadata import is_under
 from hyperpar.platform import Branch
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.dispatch import Dispatcher
@@ -136,7 +137,7 @@ def _load_weights(
     for link in reversed(path):
         wrapped = {link.key: wrapped}
 
-    options = replace(options, ignore_stored=lambda name: not f"{name}.".startswith(f"{key}."))
+    options = replace(options, ignore_stored=lambda name: not is_under(name, key))
     view, weights = choose_view(ranks, lambda: _with_and_without_key(reader, key), wrapped, options)
     loaded, report = run_load(ranks, loader.prepare(None, view, weights, options))
 

@@ -10,11 +10,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 
 import hyperpar as hp
-from hyperpar.cli import main
 from hyperpar.errors import DamagedError, MismatchError, UnsupportedFormatError
+from tests.support.runs import command
 from tests.tools.deepspeed_model import SAVED_STEP, Model
 from tests.tools.deepspeed_written import TAG, copy_of, expected_of, fresh_state, resume, runs  # noqa: F401
 
@@ -25,10 +24,6 @@ UNIVERSAL_TAG = f"{TAG}_universal"
 
 def optimizer_file(rank):
     return f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
-
-
-def command(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 class WithoutDeepSpeed:

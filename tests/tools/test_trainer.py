@@ -11,13 +11,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from click.testing import CliRunner
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import hyperpar as hp
-from hyperpar.cli import main
 from hyperpar.errors import DamagedError, InvalidValueError, MismatchError
 from hyperpar.rules import Rename
+from tests.support.runs import command
 from tests.support.their_runs import check_left_untouched, names_read_without_frameworks
 from tests.tools import module_orders
 from tests.tools.small_llama import SAVED_STEP, make_model, make_optimizer, make_scheduler, make_trainer
@@ -46,10 +45,6 @@ def stored_moments(path):
 def reversed_state(model):
     optimizer = make_optimizer(list(model.parameters())[::-1])
     return {"model": model, "optimizer": optimizer, "scheduler": make_scheduler(optimizer)}
-
-
-def command(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")

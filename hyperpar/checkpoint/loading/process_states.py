@@ -12,7 +12,7 @@ from hyperpar.formats.process_states import packed_records, state_values
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.layout import Box
-from hyperpar.metadata import Metadata, ProcessStates, StoredTensor, renamed
+from hyperpar.metadata import Metadata, ProcessStates, StoredTensor, is_under, renamed
 from hyperpar.platform import Parts
 from hyperpar.rules.mapping import apply_rules, unmapped_leaves
 from hyperpar.rules.routes import LeafKind
@@ -31,10 +31,10 @@ def with_process_states(adapted: Adapted, options: LoadOptions, rank: int, world
     replaced: set[str] = set()
     notes = list(adapted.notes)
     for name, saved in metadata.process_states.items():
-        kinds = {leaf.kind for leaf in wanted if _is_under(leaf.name, name)}
+        kinds = {leaf.kind for leaf in wanted if is_under(leaf.name, name)}
         if not kinds:
             continue
-        replaced.update(stored for stored in metadata.names if _is_under(stored, name))
+        replaced.update(stored for stored in metadata.names if is_under(stored, name))
         if LeafKind.PER_RANK in kinds:
             records[name] = packed_records(name, saved.states)
         elif len(saved.states) == world_size:
@@ -48,10 +48,6 @@ def with_process_states(adapted: Adapted, options: LoadOptions, rank: int, world
     reader = _WithRecords(adapted.reader, kept, replace(shown, values={**shown.values, **values}), records)
     original_names = adapted.original_names or {name: name for name in metadata.names}
     return Adapted(adapted.state, reader, original_names, adapted.consumed | replaced, notes)
-
-
-def _is_under(name: str, key: str) -> bool:
-    return f"{name}.".startswith(f"{key}.")
 
 
 def _notes_on_another_size(name: str, saved: ProcessStates, world_size: int) -> list[str]:

@@ -144,15 +144,6 @@ def flat_length(value: Any) -> int | None:
     return value.shape[0] if is_contiguous else None
 
 
-def read_number(value: Any) -> Any:
-    """An optimizer keeps its step, and sometimes its rate, as a plain number or as a tensor."""
-    if not isinstance(value, FileArray) or prod(value.shape) != 1:
-        return value
-    raw = np.empty(value.shape, dtypes.raw_dtype(value.dtype))
-    value.read_into(Box.whole(value.shape), raw)
-    return raw.view(dtypes.numpy_dtype(value.dtype)).item()
-
-
 def _common_dtype(partitions: Sequence[FileArray]) -> str:
     found = {partition.dtype for partition in partitions}
     if len(found) != 1:

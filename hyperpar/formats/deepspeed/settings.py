@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hyperpar.formats.deepspeed.arrays import read_number
 from hyperpar.formats.deepspeed.training import Group, Training
 from hyperpar.formats.pytorch.inert import Inert
+from hyperpar.formats.pytorch.small_reads import plain_number
 from hyperpar.formats.run_names import SCALER
 from hyperpar.state.containers import is_plain
 
@@ -51,11 +51,11 @@ def scaler_values(wrapper: Mapping[str, Any]) -> dict[str, Any]:
 
 def _add_steps(training: Training, group: Group, state: Mapping[str, Any]) -> None:
     """Apex's FusedAdam counts in the group. DeepSpeed's has a count there too, which stays at 0."""
-    group_step = read_number(group.get("step"))
+    group_step = plain_number(group.get("step"))
     for name in group["params"]:
         slots = training.slots.get(name, {})
         if "step" in slots:
-            slots["step"] = int(read_number(slots["step"]))
+            slots["step"] = int(plain_number(slots["step"]))
         elif slots and group_step:
             slots["step"] = int(group_step)
         elif "exp_avg_sq" in slots:
@@ -79,7 +79,7 @@ def _add_rates(training: Training, state: Mapping[str, Any]) -> None:
 def _torch_group(stored: Group, config: Any, unread: list[str]) -> Group:
     group = {}
     for key, stored_value in stored.items():
-        value = read_number(stored_value)
+        value = plain_number(stored_value)
         if not is_plain(value):
             unread.append(f"the optimizer's setting {key}")
         elif key != "step":

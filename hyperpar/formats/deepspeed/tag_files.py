@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
-from hyperpar.formats.pytorch.saved_file import SavedFile
+from hyperpar.formats.pytorch.small_reads import saved_file
+from hyperpar.formats.step_names import read_pointer
 from hyperpar.state.names import some_names
 from hyperpar.storage import Storage
 
@@ -28,7 +28,6 @@ _RANK_FILE = re.compile(
 _LAYER_FILE = re.compile(r"layer_\d+(-\w+)*-model_states\.pt")
 _EXPERT_FILE = re.compile(r"(layer_\d+_)?expert_\d+_mp_rank_\d+_model_states\.pt|expp_rank_\d+_mp_rank_\w+_states\.pt")
 _MAX_RANKS = 1 << 20
-_MAX_POINTER_BYTES = 1024
 
 
 class RankFile(NamedTuple):
@@ -81,7 +80,7 @@ class TagFiles:
 
     def parse(self, name: str) -> Any:
         """What a file holds, with a `FileArray` for each tensor."""
-        saved = SavedFile(partial(self.files.open, name), 0, self.files.open(name).size)
+        saved = saved_file(self.files, name)
         self.read.add(name)
         self.has_checksums &= saved.has_checksums
         return saved.value
@@ -113,10 +112,7 @@ def pointed_at(storage: Storage, names: Sequence[str], pointer: str) -> str | No
     """The tag that one of the `POINTERS` names, if the directory has that file and it names something inside."""
     if pointer not in names or storage.child(pointer).kind() != "file":
         return None
-    file = storage.open(pointer)
-    if file.size > _MAX_POINTER_BYTES:
-        return None
-    tag = file.read(0, file.size).decode("utf-8-sig", "replace").strip().removeprefix("./").rstrip("/")
+    tag = (read_pointer(storage, pointer) or "").removeprefix("./").rstrip("/")
     is_inside = tag.isprintable() and {"", ".", ".."}.isdisjoint(tag.split("/"))
     return tag if is_inside else None
 

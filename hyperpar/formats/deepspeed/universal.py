@@ -5,11 +5,12 @@ from math import prod
 from typing import Any
 
 from hyperpar.errors import DamagedError
-from hyperpar.formats.deepspeed.arrays import CutTensors, JoinedArray, Tensor, as_shape, flat_length, read_number
+from hyperpar.formats.deepspeed.arrays import CutTensors, JoinedArray, Tensor, as_shape, flat_length
 from hyperpar.formats.deepspeed.tag_files import UNIVERSAL_FOLDER, TagFiles
 from hyperpar.formats.deepspeed.training import Group, Training, named_group
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.pytorch.saved_file import as_damage
+from hyperpar.formats.pytorch.small_reads import plain_number
 from hyperpar.formats.unread import unread_entries
 from hyperpar.layout import Shape
 
@@ -39,7 +40,7 @@ def read_universal(tag: TagFiles, model_states: Sequence[Mapping[str, Any]], is_
     # A checkpoint from stage 3 keeps the steps in its common file, by sub-group.
     for buffer, slots in common.get("optimizer_state_dict", {}).get("state", {}).items():
         for name in buffers[buffer] if _STEP in slots else ():
-            training.slots.setdefault(name, {}).setdefault(_STEP, read_number(slots[_STEP]))
+            training.slots.setdefault(name, {}).setdefault(_STEP, plain_number(slots[_STEP]))
 
     # The other folders of the model's names hold copies of what the model's file has.
     copies = () if is_sliced else model_states[0]["module"] or ()
@@ -80,7 +81,7 @@ def _add_group(tag: TagFiles, training: Training, shapes: Mapping[str, Shape | N
         folder = _folder(tag, name)
         slots: dict[str, Any] = {key: _tensor(tag, f"{folder}/{key}.pt", shape) for key in keys}
         if f"{_STEP}.pt" in files:
-            slots[_STEP] = read_number(tag.parse(f"{folder}/{_STEP}.pt"))
+            slots[_STEP] = plain_number(tag.parse(f"{folder}/{_STEP}.pt"))
         training.unread += unread_entries(listings[name], [f"{key}.pt" for key in slots], folder)
         training.masters[name] = slots.pop(_MASTER)
         training.slots[name] = slots

@@ -12,13 +12,13 @@ from hyperpar.formats.deepspeed.arrays import (
     Tensor,
     as_shape,
     flat_length,
-    read_number,
     share_of,
 )
 from hyperpar.formats.deepspeed.tag_files import TagFiles
 from hyperpar.formats.deepspeed.training import Training, named_group
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.pytorch.saved_file import as_damage
+from hyperpar.formats.pytorch.small_reads import plain_number
 from hyperpar.layout import Shape
 from hyperpar.state.containers import is_plain
 
@@ -245,8 +245,8 @@ def _slot(rank: _Rank, buffer: int, key: str) -> Any:
 
 def _agreed(ranks: Sequence[_Rank], key: str, values: Sequence[Any]) -> Any:
     """Slices have nothing but their step to show which save they are from."""
-    first = read_number(values[0])
-    for rank, value in zip(ranks[1:], map(read_number, values[1:]), strict=True):
+    first = plain_number(values[0])
+    for rank, value in zip(ranks[1:], map(plain_number, values[1:]), strict=True):
         if key == "step" and value != first:
             raise _mixed_error(rank.path, "step", first, value)
     return first

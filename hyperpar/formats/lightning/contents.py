@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from itertools import count, takewhile
 from typing import Any
 
-from hyperpar.formats.moving import add_moved, add_renamed, is_under, moved_names
+from hyperpar.formats.moving import add_moved, add_renamed, moved_names
 from hyperpar.formats.pytorch.positions import name_positions
 from hyperpar.formats.pytorch.reading import add_subtree
 from hyperpar.formats.pytorch.state_dicts import add_state_dict, find_state_dict, possible_parameters
 from hyperpar.formats.run_names import BATCHES, EPOCH, MODEL, OPTIMIZER, SCALER, SCHEDULER, STEP, TRAINER
 from hyperpar.formats.tiles import TiledReader, TileTable
-from hyperpar.metadata import Metadata
+from hyperpar.metadata import Metadata, is_under
 
 VERSION = "pytorch-lightning_version"
 GLOBAL_STEP = "global_step"

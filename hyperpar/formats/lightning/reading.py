@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
 from hyperpar.formats.lightning.contents import GLOBAL_STEP, VERSION, WEIGHTS, has_optimizer, run_table
-from hyperpar.formats.moving import add_moved, is_under
+from hyperpar.formats.moving import add_moved
 from hyperpar.formats.optimizers import ALL_CONVENTIONS, TORCH
 from hyperpar.formats.pytorch.dcp_reading import open_dcp
 from hyperpar.formats.pytorch.names import DCP_METADATA_FILE
@@ -14,6 +14,7 @@ from hyperpar.formats.reader import Reader
 from hyperpar.formats.run_names import MODEL
 from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
 from hyperpar.formats.unread import unread_entries
+from hyperpar.metadata import is_under
 from hyperpar.storage import Storage
 
 SHARDED_MARKER = "meta.pt"

@@ -10,7 +10,7 @@ from hyperpar import dtypes
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.crcs import Crc
 from hyperpar.formats.file_arrays import FileArray
-from hyperpar.formats.files import Files, crc_check
+from hyperpar.formats.files import Files
 from hyperpar.formats.mindspore.protobuf import (
     CRC_BYTES,
     CRC_MARK,
@@ -61,7 +61,7 @@ def _find_crc(open_file: OpenFile) -> tuple[int, Crc | None]:
     trailer = read_ahead(file, end, file.size - end) if end > 0 else b""
     if not trailer.startswith(CRC_MARK):
         return file.size, None
-    return end, crc_check(open_file, 0, end, int.from_bytes(trailer[-CRC_BYTES:], "big"))
+    return end, Crc(open_file, 0, end, int.from_bytes(trailer[-CRC_BYTES:], "big"))
 
 
 def _text(file: RangeReader, value: Value, check: Crc | None) -> str:

@@ -21,7 +21,9 @@ from hyperpar.formats.mindspore_runs.progress import Progress, progress_of
 from hyperpar.formats.mindspore_runs.views import show
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.run_names import SAMPLES, SCALER, TRAINER
+from hyperpar.formats.step_names import read_pointer
 from hyperpar.formats.tiles import ForeignTile, TileTable
+from hyperpar.formats.trackers import TRACKER
 from hyperpar.formats.unread import unread_entries
 from hyperpar.layout import Box, Shape
 from hyperpar.metadata import StoredTensor
@@ -29,7 +31,6 @@ from hyperpar.reshard.tiling import Count
 from hyperpar.state.names import some_names
 from hyperpar.storage import Storage
 
-_TRACKER = "latest_checkpointed_iteration.txt"
 _METADATA = "metadata.json"
 _COMMON = "common.json"
 _PREFIX = "iteration_"
@@ -59,9 +60,9 @@ class _Metadata(msgspec.Struct):
 def find_iterations(storage: Storage, names: Sequence[str]) -> list[FoundStep]:
     """The tracker is written once every rank has finished, so later iterations have not."""
     folders = {step: name for step, name in numbered(names, _PREFIX) if _has_rank_files(storage.child(name))}
-    latest = _tracked(storage) if folders and _TRACKER in names else None
+    latest = _tracked(storage) if folders and TRACKER in names else None
     later = [name for step, name in folders.items() if latest is not None and step > latest]
-    notes = [f"{_TRACKER} names iteration {latest}, so {some_names(later)} is passed over"] if later else []
+    notes = [f"{TRACKER} names iteration {latest}, so {some_names(later)} is passed over"] if later else []
     steps = {step: name for step, name in folders.items() if name not in later}
     if latest is not None:  # if it has gone, that is damage
         steps.setdefault(latest, f"{_PREFIX}{latest:08}")
@@ -74,7 +75,7 @@ def _has_rank_files(folder: Storage) -> bool:
 
 def _tracked(storage: Storage) -> int | None:
     with suppress(HyperparError, ValueError):
-        return abs(int(Files(storage).head(_TRACKER, 64).decode("utf-8-sig")))
+        return abs(int(read_pointer(storage, TRACKER) or ""))
     return None
 
 

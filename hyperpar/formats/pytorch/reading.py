@@ -1,7 +1,6 @@
 """Reads a file that `torch.save` wrote."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from hyperpar.errors import InvalidValueError, UnsupportedFormatError
@@ -10,9 +9,11 @@ from hyperpar.formats.files import Files
 from hyperpar.formats.optimizers import TORCH
 from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.numpy_values import PickledArray
-from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, ZIP_MAGIC, SavedFile
+from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, ZIP_MAGIC
+from hyperpar.formats.pytorch.small_reads import saved_file
 from hyperpar.formats.pytorch.unread_objects import UnreadObjects, is_slice, lone_object_error, slice_message
 from hyperpar.formats.tiles import TiledReader, TileTable
+from hyperpar.metadata import is_under
 from hyperpar.platform.codec import SCALARS
 from hyperpar.state.containers import container_kind, is_one_value, is_plain_key
 from hyperpar.state.order import containers_along
@@ -30,7 +31,7 @@ def open_torch_file(files: Files, name: str, lone_name: str = "tensor") -> Tiled
         if head.startswith(_PICKLE_STARTS):
             raise UnsupportedFormatError(f"{file.path} is a plain pickle, which could run code; use torch.save")
         return None
-    saved = SavedFile(partial(files.open, name), 0, file.size)
+    saved = saved_file(files, name)
     if isinstance(saved.value, Inert) and lone_name:
         raise lone_object_error(saved.value, file.path)
     found_slice = _first_slice(saved.value)
@@ -53,7 +54,7 @@ def add_subtree(table: TileTable, prefix: str, tree: Any, file: str) -> None:
         position = position.child("dict", key)
     containers = containers_along(add_tree(table, tree, file, position))
     # Those above the prefix have other children too, which are not known here.
-    table.containers |= {name: found for name, found in containers.items() if f"{name}.".startswith(position.prefix)}
+    table.containers |= {name: found for name, found in containers.items() if is_under(name, prefix)}
 
 
 def add_tree(table: TileTable, tree: Any, file: str, root: Position | None = None) -> list[Path]:

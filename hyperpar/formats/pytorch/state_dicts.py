@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from hyperpar.formats.moving import add_moved, add_renamed, is_under
+from hyperpar.formats.moving import add_moved, add_renamed
 from hyperpar.formats.pytorch.optimizers import Group, add_records, read_groups, slot_name, stored_shape
 from hyperpar.formats.reader import read_tensor
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.layout import Shape
-from hyperpar.metadata import Metadata
+from hyperpar.metadata import Metadata, is_under
 from hyperpar.state.optimizers.record import RESERVED_KEYS, STEP
 
 Naming = Sequence[Sequence[str]]

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.files import Files
 from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.reading import add_subtree
-from hyperpar.formats.pytorch.saved_file import SavedFile
+from hyperpar.formats.pytorch.small_reads import saved_file
 from hyperpar.formats.run_names import SCALER, SCHEDULER, STEP, TRAINER
 from hyperpar.formats.tiles import TileTable
 from hyperpar.formats.trainer.progress import data_position
@@ -36,7 +35,7 @@ class Bookkeeping:
         if type(step) is not int or step < 0:
             raise DamagedError(f"{files.storage.path(STATE_FILE)} should have a global_step, found {step!r:.40}")
         self.step = step
-        self._state_dicts = {key: _unpickle(files, name) for key, name in _STATE_DICTS.items() if name in names}
+        self._state_dicts = {key: saved_file(files, name).value for key, name in _STATE_DICTS.items() if name in names}
         self._arguments = _arguments(files) if _ARGUMENTS_FILE in names else {}
 
     def add_to(self, table: TileTable) -> None:
@@ -62,14 +61,10 @@ class Bookkeeping:
         return _count(processes.attributes.get("num_processes")) if isinstance(processes, Inert) else None
 
 
-def _unpickle(files: Files, name: str) -> Any:
-    return SavedFile(partial(files.open, name), 0, files.open(name).size).value
-
-
 def _arguments(files: Files) -> dict[str, Any]:
     """Only the data position depends on them, so a file that cannot be read stops nothing."""
     with suppress(DamagedError, UnsupportedFormatError):
-        arguments = _unpickle(files, _ARGUMENTS_FILE)
+        arguments = saved_file(files, _ARGUMENTS_FILE).value
         if isinstance(arguments, Inert):
             return arguments.attributes
     return {}
