@@ -18,7 +18,9 @@ _ONE = 1 << 31  # a CRC holds a polynomial with its lowest power in the highest 
 _lock = threading.Lock()  # it is held only briefly, and a file may have a hundred thousand CRCs
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
+    """The CRC of the bytes between two offsets in a file."""
+
     start: int
     stop: int
     crc: int
@@ -31,16 +33,17 @@ class Crc:
         open_file: Opens the file.
         start: The range's first byte in the file.
         stop: The byte after its last.
+        expected: The CRC that the file records.
     """
 
-    __slots__ = ("_expected", "_pieces", "open_file", "start", "stop")
+    __slots__ = ("_pieces", "expected", "open_file", "start", "stop")
 
     def __init__(self, open_file: Callable[[], RangeReader], start: int, length: int, expected: int) -> None:
         self.open_file = open_file
         self.start = start
         self.stop = start + length
-        self._expected = expected
-        self._pieces: list[_Piece] = []
+        self.expected = expected
+        self._pieces: list[Piece] = []
         """What has been added, in order. Pieces that touch are joined."""
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
@@ -51,36 +54,44 @@ class Crc:
     def add(self, offset: int, data: memoryview) -> None:
         """Takes in bytes of the file. Several threads may call it at once."""
         for start, stop in self.gaps(offset, offset + len(data)):
-            piece = _Piece(start, stop, zlib.crc32(data[start - offset : stop - offset]))
-            with _lock:
-                if self._gaps(start, stop) == [(start, stop)]:  # or else another thread has read the same bytes
-                    self._insert(piece)
+            self.add_piece(Piece(start, stop, zlib.crc32(data[start - offset : stop - offset])))
+
+    def add_piece(self, piece: Piece) -> None:
+        """Takes in a piece, unless another thread or rank has given some of the same bytes."""
+        with _lock:
+            if self._gaps(piece.start, piece.stop) == [(piece.start, piece.stop)]:
+                self._insert(piece)
+
+    def pieces_to_share(self) -> list[Piece]:
+        """What has been added, if other ranks' pieces could complete it."""
+        with _lock:
+            return list(self._pieces) if self._gaps(self.start, self.stop) else []
 
     def passes(self) -> bool:
         """Whether all of the range has been added. Raises a `DamagedError` if it has, and the CRC differs."""
         with _lock:
-            whole = self._pieces[0] if self._pieces else _Piece(self.start, self.start, 0)
+            whole = self._pieces[0] if self._pieces else Piece(self.start, self.start, 0)
         if whole.start > self.start or whole.stop < self.stop:
             return False
-        if self._total(whole) != self._expected:
+        if self._total(whole) != self.expected:
             raise DamagedError(f"bytes {self.start} to {self.stop} of {self.open_file().path} fail their CRC")
         return True
 
-    def _total(self, whole: _Piece) -> int:
+    def _total(self, whole: Piece) -> int:
         return whole.crc
 
     def _gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
         gaps = []
         index = bisect_right(self._pieces, start, key=lambda piece: piece.stop)
         while start < stop:
-            following = self._pieces[index] if index < len(self._pieces) else _Piece(stop, stop, 0)
+            following = self._pieces[index] if index < len(self._pieces) else Piece(stop, stop, 0)
             if start < following.start:
                 gaps.append((start, min(stop, following.start)))
             start = following.stop
             index += 1
         return gaps
 
-    def _insert(self, piece: _Piece) -> None:
+    def _insert(self, piece: Piece) -> None:
         pieces = self._pieces
         first = end = bisect_right(pieces, piece)
         if first > 0 and pieces[first - 1].stop == piece.start:
@@ -107,7 +118,7 @@ class ReorderedCrc(Crc):
         super().__init__(open_file, whole.start, len(whole), expected)
         self._items = items
         self._cuts = sorted({end for item in items if isinstance(item, range) for end in (item.start, item.stop)})
-        self._added: dict[int, _Piece] = {}
+        self._added: dict[int, Piece] = {}
         """By their starts. None crosses a cut."""
         self._result: int | None = None
 
@@ -117,11 +128,14 @@ class ReorderedCrc(Crc):
         for start, end in pairwise([offset, *cuts, stop]):
             super().add(start, data[start - offset : end - offset])
 
-    def _insert(self, piece: _Piece) -> None:
+    def pieces_to_share(self) -> list[Piece]:
+        return []  # they have been joined across the cuts
+
+    def _insert(self, piece: Piece) -> None:
         self._added[piece.start] = piece
         super()._insert(piece)
 
-    def _total(self, whole: _Piece) -> int:
+    def _total(self, whole: Piece) -> int:
         if self._result is None:
             self._result = reduce(self._append, self._items, 0)
         return self._result
@@ -131,15 +145,15 @@ class ReorderedCrc(Crc):
             return zlib.crc32(item, crc)
         if isinstance(item, int):
             return _multiply(_shift(item), crc ^ _ALL_BITS) ^ _ALL_BITS
-        piece = _Piece(item.start, item.start, crc)
+        piece = Piece(item.start, item.start, crc)
         while piece.stop < item.stop:
             piece = _joined(piece, self._added[piece.stop])
         return piece.crc
 
 
-def _joined(left: _Piece, right: _Piece) -> _Piece:
+def _joined(left: Piece, right: Piece) -> Piece:
     """Appending bytes multiplies a CRC by a power of x. Python's zlib does not offer the library's `crc32_combine`."""
-    return _Piece(left.start, right.stop, _multiply(_shift(right.stop - right.start), left.crc) ^ right.crc)
+    return Piece(left.start, right.stop, _multiply(_shift(right.stop - right.start), left.crc) ^ right.crc)
 
 
 @lru_cache(4096)

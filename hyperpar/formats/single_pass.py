@@ -65,6 +65,14 @@ class SinglePass:
             self._unsettled[crc] = None
         return PassFile(file, self._kept, crc)
 
+    def owed(self) -> list[Crc]:
+        """The CRCs that `settle` would complete."""
+        return list(self._unsettled)
+
+    def leave_to_others(self, crc: Crc) -> None:
+        """Another rank has this one's pieces, and completes the CRC."""
+        del self._unsettled[crc]
+
     def settle(self) -> None:
         """Completes the CRCs of all that has been read. Raises a `DamagedError` if one fails."""
         for fault in self.faults():

@@ -198,7 +198,7 @@ def test_renamed_translates_every_field():
 
 def test_renamed_leaves_no_trace_of_a_hidden_name():
     old = Metadata(**FIELDS_WITHOUT_NAMES, **fields_with_names("old"))
-    only_the_alias = Metadata(**FIELDS_WITHOUT_NAMES, tensors={"head": old.tensors["old.tied"]})
+    only_the_alias = Metadata(**FIELDS_WITHOUT_NAMES, tensors={"head": old.tensors["old.tied"]}, guessed_ties={"head"})
     assert renamed(old, {"head": "old.tied"}) == only_the_alias
 
 

@@ -26,6 +26,8 @@ from small_llama import (
 )
 from torch.distributed.fsdp import fully_shard
 
+import hyperpar as hp
+
 WORLD_SIZE = 2
 ACCUMULATION = 2
 ZERO_3 = {
@@ -91,7 +93,7 @@ def remove_later_steps(root):
 def main():
     root = Path(sys.argv[1])
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
-    dist.init_process_group("gloo")
+    hp.init("torch")  # unlike the trainers' own start, it listens only on loopback
     losses = {
         "lightning": with_lightning(root / "lightning", "ddp"),
         "lightning_sharded": with_lightning(root / "lightning_sharded", ModelParallelStrategy(WORLD_SIZE, 1)),

@@ -10,9 +10,9 @@ from hyperpar.checkpoint.loading.kept import kept_nodes
 from hyperpar.checkpoint.loading.planning import RankLoad, plan_load
 from hyperpar.checkpoint.loading.report import LoadReport, notes_on_checkpoint, notes_on_kept
 from hyperpar.checkpoint.loading.request import LoadRequest
+from hyperpar.checkpoint.loading.shared_crcs import read_and_check
 from hyperpar.checkpoint.loading.verdict import Findings, Verdict, findings_of, judge, names_for_a_second_try
 from hyperpar.errors import MismatchError
-from hyperpar.formats.single_pass import settle
 from hyperpar.platform.collectives import Collectives, digest
 from hyperpar.platform.lifecycle import slow_work
 from hyperpar.reshard.bindings import DirectBinding, RoutedBinding
@@ -78,11 +78,10 @@ def run_load(ranks: Collectives, prepared: PreparedLoad) -> tuple[Any, LoadRepor
         loaded.update(own.values)
         for name, record_load in own.record_loads.items():
             loaded[name] = record_load.read()
-        settle()
         return loaded
 
     # Objects take in what was read only when every rank's data has passed its checksums.
-    loaded = ranks.together(read)
+    loaded = read_and_check(ranks, read)
     state = ranks.together(lambda: rebuild(own.state.root, loaded))
     return state, _report(own, prepared.verdict)
 
