@@ -17,7 +17,7 @@ from hyperpar.formats.renaming import RenamedReader
 from hyperpar.formats.step_names import parse_step_name
 from hyperpar.storage import Storage
 
-_STEP_FOLDER = re.compile(r"(?:(?:global_)?step|checkpoint|ckpt)[-_]?(\d{1,18})", re.ASCII)
+_STEP_FOLDER = re.compile(r"(?:(?:global_)?step|checkpoint|ckpt|dcp)[-_=]?(\d{1,18})", re.ASCII)
 _SEED_FOLDER = "step-0"  # torchtitan's initial weights, with no optimizer
 
 

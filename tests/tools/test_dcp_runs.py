@@ -61,7 +61,7 @@ def test_torchtitans_checkpoint_has_both_its_own_names_and_hyperpars(tmp_path):
     assert np.array_equal(adam.mu["head.weight"], moment)
 
 
-@pytest.mark.parametrize("name", ["step-2", "step_2", "checkpoint-2", "iter_0000002"])
+@pytest.mark.parametrize("name", ["step-2", "step_2", "checkpoint-2", "dcp-2", "iter_0000002"])
 def test_a_run_of_plain_dcp_continues(tmp_path, name):
     state = trained("plain")
     saved = {"model": state["model"].state_dict(), "scheduler": state["scheduler"].state_dict()}

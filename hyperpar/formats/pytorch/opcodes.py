@@ -20,8 +20,10 @@ _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _EXTENSIONS = ("EXT1", "EXT2", "EXT4")  # they name a class through a registry of this process
-_LOOKED_AT_SINGLY = ("STOP", "PUT", "LONG_BINPUT", *_EXTENSIONS)
+_LOOKED_AT_SINGLY = ("STOP", "PUT", "LONG_BINPUT", "BINPERSID", *_EXTENSIONS)
 _RUN_LENGTH = 256
+_INSTRUCTIONS_PER_ITEM = 5  # a number takes one, a text two, and an empty OrderedDict four
+_INSTRUCTIONS_PER_TENSOR = 64  # a Parameter with four dims takes about fifty
 _SHORT_TEXT_BYTES = 128
 _FIRST_READ_BYTES = 4096
 _MIN_MEMO_BITS = 16
@@ -31,28 +33,39 @@ class TooLongError(Exception):
     """The pickle has more instructions, or more bytes, than the limit."""
 
 
-def read_pickle(file: IO[bytes], max_instructions: int) -> bytes:
-    """Reads one pickle, and leaves the file at its end. Raises a `pickle.UnpicklingError` if it is not whole."""
+def read_pickle(file: IO[bytes], max_items: int) -> bytes:
+    """Reads one pickle, and leaves the file at its end.
+
+    Raises:
+        TooLongError: It has more instructions than so many items could take. A tensor is one item.
+        pickle.UnpicklingError: It is not whole.
+    """
     start = file.tell()
     data = bytearray()
     position = 0
-    count = 0
-    common_run = _common_run(_MIN_MEMO_BITS)
-    while count <= max_instructions:
+    instructions_left = max_items * _INSTRUCTIONS_PER_ITEM
+    tensor_count = 0
+    common, common_run = _common_patterns(_MIN_MEMO_BITS)
+    while instructions_left >= 0 and tensor_count <= max_items:
         run = common_run.match(data, position)
         if run is not None:
-            count += min(_RUN_LENGTH, run.end() - position)  # this is exact but for the last run before a rare one
+            is_full = common.match(data, run.end()) is not None
+            instructions_left -= _RUN_LENGTH if is_full else len(common.findall(data, position, run.end()))
             position = run.end()
             continue
         end = _end_of_instruction(data, position)
         if end is None:
             _read_more(file, data)
-            common_run = _common_run(max(_MIN_MEMO_BITS, len(data).bit_length()))
+            common, common_run = _common_patterns(max(_MIN_MEMO_BITS, len(data).bit_length()))
         elif data[position] == pickle.STOP[0]:
             file.seek(start + end)
             return bytes(memoryview(data)[:end])
+        elif data[position] == pickle.BINPERSID[0]:  # each tensor refers to its storage so
+            tensor_count += 1
+            instructions_left += _INSTRUCTIONS_PER_TENSOR
+            position = end
         else:
-            count += 1
+            instructions_left -= 1
             position = end
     raise TooLongError
 
@@ -95,8 +108,11 @@ def _end_of_instruction(data: bytearray, position: int) -> int | None:
 
 
 @cache
-def _common_run(memo_bits: int) -> re.Pattern[bytes]:
-    """Matches instructions of a fixed size, short texts, and entries of the memo that are numbered below a limit."""
+def _common_patterns(memo_bits: int) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Patterns for one common instruction, and for a run of them.
+
+    Those are the instructions of a fixed size, short texts, and entries of the memo that are numbered below a limit.
+    """
     codes_by_size: dict[int, bytes] = {}
     for code, opcode in _OPCODES.items():
         if opcode.name not in _LOOKED_AT_SINGLY:
@@ -110,7 +126,8 @@ def _common_run(memo_bits: int) -> re.Pattern[bytes]:
     for size, padding in ((pickletools.TAKEN_FROM_ARGUMENT1, b""), (pickletools.TAKEN_FROM_ARGUMENT4U, b"\\x00" * 3)):
         texts = [b"%s%s.{%d}" % (_escaped(length), padding, length) for length in range(_SHORT_TEXT_BYTES)]
         choices.append(b"[%s](?:%s)" % (codes_by_size[size], b"|".join(texts)))
-    return re.compile(b"(?:%s){1,%d}" % (b"|".join(choices), _RUN_LENGTH), re.DOTALL)
+    one = b"(?:%s)" % b"|".join(choices)
+    return re.compile(one, re.DOTALL), re.compile(b"%s{1,%d}" % (one, _RUN_LENGTH), re.DOTALL)
 
 
 def _escaped(byte: int) -> bytes:

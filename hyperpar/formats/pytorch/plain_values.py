@@ -45,6 +45,7 @@ _KNOWN = frozenset(
         *numpy_values.RECONSTRUCT,
         numpy_values.DTYPE,
         *tensor_values.ON_A_STORAGE,
+        *tensor_values.AROUND_A_TENSOR,
         *tensor_values.FROM_TYPE,
     }
 )
@@ -161,6 +162,8 @@ class _Walk:
         result = NotImplemented
         if call.name in tensor_values.ON_A_STORAGE:
             result = tensor_values.on_a_storage(call)
+        elif call.name in tensor_values.AROUND_A_TENSOR and call.arguments:
+            result = self.plain(call.arguments[0], depth)
         elif call.name in _BUILDERS:
             result = _BUILDERS[call.name](*[self.plain(argument, depth) for argument in call.arguments])
         elif call.name in numpy_values.RECONSTRUCT:

@@ -98,6 +98,8 @@ class SavedFile:
     def _locate(self, member: zipfile.ZipInfo) -> _Bytes:
         if member.compress_type != zipfile.ZIP_STORED:
             raise UnsupportedFormatError(f"{self._file.path} was compressed after it was saved; save it again")
+        if not 0 <= member.header_offset < self._length:
+            raise ValueError(f"its zip directory places {member.filename!r:.80} outside the archive")
         header = self._start + member.header_offset
         name_bytes, extra_bytes = _ZIP_LOCAL_HEADER.unpack(read_once(self._file, header, _ZIP_LOCAL_HEADER.size))
         offset = header + _ZIP_LOCAL_HEADER.size + name_bytes + extra_bytes

@@ -11,6 +11,7 @@ from hyperpar.dtypes import Array
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, truncated
 from hyperpar.formats.pytorch.saved_file import ZIP_MAGIC, SavedFile
+from hyperpar.formats.single_pass import read_ahead
 from hyperpar.layout import Box
 
 _END_OF_ZIP = b"PK\x05\x06"
@@ -29,8 +30,8 @@ def check_ending(files: Files, name: str) -> None:
     file = files.open(name)
     if file.size < _END_OF_ZIP_BYTES:
         raise truncated(file)
-    has_ending = file.read(file.size - _END_OF_ZIP_BYTES, len(_END_OF_ZIP)) == _END_OF_ZIP
-    if not has_ending and file.read(0, len(ZIP_MAGIC)) == ZIP_MAGIC:
+    has_ending = read_ahead(file, file.size - _END_OF_ZIP_BYTES, len(_END_OF_ZIP)) == _END_OF_ZIP
+    if not has_ending and read_ahead(file, 0, len(ZIP_MAGIC)) == ZIP_MAGIC:
         raise truncated(file)
 
 

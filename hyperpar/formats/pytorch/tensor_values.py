@@ -18,6 +18,16 @@ _WITH_FLAGS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_
 # Ascend's tensor is saved from a copy on the host. Its last argument is the format to give it on the device again.
 ON_A_STORAGE = frozenset({*_WITH_FLAGS, "torch._utils._rebuild_tensor", "torch_npu.utils.storage._rebuild_npu_tensor"})
 FROM_TYPE = ("torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type", "torch._rebuild_from_type")
+# The first argument of each of these is the tensor itself.
+AROUND_A_TENSOR = frozenset(
+    {
+        "torch.Tensor",  # one with attributes, as `simplify` names it
+        "torch.nn.parameter.Parameter",
+        "torch.nn.parameter.Buffer",
+        "torch._utils._rebuild_parameter",
+        "torch._utils._rebuild_parameter_with_state",
+    }
+)
 
 
 class StorageRecord(Inert):
@@ -96,10 +106,6 @@ def _view(storage: FileArray, dtype: str, first: int, shape: tuple[int, ...], st
     return FileArray(storage.open, storage.offset + first * itemsize, shape, dtype, strides, storage.check)
 
 
-def _first(tensor: Any = NotImplemented, *others: Any) -> Any:
-    return tensor
-
-
 def _from_device(host_copy: Any, dtype_name: Any, device: Any, requires_grad: bool) -> Any:
     """XLA and some other devices save a copy on the host. NumPy's has float32 in place of bfloat16."""
     dtype = DTYPES.get(dtype_name)
@@ -109,11 +115,6 @@ def _from_device(host_copy: Any, dtype_name: Any, device: Any, requires_grad: bo
 
 
 BUILDERS: dict[str, Callable[..., Any]] = {
-    "torch.Tensor": _first,  # one with attributes, as `simplify` names it
-    "torch.nn.parameter.Parameter": _first,
-    "torch.nn.parameter.Buffer": _first,
-    "torch._utils._rebuild_parameter": _first,
-    "torch._utils._rebuild_parameter_with_state": _first,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _from_device,
     "torch._utils._rebuild_device_tensor_from_numpy": _from_device,
     "torch._utils._rebuild_xla_tensor": _from_device,

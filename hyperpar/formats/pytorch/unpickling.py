@@ -12,8 +12,6 @@ from hyperpar.formats.pytorch.opcodes import TooLongError, read_pickle
 from hyperpar.formats.pytorch.plain_values import MAX_ITEMS, as_damage, made_plain, too_many_items
 from hyperpar.garbage_collection import garbage_collection_paused
 
-# A number takes one, a text two, and a tensor about thirty.
-_INSTRUCTIONS_PER_ITEM = 5
 _MAX_NAME_LENGTH = 2000
 
 # Protocols up to 2 write the names that Python 2 had.
@@ -36,7 +34,7 @@ def recorded(
 ) -> Any:
     """A pickle's value, with a `Call` for every call, and a class with a `name` for every name that is not called."""
     try:
-        return _Unpickler(read_pickle(file, max_items * _INSTRUCTIONS_PER_ITEM), persistent).load()
+        return _Unpickler(read_pickle(file, max_items), persistent).load()
     except TooLongError:
         raise too_many_items(path, max_items) from None
     except HyperparError:

@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 import types
 from collections import OrderedDict
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +23,7 @@ import hyperpar as hp
 from hyperpar.checkpoint.rules import Merge
 from hyperpar.cli import main
 from hyperpar.errors import DamagedError, MismatchError, UnsupportedFormatError
+from hyperpar.formats.pytorch import saved_file
 from hyperpar.formats.pytorch.unpickling import unpickle
 from hyperpar.testing import run_ranks
 
@@ -255,6 +257,35 @@ def doubling(levels):
 def test_too_many_items_are_refused(tmp_path, make, is_zip):
     torch.save({"x": make()}, tmp_path / "w.pt", _use_new_zipfile_serialization=is_zip)
     with pytest.raises(DamagedError, match="limit of 2,000,000 items"):
+        hp.read(tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize(
+    ("make", "items"),
+    [
+        (lambda: torch.ones(1, 1, 1, 1), 1),
+        (lambda: nn.Parameter(torch.ones(1, 1, 1, 1)), 2),
+        (lambda: [random.randbytes(100).hex(), *[0.5] * 30], 32),
+    ],
+    ids=["tensors", "parameters", "long texts"],
+)
+def test_a_file_may_reach_the_limit_with_any_items(tmp_path, monkeypatch, make, items):
+    limit = 300 * items + 1
+    monkeypatch.setattr(saved_file, "recorded", partial(saved_file.recorded, max_items=limit))
+    monkeypatch.setattr(saved_file, "made_plain", partial(saved_file.made_plain, max_items=limit))
+    torch.save([make() for _ in range(300)], tmp_path / "full.pt")
+    assert hp.read(tmp_path / "full.pt")
+    torch.save([make() for _ in range(301)], tmp_path / "over.pt")
+    with pytest.raises(DamagedError, match="past the limit"):
+        hp.read(tmp_path / "over.pt")
+
+
+def test_a_zip_whose_directory_points_outside_it_is_damaged(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "w.pt")
+    data = bytearray((tmp_path / "w.pt").read_bytes())
+    data[data.rindex(b"PK\x06\x06") + 50] ^= 1  # within the directory's own offset
+    (tmp_path / "w.pt").write_bytes(data)
+    with pytest.raises(DamagedError, match="outside the archive"):
         hp.read(tmp_path / "w.pt")
 
 
