@@ -19,14 +19,17 @@ from hyperpar.formats.huggingface.assets import read_assets
 from hyperpar.formats.native.writer import NativeWriter
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME, Export, Format, format_named
+from hyperpar.formats.renaming import without_guessed_ties
 from hyperpar.formats.single_pass import in_single_pass, settle
 from hyperpar.formats.source import as_source
 from hyperpar.formats.writer import Save, Written
 from hyperpar.platform.registry import lone_process
-from hyperpar.rules import RulesLike, as_rules
+from hyperpar.rules import Rules, RulesLike, as_rules
 from hyperpar.state.names import NameFilter
 from hyperpar.storage import Storage, open_storage
 from hyperpar.storage.base import storage_errors
+
+_KEEP_GUESSED_TIES = (NATIVE_NAME, "hf")
 
 
 @dataclass(frozen=True)
@@ -108,16 +111,19 @@ def convert(
     opened.check_files()
     joined = opened.joined(checked_rules, is_unwanted)
     chosen = selected(joined, select, ignored)
+    lost_ties = _guessed_ties_to_drop(chosen, checked_rules, new_format)
+    chosen = without(chosen, set(lost_ties))
     converted = ConvertedReader(chosen, checked_rules, progress.advance)
     left_out = _left_out(converted, new_format)
     kept = without(converted, set(left_out))
-    tensors = kept.metadata.tensors
+    tensors = without_guessed_ties(kept).metadata.tensors
     progress.total_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if name not in kept.metadata.ties)
 
     carried = {} if new_format.is_one_file else _assets(source, opened.metadata.location, assets)
     if not dry_run:
         _write(kept, target, new_format, carried, shard_bytes)
     unread = [f"{part} cannot be read, and is left out" for part in joined.metadata.unread]
+    unread += [f"{name} is left out, since its shape is not known" for name in lost_ties]
     return Conversion(
         source_format=opened.metadata.format,
         tensors={name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
@@ -163,6 +169,12 @@ def _left_out(reader: Reader, new_format: Format) -> list[str]:
     if new_format.name == NATIVE_NAME:
         return []
     return [*reader.metadata.per_rank, *new_format.cannot_store(as_source(reader))]
+
+
+def _guessed_ties_to_drop(reader: Reader, rules: Rules, new_format: Format) -> list[str]:
+    """A guess is passed on as a guess, where the format can say so. Rules would need the tensor's true shape."""
+    can_pass_on = new_format.name in _KEEP_GUESSED_TIES and not rules
+    return [] if can_pass_on else sorted(reader.metadata.guessed_ties)
 
 
 def _assets(source: str | os.PathLike[str], opened_at: str, given: str | os.PathLike[str] | None) -> dict[str, bytes]:
@@ -211,6 +223,7 @@ def _save(reader: Reader, storage: Storage) -> None:
         record_lengths=reader.metadata.per_rank,
         optimizer_conventions=reader.metadata.optimizer_conventions,
         optional=reader.metadata.optional,
+        guessed_ties=reader.metadata.guessed_ties,
         record_features=reader.metadata.requires if reader.metadata.per_rank else (),
     )
     write_and_commit(prepare_save(lone_process(), lambda: request))

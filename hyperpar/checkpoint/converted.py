@@ -7,7 +7,7 @@ from typing import Any
 from hyperpar.dtypes import Array, as_raw
 from hyperpar.errors import InvalidValueError, MismatchError, bullet_list
 from hyperpar.formats.reader import Part, Reader, read_box
-from hyperpar.formats.renaming import RenamedReader, without_guessed_ties
+from hyperpar.formats.renaming import RenamedReader
 from hyperpar.formats.run_names import MODEL
 from hyperpar.layout import Box
 from hyperpar.metadata import Metadata, StoredTensor
@@ -68,9 +68,12 @@ def _shows_weights_alone(view: Reader, run: Reader) -> bool:
 
 def selected(reader: Reader, select: str | None, ignore: NameFilter) -> Reader:
     """What is under the key `select`, without that key, and is not ignored."""
-    metadata = without_guessed_ties(reader).metadata
+    metadata = reader.metadata
     prefix = "" if select is None else f"{select}."
     wanted = [name for name in metadata.names if name.startswith(prefix) and not ignore(name)]
+    # A name that is only guessed to be tied cannot stand in for its tensor.
+    orphans = {alias for alias in metadata.guessed_ties if metadata.ties.get(alias) not in wanted}
+    wanted = [name for name in wanted if name not in orphans]
     if not wanted:
         keys = list(dict.fromkeys(name.partition(".")[0] for name in metadata.names))
         shown = ", ".join(keys[:_SHOWN_KEYS])

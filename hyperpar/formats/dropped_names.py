@@ -28,15 +28,22 @@ def add_dropped_names(table: TileTable, notes: Mapping[str, Any], file: str) -> 
         table.add_tie(alias, kept)
         if is_own_export:
             continue
-        dropped = f"{file} leaves out {alias}, which shared memory with {kept}"
         if _are_embeddings(alias, kept):
-            table.notes.append(f"{dropped}; by their names, they are taken to be tied")
+            table.notes.append(f"{_left_out(file, alias, kept)}; by their names, they are taken to be tied")
         else:
             table.guessed_ties.add(alias)
-            table.notes.append(
-                f"{dropped}, and may have been only a view of it. A load takes them to be tied if their shapes are "
-                "equal; leave a view out with ignore=. A conversion leaves it out"
-            )
+            table.notes.append(note_on_guessed_tie(file, alias, kept))
+
+
+def note_on_guessed_tie(file: str, alias: str, kept: str) -> str:
+    return (
+        f"{_left_out(file, alias, kept)}, and may have been only a view of it. A load takes them to be tied if their "
+        "shapes are equal; leave a view out with ignore="
+    )
+
+
+def _left_out(file: str, alias: str, kept: str) -> str:
+    return f"{file} leaves out {alias}, which shared memory with {kept}"
 
 
 def _are_embeddings(*names: str) -> bool:

@@ -42,6 +42,8 @@ class Save:
     """Those of the checkpoint that is being converted; None for a program's state."""
     optional: frozenset[str]
     """In a conversion, the names that a strict load need not take."""
+    guessed_ties: frozenset[str]
+    """In a conversion, the aliases that may have been only views of their tensors."""
     facts: StepFacts | None = None
     """For a step of a run. They are known only by the time of the commit."""
     record_features: Collection[str] = ()

@@ -121,6 +121,7 @@ def prepare_save(ranks: Collectives, make_request: Callable[[], SaveRequest]) ->
             record_lengths=record_lengths,
             optimizer_conventions=request.optimizer_conventions,
             optional=request.optional,
+            guessed_ties=request.guessed_ties,
             record_features=set(request.record_features).union(*(offer.record_features for offer in offers)),
         )
         if ranks.rank == 0:

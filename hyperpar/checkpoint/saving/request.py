@@ -57,6 +57,8 @@ class SaveRequest:
     """Those of a checkpoint that is being converted."""
     optional: frozenset[str] = frozenset()
     """In a conversion, the names that a strict load need not take."""
+    guessed_ties: frozenset[str] = frozenset()
+    """In a conversion, the aliases that may have been only views of their tensors."""
     record_features: Sequence[str] = ()
     """Those of the format that such a checkpoint's records may use."""
 

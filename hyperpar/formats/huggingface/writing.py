@@ -41,7 +41,10 @@ def export_notes(metadata: Metadata) -> list[str]:
 def write(export: Export) -> None:
     reader = export.reader
     check_dtypes(reader.metadata, lambda dtype: dtype in DTYPE_CODES, "safetensors has no")
-    dropped = _tied_output_layers(reader.metadata.ties) if _ties_embeddings(export.path / "config.json") else {}
+    guessed = reader.metadata.guessed_ties
+    ties = {alias: name for alias, name in reader.metadata.ties.items() if alias not in guessed}
+    dropped = _tied_output_layers(ties) if _ties_embeddings(export.path / "config.json") else {}
+    dropped |= {alias: dropped.get(name, name) for alias, name in reader.metadata.ties.items() if alias in guessed}
     tensors = {name: tensor for name, tensor in reader.metadata.tensors.items() if name not in dropped}
     groups = _group_into_files(tensors, export.shard_bytes)
     if len(groups) == 1:
@@ -97,7 +100,8 @@ def _write_file(reader: Reader, names: Sequence[str], dropped: Mapping[str, str]
     tensors = reader.metadata.tensors
     widest_first = sorted(names, key=lambda name: -itemsize(tensors[name].dtype))  # keeps every tensor aligned
     ties = {alias: kept for alias, kept in dropped.items() if kept in names}
-    notes = {"format": "pt"} | ties | (WHOLE_TIES if ties else {})
+    are_whole = bool(ties) and reader.metadata.guessed_ties.isdisjoint(ties)
+    notes = {"format": "pt"} | ties | (WHOLE_TIES if are_whole else {})
     header: dict[str, object] = {METADATA_KEY: notes}
     start = 0
     for name in widest_first:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hyperpar.errors import DamagedError, InvalidValueError
+from hyperpar.formats.dropped_names import note_on_guessed_tie
 from hyperpar.formats.native.manifest import OpenedManifest
 from hyperpar.formats.native.schema import Manifest
 from hyperpar.formats.optimizers import ALL_CONVENTIONS, MINDSPORE, OPTAX, TORCH
@@ -24,11 +25,14 @@ def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
     types = {entry: StoredTensor(body.tilings[entry.tiling].shape, entry.dtype) for entry in set(entries.values())}
     tilings = {entry.tiling: body.tilings[entry.tiling] for entry in types}
     sharded = {number for number, tiling in tilings.items() if tiling.count and tiling.holders != body.world_size}
+    guessed = {alias: body.ties[alias] for alias in body.guessed_ties if alias in body.ties}
     return Metadata(
         format=NATIVE_NAME,
         location=location,
         tensors={name: types[entry] for name, entry in entries.items()},
         ties=body.ties,
+        guessed_ties=frozenset(guessed),
+        notes=tuple(note_on_guessed_tie(location, alias, kept) for alias, kept in guessed.items()),
         values=values,
         step=body.step,
         details={"version": manifest.version, "platform": body.platform, "world_size": body.world_size},

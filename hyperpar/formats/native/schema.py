@@ -53,6 +53,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     per_rank: dict[str, list[Count]] = {}
     optimizer_conventions: list[str] | None = None
     optional: list[str] = []
+    guessed_ties: list[str] = []
     save_id: str = ""
     step: Count | None = None
     facts: StepFacts | None = None

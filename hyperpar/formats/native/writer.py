@@ -128,6 +128,7 @@ def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
         per_rank={name: list(lengths) for name, lengths in save.record_lengths.items()},
         optimizer_conventions=None if conventions is None else list(conventions),
         optional=sorted(save.optional),
+        guessed_ties=sorted(save.guessed_ties),
         save_id=save.save_id,
         step=save.step,
         facts=save.facts,

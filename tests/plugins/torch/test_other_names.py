@@ -96,6 +96,26 @@ def test_a_true_tie_loads_with_a_note(tmp_path, caplog, view):
     assert "v.weight is not stored" in caplog.text
 
 
+@pytest.mark.parametrize("to", ["hyperpar", "hf"])
+def test_a_conversion_passes_a_guessed_tie_on_as_a_guess(tmp_path, caplog, to):
+    safetensors.torch.save_model(saved := sharing(lambda weight: weight), tmp_path / "w.safetensors")
+    hp.convert(tmp_path / "w.safetensors", tmp_path / "once", to=to)
+    assert list(hp.convert(tmp_path / "once", tmp_path / "twice").tensors) == ["qkv.weight"]
+    assert list(hp.read(tmp_path / "twice")) == ["qkv.weight"]
+    torch.testing.assert_close(hp.load(tmp_path / "twice", sharing(None)).state_dict(), saved.state_dict())
+    assert "leaves out v.weight" in caplog.text
+    with pytest.raises(MismatchError, match=r"v\.weight: missing"):
+        hp.load(tmp_path / "twice", sharing(lambda weight: weight[4:]))
+
+
+@pytest.mark.parametrize("options", [{"to": "dcp"}, {"rules": [Rename("qkv", "fused")]}])
+def test_other_conversions_say_that_they_drop_a_guessed_tie(tmp_path, options):
+    safetensors.torch.save_model(sharing(lambda weight: weight), tmp_path / "w.safetensors")
+    assert "v.weight is left out" in hp.convert(tmp_path / "w.safetensors", tmp_path / "out", **options).notes[0]
+    with pytest.raises(KeyError):
+        hp.read(tmp_path / "out")["v.weight"]
+
+
 def test_an_output_layer_stays_tied_to_its_embedding(tmp_path):
     saved = sharing(lambda weight: weight, ("wte", "lm_head"))
     safetensors.torch.save_model(saved, tmp_path / "w.safetensors")
