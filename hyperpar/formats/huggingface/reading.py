@@ -83,7 +83,9 @@ def _candidates(files: Files, names: Sequence[str]) -> list[str]:
         if name in names:
             _check_is_only_save(files, name, names)
             return [name]
-    return _by_suffix(names)
+    found = _by_suffix(names)
+    is_a_folder = len(found) == 1 and files.storage.child(found[0]).kind() == "directory"
+    return [] if is_a_folder else found
 
 
 def _by_suffix(names: Sequence[str]) -> list[str]:
