@@ -87,6 +87,11 @@ def report_unused_start(ranks: Collectives, run: Run, start: StartingPoint, resu
     def make_note() -> str:
         location = open_storage(start.path)
         step = _own_step_at(run, location)
+        if step is None and location.location == resumed.path and not start.everything:
+            return (
+                f"start={location.location} looks like a step of this run, so ALL OF IT WAS LOADED, as step "
+                f"{resumed.step}. If it is only the weights to start from, move it out of {run.storage.location}"
+            )
         if step is None or location.location == resumed.path:
             _log.info("start=%s is not used, because the run has checkpoints", location.location)
             return ""
@@ -183,6 +188,15 @@ def _path_to(name: str, state: Any) -> list[_Link]:
 
 
 def _with_and_without_key(reader: Reader, key: str) -> list[Reader]:
-    """A checkpoint may hold a whole state, or the weights alone. Their own names may start with the key too."""
+    """A checkpoint may hold a whole state, the weights alone, or what is between: the `state` of `state.params`.
+
+    The weights' own names may start with the key too.
+    """
     views = views_of(reader)
-    return views + [RenamedReader(view, {f"{key}.{name}": name for name in view.metadata.names}) for view in views]
+    keys = key.split(".")
+    prefixes = [".".join(keys[:length]) for length in range(len(keys), 0, -1)]
+    return views + [
+        RenamedReader(view, {f"{prefix}.{name}": name for name in view.metadata.names})
+        for prefix in prefixes
+        for view in views
+    ]

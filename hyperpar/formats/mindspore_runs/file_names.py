@@ -7,6 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+GRAPH_SUFFIX = "-graph.meta"
+"""In graph mode, a run also writes its graph under its prefix."""
+
 _STEP_FILE = re.compile(r"(?!\.)(.*)-(\d{1,9})_(\d{1,12})(_breakpoint)?\.(?:ckpt|safetensors)", re.ASCII)
 _NUMBERED_PREFIX = re.compile(r"(.*)_(\d{1,6})", re.ASCII)
 _RANK_FOLDER = re.compile(r"rank_?(\d{1,7})", re.ASCII)

@@ -11,6 +11,7 @@ from hyperpar.formats.mindspore_runs.file_names import StepFile, is_step_file, r
 from hyperpar.formats.mindspore_runs.flat import files_of_tensors, is_pytorchs, open_flat
 from hyperpar.formats.mindspore_runs.mindformers import find_iterations
 from hyperpar.formats.mindspore_runs.numbering import number_steps, without_replaced
+from hyperpar.formats.mindspore_runs.pretrained import pretrained_files
 from hyperpar.formats.mindspore_runs.rank_folders import RankFolders
 from hyperpar.formats.mindspore_runs.single_files import show_file
 from hyperpar.formats.reader import Reader
@@ -33,8 +34,9 @@ def find_mindspore_steps(storage: Storage, names: Sequence[str]) -> list[FoundSt
 
 
 def _in_directory(storage: Storage, names: Sequence[str]) -> list[FoundStep]:
-    files = step_files(names)
-    unread = [name for name in files_of_tensors(names) if not is_step_file(name)]
+    pretrained = pretrained_files(Files(storage), names)
+    files = step_files(name for name in names if name not in pretrained)
+    unread = [name for name in files_of_tensors(names) if name in pretrained or not is_step_file(name)]
 
     def open_step(file: StepFile, notes: Sequence[str]) -> Reader:
         return show_file(open_flat(Files(storage), file.name), storage, file.name, notes, unread)

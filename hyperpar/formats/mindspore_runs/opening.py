@@ -6,7 +6,7 @@ from typing import Any
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
 from hyperpar.formats.mindspore.reading import open_ckpt_file
-from hyperpar.formats.mindspore_runs.file_names import is_step_file, rank_folders
+from hyperpar.formats.mindspore_runs.file_names import GRAPH_SUFFIX, is_step_file, rank_folders
 from hyperpar.formats.mindspore_runs.flat import (
     HEAD_BYTES,
     SUFFIXES,
@@ -17,7 +17,8 @@ from hyperpar.formats.mindspore_runs.flat import (
     open_flat,
 )
 from hyperpar.formats.mindspore_runs.mindformers import RANK_FILE, open_iteration
-from hyperpar.formats.mindspore_runs.progress import progress_of
+from hyperpar.formats.mindspore_runs.pretrained import pretrained_files
+from hyperpar.formats.mindspore_runs.progress import Progress, progress_of
 from hyperpar.formats.mindspore_runs.rank_folders import RankFolders
 from hyperpar.formats.mindspore_runs.single_files import show_file
 from hyperpar.formats.mindspore_runs.views import show
@@ -75,7 +76,10 @@ def _open_only_file(files: Files, names: Sequence[str]) -> Reader | None:
     is_model_directory = name == "model.safetensors" or "-of-" in name
     if is_model_directory or files.storage.child(name).kind() != "file":
         return None
-    return _open_file(files, name, unread_entries([own for own in names if not own.endswith("-graph.meta")], [name]))
+    unread = unread_entries([own for own in names if not own.endswith(GRAPH_SUFFIX)], [name])
+    if name in pretrained_files(files, names) and not is_pytorchs(files, name):
+        return show(open_flat(files, name), Progress(None), unread=unread)
+    return _open_file(files, name, unread)
 
 
 def _open_rank_folders(storage: Storage, names: Sequence[str]) -> Reader | None:

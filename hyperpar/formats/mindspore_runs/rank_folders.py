@@ -5,7 +5,7 @@ from functools import cached_property
 
 from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.files import Files
-from hyperpar.formats.mindspore_runs.file_names import StepFile, is_step_file, step_files
+from hyperpar.formats.mindspore_runs.file_names import GRAPH_SUFFIX, StepFile, is_step_file, step_files
 from hyperpar.formats.mindspore_runs.flat import Flat, files_of_tensors, open_flat
 from hyperpar.formats.mindspore_runs.joining import join_ranks, stage_size
 from hyperpar.formats.mindspore_runs.progress import Progress, progress_of
@@ -16,7 +16,7 @@ from hyperpar.formats.unread import unread_entries
 from hyperpar.storage import Storage
 from hyperpar.storage.threads import map_concurrently
 
-_NO_STATE = ("-graph.meta", "meta.json", ".tmp")
+_NO_STATE = (GRAPH_SUFFIX, "meta.json", ".tmp")
 
 
 class RankFolders:

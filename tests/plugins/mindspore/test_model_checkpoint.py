@@ -175,6 +175,34 @@ def test_pretrained_weights_are_no_run(tmp_path):
     assert resume(tmp_path).step is None
 
 
+def test_pretrained_weights_under_a_steps_name_are_no_run(tmp_path, caplog):
+    pretrained = build(seed=5)["model"]
+    ms.save_checkpoint(pretrained, str(file := tmp_path / "resnet-90_625.ckpt"))
+    resumed = resume(tmp_path, start=file)
+    assert resumed.step is None
+    assert "STARTING AFRESH" not in caplog.text
+    assert (resumed.state["model"].layers[0].weight == pretrained.layers[0].weight).all()
+    assert resume(tmp_path).step is None
+    assert f"STARTING AFRESH, although {tmp_path} holds {file.name}" in caplog.text
+
+    train(build(), 1, saving(tmp_path))
+    resumed = resume(tmp_path)
+    assert resumed.step == 6
+    assert f"{file.name} is not read" in notes(resumed)
+
+
+def test_a_whole_state_under_another_name_is_a_start_or_a_warning(tmp_path, caplog):
+    train(build(), 1, saving(tmp_path))
+    assert "ALL OF IT WAS LOADED, as step 6" in notes(resume(tmp_path, start=tmp_path / "net-1_6.ckpt"))
+    (run := tmp_path / "run").mkdir()
+    shutil.copy(tmp_path / "net-1_4.ckpt", run / "net-1.ckpt")
+    assert resume(run, start=run / "net-1.ckpt").step is None
+    assert "STARTING AFRESH" not in caplog.text
+    shutil.copy(tmp_path / "net-1_6.ckpt", run / "net-2.ckpt")
+    assert resume(run).step is None
+    assert f"STARTING AFRESH, although {run} holds net-1.ckpt, net-2.ckpt" in caplog.text
+
+
 def test_an_encrypted_run_is_no_fresh_start(tmp_path):
     train(build(), 1, saving(tmp_path, enc_key=b"0123456789abcdef"))
     with pytest.raises(hp.HyperparError, match="encrypted"):
