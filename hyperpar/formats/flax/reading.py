@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -9,7 +10,7 @@ import msgspec
 from hyperpar.formats.files import Files
 from hyperpar.formats.flax.msgpack_file import is_msgpack_tree, read_leaves
 from hyperpar.formats.flax.msgpack_leaves import add_leaf
-from hyperpar.formats.flax.training_views import WithViews, training_views
+from hyperpar.formats.flax.training_views import WithViews, stored_step, training_views
 from hyperpar.formats.optimizers import OPTAX
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import TiledReader, TileTable
@@ -20,7 +21,7 @@ from hyperpar.storage import Storage
 STEP_PREFIX = re.compile(r".*(checkpoint|ckpt|step|iter|iteration|epoch)s?[_-]?", re.IGNORECASE)
 """What comes before the number in a name that plainly is a step's."""
 
-_NUMBERED = re.compile(r"(?P<prefix>[^.].*?)(?P<step>\d{1,18})(\.msgpack)?", re.ASCII)
+_NUMBERED = re.compile(r"(?P<prefix>|[^.].*?)(?P<step>\d{1,18})(\.msgpack)?", re.ASCII)
 _WEIGHTS = ("flax_model.msgpack", "diffusion_flax_model.msgpack")
 _INDEX = "flax_model.msgpack.index.json"
 _SHARD = re.compile(r"flax_model-\d+-of-\d+\.msgpack")
@@ -73,6 +74,8 @@ def open_files(
         unread=unread,
         notes=notes,
     )
+    if step is None:
+        reader.metadata = replace(reader.metadata, step=stored_step(reader))
     return WithViews(reader, partial(training_views, reader))
 
 

@@ -21,7 +21,9 @@ def find_flax_steps(storage: Storage, names: Sequence[str]) -> list[FoundStep]:
     series: dict[str, dict[int, str]] = {}
     for name in names:
         parsed = parse_name(name)
-        if parsed is not None and parse_step_name(name) is None and _may_be_prefix(parsed[0]):
+        if parsed is None or parse_step_name(name) is not None:
+            continue
+        if _is_usual_prefix(parsed[0]) or name.endswith(".msgpack"):
             series.setdefault(parsed[0], {})[parsed[1]] = name
     runs = [_files(storage, files) for prefix, files in series.items() if _is_run(storage, prefix, files)]
     steps = [(step, name) for files in runs for step, name in files.items()]
@@ -31,7 +33,7 @@ def find_flax_steps(storage: Storage, names: Sequence[str]) -> list[FoundStep]:
     return [FoundStep(step, name, partial(_open_step, storage, name, step)) for step, name in steps]
 
 
-def _may_be_prefix(prefix: str) -> bool:
+def _is_usual_prefix(prefix: str) -> bool:
     return STEP_PREFIX.fullmatch(prefix) is not None or (prefix.endswith("_") and not prefix.endswith("rank_"))
 
 
@@ -43,8 +45,10 @@ def _files(storage: Storage, entries: dict[int, str]) -> dict[int, str]:
 def _is_run(storage: Storage, prefix: str, entries: dict[int, str]) -> bool:
     """The first and the last entry stand for the series, so that another tool's costs only two requests."""
     ends = _files(storage, {step: entries[step] for step in (min(entries), max(entries))})
-    files = [name for name in ends.values() if name.endswith(".msgpack") or _starts_as_msgpack(storage, name)]
-    return bool(files) and (STEP_PREFIX.fullmatch(prefix) is not None or _may_have_optimizer(storage, files[0]))
+    for step, name in ends.items():
+        if name.endswith(".msgpack") or _starts_as_msgpack(storage, name):
+            return STEP_PREFIX.fullmatch(prefix) is not None or _holds_a_step(storage, prefix, step, name)
+    return False
 
 
 def _starts_as_msgpack(storage: Storage, name: str) -> bool:
@@ -54,13 +58,15 @@ def _starts_as_msgpack(storage: Storage, name: str) -> bool:
         return False
 
 
-def _may_have_optimizer(storage: Storage, name: str) -> bool:
-    """Pretrained weights may have a name such as `resnet_50`."""
+def _holds_a_step(storage: Storage, prefix: str, step: int, name: str) -> bool:
+    """Pretrained weights may have a name such as `resnet_50`, and a whole published state one such as `gpt-2`."""
     try:
-        names = open_files(storage, [name], storage.path(name), None).metadata.names
+        metadata = open_files(storage, [name], storage.path(name), None).metadata
     except DamagedError:
-        return True
-    return any(key in OPTIMIZER_KEYS for own in names for key in own.split("."))
+        return _is_usual_prefix(prefix)
+    if not _is_usual_prefix(prefix):
+        return metadata.step == step and not prefix.endswith(("rank", "rank_"))
+    return any(key in OPTIMIZER_KEYS for own in metadata.names for key in own.split("."))
 
 
 def _open_step(storage: Storage, name: str, step: int) -> Reader:

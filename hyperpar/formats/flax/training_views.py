@@ -47,7 +47,7 @@ class _Training(NamedTuple):
 
 def training_views(reader: Reader) -> list[Reader]:
     """The views with `model`, `optimizer` and `step` at the top; none if there is no one training state."""
-    names = {_BOX.sub("", name): name for name in reader.metadata.names}
+    names = _unboxed_names(reader)
     training = _find_training(names)
     if training is None or len(names) != len(reader.metadata.names):
         return []
@@ -60,6 +60,20 @@ def training_views(reader: Reader) -> list[Reader]:
         if view is not None:
             views += [view, *_by_parameter(view)]
     return views
+
+
+def stored_step(reader: Reader) -> int | None:
+    """The count of a checkpoint's one training state, for when its name gives no step."""
+    names = _unboxed_names(reader)
+    training = _find_training(names)
+    if training is None:
+        return None
+    counts = (_read_count(reader, names.get(own + run_names.STEP)) for own in (training.container, training.optimizer))
+    return next((count for count in counts if count is not None and count >= 0), None)
+
+
+def _unboxed_names(reader: Reader) -> dict[str, str]:
+    return {_BOX.sub("", name): name for name in reader.metadata.names}
 
 
 def _find_training(names: Iterable[str]) -> _Training | None:

@@ -39,7 +39,7 @@ def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
         fingerprint=manifest.checksum,
         optimizer_conventions=_optimizer_conventions(body),
         optional=frozenset(body.optional),
-        keeps_vacancies=True,
+        keeps_vacancies=not _is_from_another_format(body),
         sharded=frozenset([name for name, entry in entries.items() if entry.tiling in sharded]),
         per_rank=body.per_rank,
         origins=body.origins,
@@ -55,6 +55,11 @@ def _tensor_platform(manifest: Manifest) -> str | None:
     if is_converted:
         return None
     return manifest.main_platform if "+" in manifest.platform else manifest.platform
+
+
+def _is_from_another_format(manifest: Manifest) -> bool:
+    """Only a conversion records conventions, and only hyperpar's own format gives it containers to pass on."""
+    return manifest.optimizer_conventions is not None and not manifest.containers
 
 
 def _optimizer_conventions(manifest: Manifest) -> Sequence[str]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
-from hyperpar.formats.flax.training_views import WithViews, training_views
+from hyperpar.formats.flax.training_views import WithViews, stored_step, training_views
 from hyperpar.formats.orbax.items import (
     CUSTOM_METADATA,
     JSON_FILE,
@@ -59,6 +59,8 @@ def open_finished(
         items = _add_items(table, storage, names, description)
     add_optional_json(table, CUSTOM_METADATA, description.custom_metadata)
     reader = OrbaxReader(table, step)
+    if step is None:
+        reader.metadata = replace(reader.metadata, step=stored_step(reader))
     return WithViews(reader, partial(_other_views, reader, items))
 
 

@@ -201,6 +201,46 @@ def test_one_step_is_a_starting_point(tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["state-{}.msgpack", "{}.msgpack"])
+def test_msgpack_files_that_are_named_by_their_own_steps(tmp_path, name):
+    for step in (9, 100):
+        (tmp_path / name.format(step)).write_bytes(flax.serialization.to_bytes(state(step)))
+    continue_and_check(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["state.msgpack", "gpt-2.msgpack", "model7", "checkpoint_2.5"])
+def test_a_state_whose_name_has_no_step_gives_its_own(tmp_path, name, caplog):
+    if name.endswith(".msgpack"):
+        (tmp_path / name).write_bytes(flax.serialization.to_bytes(state(100)))
+    else:
+        ocp.PyTreeCheckpointer().save(tmp_path / name, state(100))
+        with pytest.raises(hp.HyperparError, match="is one checkpoint of a training run"):
+            resumed_step(tmp_path / name)
+    assert resumed_step(tmp_path) is None
+    assert f"STARTING AFRESH, although {tmp_path} holds {name}" in caplog.text
+    start = hp.StartingPoint(tmp_path / name, everything=True)
+    assert hp.Checkpointer(tmp_path).resume(state(0), start=start).step == 100
+
+
+def test_weights_start_from_a_state_that_was_saved_without_a_name(tmp_path):
+    write_with_manager(tmp_path / "theirs", [7])
+    start = hp.StartingPoint(tmp_path / "theirs", weights="state.params")
+    loaded = hp.Checkpointer(tmp_path / "new").resume({"state": state(0)}, start=start).state["state"]
+    assert (loaded["params"]["w"][0], loaded["step"]) == (7, 0)
+
+
+def test_a_converted_step_lacks_the_same_empty_nodes(tmp_path):
+    with manager(tmp_path / "run") as saver:
+        saver.save(1, args=ocp.args.StandardSave({**state(1), "skip_state": ()}))
+    hp.convert(tmp_path / "run", tmp_path / "converted")
+    assert hp.load(tmp_path / "converted", {**state(0), "skip_state": ()})["step"] == 1
+
+    hp.save(tmp_path / "own", state(1))
+    hp.convert(tmp_path / "own", tmp_path / "copy")
+    with pytest.raises(hp.HyperparError, match="skip_state: missing"):
+        hp.load(tmp_path / "copy", {**state(0), "skip_state": ()})
+
+
 def test_pretrained_weights_are_no_run(tmp_path, caplog):
     caplog.set_level(logging.WARNING, "hyperpar")
     ocp.PyTreeCheckpointer().save(tmp_path / "gemma_2", {"params": {"w": jnp.ones(2)}})
