@@ -16,7 +16,7 @@ from hyperpar.formats.megatron.views import renamed_views
 from hyperpar.formats.optimizers import TORCH
 from hyperpar.formats.pytorch.optimizers import slot_name
 from hyperpar.formats.pytorch.reading import add_subtree
-from hyperpar.formats.pytorch.saved_file import as_damage
+from hyperpar.formats.pytorch.saved_file import NO_CRCS, as_damage
 from hyperpar.formats.rank_merging import Merger, RankCopy
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import TiledReader, TileTable
@@ -28,7 +28,6 @@ from hyperpar.rules import Interleave
 from hyperpar.rules.patterns import compile_pattern
 from hyperpar.storage import Storage
 
-_UNCHECKED = "its files have no CRCs, so a changed value would not be noticed"
 _UNMATCHED = (
     "the optimizer (what {folder} has of it does not fit the parameters in Megatron's usual order and groups, so their "
     "names cannot be told; resume in Megatron, and save once with --ckpt-format torch_dist)"
@@ -120,7 +119,7 @@ class _Iteration:
         return {
             "format": FORMAT,
             "optimizer_conventions": [TORCH],
-            "unchecked": None if all(rank.has_checksums for rank in self._ranks.values()) else _UNCHECKED,
+            "unchecked": None if all(rank.has_checksums for rank in self._ranks.values()) else NO_CRCS,
             "step": self._step,
             "details": {"tp": self.grid.tp, "pp": self.grid.pp, "ep": self.grid.ep},
             "unread": self._unread,

@@ -9,7 +9,7 @@ from hyperpar.formats.files import Files
 from hyperpar.formats.optimizers import TORCH
 from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.numpy_values import PickledArray
-from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, ZIP_MAGIC
+from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, NO_CRCS, ZIP_MAGIC
 from hyperpar.formats.pytorch.small_reads import saved_file
 from hyperpar.formats.pytorch.unread_objects import UnreadObjects, is_slice, lone_object_error, slice_message
 from hyperpar.formats.tiles import TiledReader, TileTable
@@ -20,7 +20,6 @@ from hyperpar.state.order import containers_along
 from hyperpar.state.paths import Path, Position
 
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
-_UNCHECKED = "it has no CRCs, so a changed value would not be noticed"
 
 
 def open_torch_file(files: Files, name: str, lone_name: str = "tensor") -> TiledReader | None:
@@ -40,7 +39,7 @@ def open_torch_file(files: Files, name: str, lone_name: str = "tensor") -> Tiled
     table = TileTable(file.path)
     tree = {lone_name: saved.value} if lone_name and isinstance(saved.value, FileArray) else saved.value
     add_subtree(table, "", tree, name)
-    unchecked = None if saved.has_checksums else _UNCHECKED
+    unchecked = None if saved.has_checksums else NO_CRCS
     return TiledReader(table, format="torch", optimizer_conventions=[TORCH], unchecked=unchecked)
 
 

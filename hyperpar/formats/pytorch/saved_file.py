@@ -22,10 +22,12 @@ from hyperpar.formats.single_pass import current_pass, read_ahead, read_once
 from hyperpar.garbage_collection import garbage_collection_paused
 from hyperpar.storage import RangeReader
 
-__all__ = ["LEGACY_MAGIC", "ZIP_MAGIC", "SavedFile", "as_damage"]
+__all__ = ["LEGACY_MAGIC", "NO_CRCS", "ZIP_MAGIC", "SavedFile", "as_damage"]
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+NO_CRCS = "it has no CRCs, so a changed value would not be noticed"
+"""For `Metadata.unchecked`."""
 
 _STORAGES = STORAGE_DTYPES | {"torch.UntypedStorage": "uint8", "torch._UntypedStorage": "uint8"}
 _QUANTIZED_ITEMSIZES = {

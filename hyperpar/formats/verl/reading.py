@@ -12,7 +12,7 @@ from hyperpar.formats.found_steps import FoundStep
 from hyperpar.formats.lone_ranks import as_one_ranks_slice
 from hyperpar.formats.optimizers import TORCH
 from hyperpar.formats.pytorch.reading import add_subtree, open_torch_file
-from hyperpar.formats.pytorch.saved_file import as_damage
+from hyperpar.formats.pytorch.saved_file import NO_CRCS, as_damage
 from hyperpar.formats.pytorch.small_reads import check_ending, saved_file
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import TiledReader, TileTable
@@ -131,8 +131,9 @@ class _StepReader(TiledReader):
         if step is not None:
             table.add_optional_values({run_names.STEP: step})
         details = {"ranks": self._workers[0].world_size}
+        unchecked = None if self._workers[0].parsed(WEIGHTS, 0).has_checksums else NO_CRCS
         super().__init__(
-            table, format="verl", optimizer_conventions=[TORCH], unchecked=None, step=step, details=details
+            table, format="verl", optimizer_conventions=[TORCH], unchecked=unchecked, step=step, details=details
         )
 
     def check_files(self, rank: int = 0, world_size: int = 1) -> None:

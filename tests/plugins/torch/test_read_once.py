@@ -124,6 +124,11 @@ def test_damage_outside_what_is_wanted_still_fails_the_crc(tmp_path, kind, use):
     assert [entry.name for entry in tmp_path.iterdir()] == ["source"]
 
 
+def test_verify_says_when_verls_files_have_no_crcs(tmp_path):
+    torch.save({"w": FLAT[:2].clone()}, tmp_path / "model_world_size_1_rank_0.pt", _use_new_zipfile_serialization=False)
+    assert "no CRCs" in " ".join(CliRunner().invoke(main, ["verify", str(tmp_path)]).output.split())
+
+
 def test_a_reader_outside_a_pass_checks_before_it_returns(tmp_path):
     SAVERS["zip"](tmp_path / "w.pt")
     with open(tmp_path / "w.pt", "r+b") as file:
