@@ -7,6 +7,7 @@ from hyperpar.checkpoint.survey import RunView, look_at_run, open_latest
 from hyperpar.errors import DamagedError, InvalidValueError, NotFoundError, UnsupportedFormatError
 from hyperpar.formats.native.directory import is_committed, is_own_file
 from hyperpar.formats.native.manifest import MANIFEST_NAME
+from hyperpar.formats.native.reader import open_native
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import Format, installed_formats
 from hyperpar.formats.source import as_reader
@@ -32,17 +33,17 @@ def open_checkpoint(location: Location) -> Reader:
         UnsupportedFormatError: If it is in a form that cannot be read.
     """
     storage = open_storage(location)
-    native, *others = installed_formats().values()
-    reader = _first_that_opens([native], storage, None)
+    # The native format always comes first. Asking for the others imports them, which takes longer than a small load.
+    reader = open_native(storage, None)
     if reader is not None:
         return reader
     kind = storage.kind()
     if kind is None:
         raise NotFoundError(f"there is no checkpoint at {storage.location}: the path does not exist")
     if kind == "file":
-        return _open_file(others, storage.location if isinstance(location, Storage) else os.fsdecode(location))
+        return _open_file(storage.location if isinstance(location, Storage) else os.fsdecode(location))
     run = find_run(storage)
-    return _open_directory(others, storage) if run is None else open_latest(run).result
+    return _open_directory(storage) if run is None else open_latest(run).result
 
 
 def find_run(location: Location) -> RunView | None:
@@ -72,7 +73,8 @@ def open_joined(location: Location, rules: RulesLike) -> Reader:
     return open_checkpoint(location).joined(merges, NO_NAMES)
 
 
-def _open_directory(formats: list[Format], storage: Storage) -> Reader:
+def _open_directory(storage: Storage) -> Reader:
+    formats = _other_formats()
     names = storage.names()
     if any(map(is_own_file, names)):
         raise DamagedError(
@@ -89,7 +91,8 @@ def _open_directory(formats: list[Format], storage: Storage) -> Reader:
     )
 
 
-def _open_file(formats: list[Format], path: str) -> Reader:
+def _open_file(path: str) -> Reader:
+    formats = _other_formats()
     storage, name = split_path(path)
     if name == MANIFEST_NAME or is_own_file(name):
         raise UnsupportedFormatError(f"{storage.path(name)} is a file of a checkpoint; give the checkpoint's directory")
@@ -101,6 +104,11 @@ def _open_file(formats: list[Format], path: str) -> Reader:
     raise UnsupportedFormatError(
         f"{file.path} is a file in an unknown format: it {found}. The formats are: {_listed(formats)}"
     )
+
+
+def _other_formats() -> list[Format]:
+    _native, *others = installed_formats().values()
+    return others
 
 
 def _first_that_opens(formats: Iterable[Format], storage: Storage, file: str | None) -> Reader | None:

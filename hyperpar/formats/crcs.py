@@ -64,15 +64,19 @@ class Crc:
 
     def pieces_to_share(self) -> list[Piece]:
         """What has been added, if other ranks' pieces could complete it."""
+        return [] if self.is_complete() else list(self._pieces)
+
+    def is_complete(self) -> bool:
+        """Whether all of the range has been added."""
         with _lock:
-            return list(self._pieces) if self._gaps(self.start, self.stop) else []
+            first = self._pieces[0] if self._pieces else Piece(self.start, self.start, 0)
+        return first.start <= self.start and first.stop >= self.stop
 
     def passes(self) -> bool:
         """Whether all of the range has been added. Raises a `DamagedError` if it has, and the CRC differs."""
-        with _lock:
-            whole = self._pieces[0] if self._pieces else Piece(self.start, self.start, 0)
-        if whole.start > self.start or whole.stop < self.stop:
+        if not self.is_complete():
             return False
+        whole = self._pieces[0] if self._pieces else Piece(self.start, self.start, 0)
         if self._total(whole) != self.expected:
             raise DamagedError(f"bytes {self.start} to {self.stop} of {self.open_file().path} fail their CRC")
         return True

@@ -89,7 +89,7 @@ class SinglePass:
 
     def check_now(self, crc: Crc) -> None:
         """Raises if all that a CRC covers has been read, and it fails."""
-        if not crc.gaps(crc.start, crc.stop):
+        if crc.is_complete():
             self._unsettled.pop(crc, None)
             crc.passes()
 

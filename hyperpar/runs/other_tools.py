@@ -1,11 +1,14 @@
 """The steps that other tools have saved into a run's directory. They are read, and never changed."""
 
+from collections.abc import Sequence
+
 from hyperpar.checkpoint.step_store import StepStore
 from hyperpar.errors import DamagedError
 from hyperpar.formats.found_steps import FoundStep
 from hyperpar.formats.huggingface.reading import has_weights_of_its_own
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.step_finders import STEP_FINDERS
+from hyperpar.formats.run_record import RECORD_NAME, SET_ASIDE_NAME
+from hyperpar.formats.step_names import LATEST_POINTER, parse_step_name
 from hyperpar.storage import Storage
 
 
@@ -22,12 +25,8 @@ class OtherToolsStore(StepStore):
 
     def saved(self) -> list[int]:
         names = self._storage.names()
-        found: dict[int, FoundStep] = {}
-        for find_steps in STEP_FINDERS:
-            for candidate in find_steps(self._storage, names):
-                found.setdefault(candidate.step, candidate)
-        self._found = found
-        return list(found)
+        self._found = {} if _is_all_our_own(names) else _find_steps(self._storage, names)
+        return list(self._found)
 
     def open(self, step: int) -> Reader:
         found = self._look_up(step)
@@ -49,3 +48,21 @@ class OtherToolsStore(StepStore):
         if step not in self._found:
             self.saved()
         return self._found.get(step)
+
+
+def _is_all_our_own(names: Sequence[str]) -> bool:
+    """Orbax can be told to name its steps as hyperpar does, so those count as ours only beside our pointer."""
+    has_pointer = LATEST_POINTER in names
+    others = (name for name in names if name not in (LATEST_POINTER, RECORD_NAME, SET_ASIDE_NAME))
+    return all(has_pointer and parse_step_name(name) is not None for name in others)
+
+
+def _find_steps(storage: Storage, names: Sequence[str]) -> dict[int, FoundStep]:
+    # This imports every format, which would slow down the restart of a run that needs none of them.
+    from hyperpar.formats.step_finders import STEP_FINDERS
+
+    found: dict[int, FoundStep] = {}
+    for find_steps in STEP_FINDERS:
+        for candidate in find_steps(storage, names):
+            found.setdefault(candidate.step, candidate)
+    return found
