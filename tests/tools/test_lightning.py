@@ -6,8 +6,9 @@ import shutil
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 
 import hyperpar as hp
 from hyperpar.errors import DamagedError, MismatchError
@@ -54,10 +55,11 @@ class Adversaries(Module):
         return [self.optimizer, self.critic_optimizer]
 
 
-def fit(module, directory, logger=False, **options):
+def fit(module, directory, logger=False, callbacks=(), plugins=None, **options):
     callback = ModelCheckpoint(directory, **{"every_n_train_steps": 2, "save_top_k": -1, **options})
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "log_every_n_steps": 1}
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=LAST_STEP, callbacks=[callback], logger=logger, **quiet)
+    extras = {"callbacks": [*callbacks, callback], "plugins": plugins, "logger": logger}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=LAST_STEP, **extras, **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(torch.randn(2 * EPOCH_BATCHES, 3), batch_size=2))
     return module
 
@@ -182,3 +184,41 @@ def test_pretrained_weights_are_no_run(tmp_path):
     fit(Module(), tmp_path, filename="pretrained", save_weights_only=True, save_top_k=1)
     assert hp.Checkpointer(tmp_path).resume(Module().state()).step is None
     assert "state_dict.first.weight" in list(hp.read(tmp_path / "pretrained.ckpt"))
+
+
+def test_training_continues_from_the_trained_weights_rather_than_their_average(tmp_path):
+    torch.manual_seed(0)
+    unaveraged = fit(Module(), tmp_path / "plain")
+    torch.manual_seed(0)
+    averaged = fit(Module(), tmp_path / "averaged", callbacks=[EMAWeightAveraging(decay=0.5)])
+    module = Module()
+    resumed = hp.Checkpointer(tmp_path / "averaged").resume(module.state())
+    assert_alike(module, unaveraged)
+    assert "their average is trainer.state_dict" in str(resumed.report.notes)
+    assert hp.read(resumed.path)["trainer.state_dict.first.weight"].tolist() == averaged.first.weight.tolist()
+
+
+def test_slashes_in_the_names_of_metrics_make_folders(tmp_path):
+    trained_module = fit(Module(), tmp_path, filename="{epoch}-{val/loss:.2f}-{val/top/one:.2f}")
+    assert all(path.is_dir() for path in tmp_path.iterdir())
+    module = Module()
+    assert hp.Checkpointer(tmp_path).resume(module.state()).step == LAST_STEP
+    assert_alike(module, trained_module)
+
+
+def test_a_file_from_before_zip_files_and_loops(trained, tmp_path):
+    (path,) = trained[0].glob(f"*step={LAST_STEP}.ckpt")
+    contents = torch.load(path, weights_only=False)
+    del contents["loops"]
+    torch.save(contents, tmp_path / "epoch=1.ckpt", _use_new_zipfile_serialization=False)
+    module = Module()
+    assert hp.Checkpointer(tmp_path).resume(module.state()).step == LAST_STEP
+    assert_alike(module, trained[1])
+
+
+def test_the_loss_scale_of_float16(tmp_path):
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    fit(Module(), tmp_path, plugins=[MixedPrecision("16-mixed", "cpu", scaler)])
+    restored = torch.amp.GradScaler("cpu")
+    hp.Checkpointer(tmp_path).resume(Module().state() | {"scaler": restored})
+    assert restored.state_dict() == scaler.state_dict()

@@ -13,6 +13,7 @@ from hyperpar.formats.deepspeed.settings import scaler_values
 from hyperpar.formats.deepspeed.tag_files import TagFiles
 from hyperpar.formats.deepspeed.training import Training, named_group
 from hyperpar.formats.file_arrays import FileArray
+from hyperpar.formats.lightning_state import GLOBAL_STEP, SCHEDULERS, VERSION, one_or_several, position
 from hyperpar.formats.optimizers import DEEPSPEED, TORCH
 from hyperpar.formats.pytorch.optimizers import add_records, slot_name
 from hyperpar.formats.pytorch.reading import add_subtree
@@ -75,7 +76,7 @@ def run_reader(
     location = tag.storage.location
     state = contents.state
     training = contents.training
-    step = state.get("global_steps")
+    step = state.get(GLOBAL_STEP if VERSION in state else "global_steps")
     details = {"layout": training.kind, "ranks": state.get("dp_world_size"), "DeepSpeed": state.get("ds_version")}
 
     def reader(table: TileTable, left_out: Sequence[str], other_views: Callable[[], Sequence[Reader]]) -> TiledReader:
@@ -132,10 +133,12 @@ def _run_table(location: str, contents: Contents, precision: Precision) -> TileT
     for key, tree in _trees(contents).items():
         add_subtree(table, key, tree, contents.file)
     _add_optimizer(table, training, precision.slot_dtype)
-    table.make_optional(SCHEDULER)
-    table.make_optional(TRAINER)
+    for key in (SCHEDULER, f"{SCHEDULER}s", TRAINER):
+        table.make_optional(key)
     counters = {STEP: contents.state.get("global_steps"), SAMPLES: contents.state.get("global_samples")}
     table.add_optional_values({name: count for name, count in counters.items() if type(count) is int})
+    if VERSION in contents.state:
+        table.add_optional_values(position(table.values, f"{TRAINER}."))
     table.add_optional_values(scaler_values(training.wrapper))
     table.notes += training.notes
     client_keys = contents.state.keys() - _SHOWN_ELSEWHERE - _LAYOUT - _UNLESS_NONE - _BOOKKEEPING
@@ -183,9 +186,13 @@ def _trees(contents: Contents) -> Mapping[str, Any]:
     hidden = _SHOWN_ELSEWHERE | _LAYOUT | {key for key in _UNLESS_NONE if state.get(key) is None}
     if contents.training.is_in_model_file:
         hidden.add("optimizer")
+    schedulers = {SCHEDULER: state.get("lr_scheduler")}
+    if VERSION in state and state.get(SCHEDULERS):  # Lightning steps them itself
+        hidden.add(SCHEDULERS)
+        schedulers = one_or_several(SCHEDULER, state[SCHEDULERS])
     trees = {
         OPTIMIZER: contents.training.by_position,
-        SCHEDULER: state.get("lr_scheduler"),
+        **schedulers,
         TRAINER: {key: value for key, value in state.items() if key not in hidden},
     }
     return {key: tree for key, tree in trees.items() if tree}

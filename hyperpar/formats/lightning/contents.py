@@ -1,26 +1,27 @@
 """Shows what Lightning saved under hyperpar's names."""
 
-from collections.abc import Mapping, Sequence
 from itertools import count, takewhile
-from typing import Any
 
+from hyperpar.formats.lightning_state import SCHEDULERS, one_or_several, position
 from hyperpar.formats.moving import add_moved, add_renamed, moved_names
 from hyperpar.formats.pytorch.positions import name_positions
 from hyperpar.formats.pytorch.reading import add_subtree
 from hyperpar.formats.pytorch.state_dicts import add_state_dict, find_state_dict, possible_parameters
-from hyperpar.formats.run_names import BATCHES, EPOCH, MODEL, OPTIMIZER, SCALER, SCHEDULER, STEP, TRAINER
+from hyperpar.formats.run_names import MODEL, OPTIMIZER, SCALER, SCHEDULER, TRAINER
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.metadata import Metadata, is_under
 
-VERSION = "pytorch-lightning_version"
-GLOBAL_STEP = "global_step"
 WEIGHTS = "state_dict"
 _OPTIMIZERS = "optimizer_states"
-_SCHEDULERS = "lr_schedulers"
-_SCALERS = ("MixedPrecision", "MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
-_EPOCHS_BEGUN = "loops.fit_loop.epoch_progress.current.ready"
-_BATCHES_DONE = "loops.fit_loop.epoch_loop.batch_progress.current.processed"
-_IS_LAST_BATCH = "loops.fit_loop.epoch_loop.batch_progress.is_last_batch"
+_TRAINED_WEIGHTS = "current_model_state"
+"""The `WeightAveraging` callback moves the model here, and puts the average in its place."""
+_SCALERS = (
+    "MixedPrecision",
+    "MixedPrecisionPlugin",
+    "NativeMixedPrecisionPlugin",
+    "FSDPPrecision",
+    "native_amp_scaling_state",
+)
 
 
 def has_optimizer(metadata: Metadata) -> bool:
@@ -38,16 +39,19 @@ def run_table(stored: TiledReader, weights_key: str) -> TileTable:
     stored = _with_lists_opened(stored)
     metadata = stored.metadata
     table = TileTable(metadata.location)
+    if any(is_under(name, _TRAINED_WEIGHTS) for name in metadata.tensors):
+        table.notes.append(f"{MODEL} has the weights that were trained; their average is {TRAINER}.{weights_key}")
+        weights_key = _TRAINED_WEIGHTS
     add_moved(table, stored, weights_key, MODEL)
 
     # A sharded checkpoint gives each optimizer a key of its own.
     optimizers = _numbered_keys(metadata, f"{_OPTIMIZERS}.") or _numbered_keys(metadata, f"{OPTIMIZER}_")
-    schedulers = _numbered_keys(metadata, f"{_SCHEDULERS}.")
+    schedulers = _numbered_keys(metadata, f"{SCHEDULERS}.")
     scalers = [key for key in _SCALERS if any(is_under(name, key) for name in metadata.names)][:1]
-    for key, name in [*_new_keys(schedulers, SCHEDULER).items(), *_new_keys(scalers, SCALER).items()]:
+    for name, key in (one_or_several(SCHEDULER, schedulers) | one_or_several(SCALER, scalers)).items():
         add_moved(table, stored, key, name)
         table.make_optional(name)
-    for key, name in _new_keys(optimizers, OPTIMIZER).items():
+    for name, key in one_or_several(OPTIMIZER, optimizers).items():
         _add_optimizer(table, stored, key, name, weights_key)
 
     shown_keys = [weights_key, *optimizers, *schedulers, *scalers]
@@ -56,17 +60,6 @@ def run_table(stored: TiledReader, weights_key: str) -> TileTable:
     table.make_optional(TRAINER)
     table.add_optional_values(position(metadata.values))
     return table
-
-
-def position(values: Mapping[str, Any]) -> dict[str, int]:
-    """The step and the position in the data. Lightning's own `epoch` depends on which hook saved, so it is not used."""
-    found = {STEP: values.get(GLOBAL_STEP)}
-    epochs_begun = values.get(_EPOCHS_BEGUN)
-    if type(epochs_begun) is int:
-        is_within_epoch = epochs_begun > 0 and not values.get(_IS_LAST_BATCH)
-        found[EPOCH] = epochs_begun - 1 if is_within_epoch else epochs_begun
-        found[BATCHES] = values.get(_BATCHES_DONE) if is_within_epoch else 0
-    return {name: number for name, number in found.items() if type(number) is int}
 
 
 def _add_optimizer(table: TileTable, reader: TiledReader, key: str, name: str, weights_key: str) -> None:
@@ -94,17 +87,10 @@ def _numbered_keys(metadata: Metadata, prefix: str) -> list[str]:
     return [f"{prefix}{number}" for number in takewhile(lambda number: str(number) in numbers, count())]
 
 
-def _new_keys(keys: Sequence[str], name: str) -> dict[str, str]:
-    """One is `optimizer`, and several are `optimizers.0`, `optimizers.1` and so on."""
-    if len(keys) == 1:
-        return {keys[0]: name}
-    return {key: f"{name}s.{number}" for number, key in enumerate(keys)}
-
-
 def _with_lists_opened(stored: TiledReader) -> TiledReader:
     """A list that holds no tensor is one value, but each `state_dict` in these two needs names of its own."""
     metadata = stored.metadata
-    lists = {key: metadata.values[key] for key in (_OPTIMIZERS, _SCHEDULERS) if type(metadata.values.get(key)) is list}
+    lists = {key: metadata.values[key] for key in (_OPTIMIZERS, SCHEDULERS) if type(metadata.values.get(key)) is list}
     table = TileTable(metadata.location)
     add_renamed(table, stored, {name: name for name in metadata.names if name not in lists})
     for key, state_dicts in lists.items():

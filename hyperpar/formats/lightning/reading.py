@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
-from hyperpar.formats.lightning.contents import GLOBAL_STEP, VERSION, WEIGHTS, has_optimizer, run_table
+from hyperpar.formats.lightning.contents import WEIGHTS, has_optimizer, run_table
+from hyperpar.formats.lightning_state import GLOBAL_STEP, VERSION
 from hyperpar.formats.moving import add_moved
 from hyperpar.formats.optimizers import ALL_CONVENTIONS, TORCH
 from hyperpar.formats.pytorch.dcp_reading import open_dcp

@@ -9,10 +9,10 @@ from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.deepspeed.reading import open_deepspeed
 from hyperpar.formats.files import Files
 from hyperpar.formats.found_steps import FoundStep, numbered
-from hyperpar.formats.lightning.contents import VERSION
 from hyperpar.formats.lightning.reading import as_lightning, open_sharded
+from hyperpar.formats.lightning_state import VERSION
 from hyperpar.formats.pytorch.reading import open_torch_file
-from hyperpar.formats.pytorch.saved_file import ZIP_MAGIC
+from hyperpar.formats.pytorch.saved_file import LEGACY_MAGIC, ZIP_MAGIC
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import WithUnread
 from hyperpar.formats.run_names import OPTIMIZER, TRAINER
@@ -22,7 +22,11 @@ _SUFFIX = ".ckpt"
 _STEP_IN_NAME = re.compile(r"step=(\d{1,18})", re.ASCII)
 _COUNTER_IN_NAME = re.compile(r"(step|epoch)=\d", re.ASCII)
 _VERSION_IN_NAME = re.compile(r"-v(\d{1,9})\.ckpt$", re.ASCII)
+# A slash in a metric's name, as in "{epoch}-{val/loss}", makes a file `loss=0.25.ckpt` in a folder `epoch=3-val`.
+_START_OF_NAME = re.compile(r"(?!\.).*=-?\d.*[a-z]", re.ASCII | re.IGNORECASE)
+_MAX_SLASHES = 6
 _OPENED_STEPS = 4
+_HEAD_BYTES = 32
 _LOGS = "lightning_logs"
 _VERSION_PREFIX = "version_"
 _CHECKPOINTS = "checkpoints"
@@ -38,7 +42,7 @@ class _Candidate(NamedTuple):
 
 def find_lightning_steps(storage: Storage, names: Sequence[str]) -> list[FoundStep]:
     """The directory is the callback's own, or one of those that a logger puts around it."""
-    entries = [name for name in names if name.endswith(_SUFFIX) and not name.startswith(".")]
+    entries = list(_checkpoint_paths(storage, names))
     # A file's name is the user's choice, so its contents have to tell. Only the old steps of a long run go by name.
     named = sorted((name for name in entries if _STEP_IN_NAME.search(name)), key=_step_in_name)
     old = [_Candidate(name, _step_in_name(name)) for name in named[:-_OPENED_STEPS]]
@@ -53,6 +57,28 @@ def find_lightning_steps(storage: Storage, names: Sequence[str]) -> list[FoundSt
         FoundStep(candidate.step, candidate.name, partial(_open_candidate, storage, candidate, unplaced))
         for candidate in sorted(candidates, key=_preference)
     ]
+
+
+def _checkpoint_paths(storage: Storage, names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        if name.endswith(_SUFFIX) and not name.startswith("."):
+            yield name
+        elif _START_OF_NAME.fullmatch(name):
+            yield from _split_names(storage, name, _MAX_SLASHES)
+
+
+def _split_names(storage: Storage, start: str, slashes: int) -> Iterator[str]:
+    """The paths in a folder that could be the rest of its name. A sweep's folder has whole names, and is no step."""
+    folder = storage.child(start)
+    if not slashes or folder.kind() != "directory":
+        return
+    for rest in folder.names():
+        if rest.startswith(".") or _COUNTER_IN_NAME.match(rest) or rest == _CHECKPOINTS:
+            continue
+        if not rest.endswith(_SUFFIX):
+            yield from _split_names(storage, f"{start}/{rest}", slashes - 1)
+        elif "=" in rest:
+            yield f"{start}/{rest}"
 
 
 def _step_in_name(name: str) -> int:
@@ -109,10 +135,11 @@ def _open(storage: Storage, name: str) -> Reader | None:
     if entry.kind() == "directory":
         return open_sharded(entry, None) or _open_under_deepspeed(entry)
     files = Files(storage)
-    head = files.head(name, len(ZIP_MAGIC))
+    head = files.head(name, _HEAD_BYTES)
     if not head and _COUNTER_IN_NAME.search(name):
         raise DamagedError(f"{entry.location} is empty, as if truncated")
-    stored = open_torch_file(files, name) if head == ZIP_MAGIC else None
+    is_torch_file = head.startswith(ZIP_MAGIC) or LEGACY_MAGIC in head
+    stored = open_torch_file(files, name) if is_torch_file else None
     return None if stored is None else as_lightning(stored)
 
 
