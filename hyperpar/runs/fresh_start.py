@@ -12,11 +12,12 @@ from hyperpar.runs.starting import StartingPoint
 from hyperpar.state.names import some_names
 from hyperpar.storage import Storage, open_storage
 
-# Such as `100`, `ckpt-100`, `epoch_3.pt` or `last.ckpt`; but not `rank0.log` or `resnet50.onnx`.
+# Such as `100`, `ckpt-100`, `epoch_3.pt`, `last.ckpt` or a `checkpoints` folder; but not `rank0.log`.
 _LIKE_A_STEP = re.compile(
     r"\d+|.*(checkpoint|ckpt|step|iter|epoch)\w*?[-_=]?\d+(\.(pt|pth|tar|pth\.tar|safetensors|msgpack))?"
     r"|.*rank_?\d+.*states\.pt"
-    r"|(last|latest)\w*(\.(pt|pth|ckpt|txt))?",
+    r"|(last|latest)\w*(\.(pt|pth|ckpt|txt))?|(checkpoint|ckpt)s?(\.(pt|pth|pth\.tar))?"
+    r"|.*(step|epoch)[-_=]?\d.*\.(pt|pth|ckpt)",
     re.IGNORECASE,
 )
 # Such as `best.ckpt`, `state.msgpack` or `run-7`, of which only the contents tell.

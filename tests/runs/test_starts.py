@@ -32,7 +32,7 @@ def test_a_name_that_leads_nowhere_shows_the_keys_there(tmp_path):
         hp.Checkpointer(tmp_path / "run").resume({"state": Training({"w": np.zeros(2)}, 0)}, start=start)
 
 
-@pytest.mark.parametrize("name", ["epoch_3.pt", "ckpt-100", "last.pth"])
+@pytest.mark.parametrize("name", ["epoch_3.pt", "ckpt-100", "last.pth", "epoch=3-loss=0.5.pt", "checkpoints"])
 def test_a_fresh_start_beside_steps_of_an_unknown_tool_warns(name, tmp_path, caplog):
     hp.save(tmp_path / "elsewhere", {"w": np.ones(2)})
     (tmp_path / "run").mkdir()
