@@ -122,7 +122,7 @@ def convert(
     carried = {} if new_format.is_one_file else _assets(source, opened.metadata.location, assets)
     if not dry_run:
         _write(kept, target, new_format, carried, shard_bytes)
-    unread = [f"{part} cannot be read, and is left out" for part in joined.metadata.unread]
+    unread = [f"{part} is not read, and so is left out" for part in joined.metadata.unread]
     unread += [f"{name} is left out, since its shape is not known" for name in lost_ties]
     return Conversion(
         source_format=opened.metadata.format,
@@ -184,7 +184,10 @@ def _assets(source: str | os.PathLike[str], opened_at: str, given: str | os.Path
     if given is not None and not assets:
         raise NotFoundError(f"there are no config or tokenizer files in {storage.location}")
     if given is None and opened_at.startswith(f"{storage.location}/"):
-        assets |= read_assets(storage.child(opened_at.removeprefix(f"{storage.location}/")))
+        step = opened_at.removeprefix(f"{storage.location}/")
+        if storage.child(step).kind() == "file":  # the step's one file of weights
+            step = step.rpartition("/")[0]
+        assets |= read_assets(storage.child(step)) if step else {}
     return assets
 
 

@@ -63,7 +63,9 @@ def _has_native_names(view: Reader, format_name: str) -> bool:
 
 
 def _shows_weights_alone(view: Reader, run: Reader) -> bool:
-    return all(f"{MODEL}.{name}" in run.metadata for name in view.metadata.tensors)
+    """A model's own files may have other names than the run gives it, as an adapter's do."""
+    is_published = view.metadata.format == "hf"
+    return is_published or all(f"{MODEL}.{name}" in run.metadata for name in view.metadata.tensors)
 
 
 def selected(reader: Reader, select: str | None, ignore: NameFilter) -> Reader:

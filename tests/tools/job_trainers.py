@@ -8,11 +8,12 @@ from pathlib import Path
 
 import deepspeed
 import lightning
+import peft
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
 from small_llama import (
     GLOBAL_BATCH,
     LAST_STEP,
@@ -36,6 +37,8 @@ ZERO_3 = {
     "gradient_accumulation_steps": "auto",
     "gradient_clipping": 0.0,
 }
+ZERO_2 = ZERO_3 | {"zero_optimization": {"stage": 2, "reduce_bucket_size": 1000}}
+LIGHTNING_ZERO_2 = {"zero_optimization": ZERO_2["zero_optimization"], "zero_allow_untested_optimizer": True}
 
 
 class Module(lightning.LightningModule):
@@ -58,10 +61,19 @@ class Module(lightning.LightningModule):
         return [optimizer], [{"scheduler": make_scheduler(optimizer), "interval": "step"}]
 
 
-def with_trainer(directory, **options):
+class DeepSpeedOnCpu(DeepSpeedStrategy):
+    """Lightning's own insists on a GPU, and needs its device to have an index."""
+
+    root_device = torch.device("cpu", 0)
+
+    def setup_environment(self):
+        self.set_world_ranks()
+
+
+def with_trainer(directory, model=None, **options):
     batch_size = GLOBAL_BATCH // WORLD_SIZE // ACCUMULATION
     sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": ACCUMULATION}
-    trainer = make_trainer(make_model(seed=0), directory, **sizes, **options)
+    trainer = make_trainer(model or make_model(seed=0), directory, **sizes, **options)
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
@@ -97,9 +109,12 @@ def main():
     losses = {
         "lightning": with_lightning(root / "lightning", "ddp"),
         "lightning_sharded": with_lightning(root / "lightning_sharded", ModelParallelStrategy(WORLD_SIZE, 1)),
+        "lightning_zero_2": with_lightning(root / "lightning_zero_2", DeepSpeedOnCpu(config=LIGHTNING_ZERO_2)),
         "trainer": with_trainer(root / "trainer"),
         "trainer_zero_3": with_trainer(root / "trainer_zero_3", deepspeed=ZERO_3),
     }
+    adapted = peft.get_peft_model(make_model(seed=0), peft.LoraConfig(r=2))
+    with_trainer(root / "lora_zero_2", adapted, deepspeed=ZERO_2, max_steps=SAVED_STEP)
     dist.barrier()
     if dist.get_rank() == 0:
         remove_later_steps(root)

@@ -291,3 +291,59 @@ def test_the_position_is_the_one_at_which_the_trainer_would_resume(batch_size, a
         stored = hp.read(tmp_path / f"checkpoint-{step}")
         epochs, updates = divmod(step, epoch_updates)
         assert (stored["data.epoch"], stored["data.batches"]) == (epochs, updates * accumulation)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.IA3Config(task_type="CAUSAL_LM"),
+        peft.LoKrConfig(target_modules=["q_proj"]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_adapters_other_than_lora(config, tmp_path):
+    trained_model = peft.get_peft_model(make_model(seed=0), config)
+    moments = train(trained_model, tmp_path, weight_decay=0.0)
+    model = peft.get_peft_model(make_model(seed=0), config)
+    state = reversed_state(model)
+    hp.Checkpointer(tmp_path).resume(state | {"model": hp.Trainable(model)})
+    assert moments_of(model, state["optimizer"]) == moments
+    torch.testing.assert_close(model.state_dict(), trained_model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_that_comes_with_frozen_embeddings(tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"])
+    trained_model, model = (peft.get_peft_model(make_model(0, tie_word_embeddings=False), config) for _ in range(2))
+    moments = train(trained_model, tmp_path)
+    state = reversed_state(model)
+    with pytest.raises(MismatchError, match="into the whole model with strict=False"):
+        hp.Checkpointer(tmp_path).resume(state | {"model": hp.Trainable(model)})
+    hp.Checkpointer(tmp_path).resume(state, strict=False)
+    assert moments_of(model, state["optimizer"]) == moments
+    torch.testing.assert_close(model.state_dict(), trained_model.state_dict(), rtol=0, atol=0)
+
+
+def test_experts_that_were_split_as_they_were_saved(tmp_path):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2)
+    moments = train(transformers.MixtralForCausalLM(config), tmp_path)
+    model = transformers.MixtralForCausalLM.from_pretrained(tmp_path / STEP)
+    state = reversed_state(model)
+    with pytest.raises(MismatchError, match="load those with from_pretrained"):
+        hp.Checkpointer(tmp_path).resume(state)
+    start = hp.StartingPoint(tmp_path / STEP, everything=True, ignore=["model"])
+    assert hp.Checkpointer(tmp_path / "new").resume(state, start=start).step == SAVED_STEP
+    assert moments_of(model, state["optimizer"]) == moments
+
+
+def test_an_export_of_an_adapter_keeps_the_names_of_its_file(tmp_path):
+    train(with_lora(seed=0), tmp_path / "run")
+    step = tmp_path / "run" / STEP
+    exported = hp.convert(step, tmp_path / "exported", to="hf")
+    assert set(exported.tensors) == set(hp.read(step / "adapter_model.safetensors"))
+
+
+def test_an_export_of_a_run_carries_its_steps_config(run, tmp_path):
+    assert "config.json" in hp.convert(run, tmp_path / "exported", to="hf").assets

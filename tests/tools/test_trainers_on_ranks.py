@@ -5,12 +5,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import peft
 import pytest
+import torch
 
 import hyperpar as hp
 from hyperpar.errors import DamagedError
 from hyperpar.testing import run_ranks
-from tests.tools.small_llama import GLOBAL_BATCH, SAVED_STEP, make_model
+from tests.tools.small_llama import GLOBAL_BATCH, SAVED_STEP, make_model, make_optimizer
 
 HERE = Path(__file__).parent
 
@@ -58,3 +60,11 @@ def test_a_sharded_lightning_checkpoint_keeps_the_names_of_its_dcp_files(runs):
     model = make_model(seed=1)
     hp.load(step, {"state_dict": {"net": model}}, ignore=["optimizer_0"])
     assert (model.lm_head.weight.detach().numpy() == hp.read(step)["model.net.lm_head.weight"]).all()
+
+
+def test_lora_under_deepspeed_leaves_the_frozen_tied_weight(runs):
+    model = peft.get_peft_model(make_model(seed=0), peft.LoraConfig(r=2))
+    state = {"model": hp.Trainable(model), "optimizer": make_optimizer(model.parameters())}
+    resumed = hp.Checkpointer(runs / "lora_zero_2").resume(state)
+    published = peft.PeftModel.from_pretrained(make_model(seed=0), resumed.path)
+    torch.testing.assert_close(model.state_dict(), published.state_dict(), rtol=0, atol=0)

@@ -17,10 +17,11 @@ from hyperpar.formats.renaming import RenamedReader, WithUnread
 from hyperpar.formats.run_names import MODEL, OPTIMIZER, SCALER, SCHEDULER, STEP
 from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
 from hyperpar.formats.trainer import parts
-from hyperpar.formats.trainer.adapters import ADAPTER_CONFIG
+from hyperpar.formats.trainer.adapters import ADAPTER_CONFIG, adapter_note, is_adapters_own
 from hyperpar.formats.trainer.bookkeeping import SCHEDULER_FILE, STATE_FILE, Bookkeeping
 from hyperpar.formats.trainer.module_order import Family, may_have_had_other_order, name_by_family
 from hyperpar.formats.unread import unread_entries
+from hyperpar.metadata import is_under
 from hyperpar.storage import Storage
 
 _FORMAT = "trainer"
@@ -74,7 +75,7 @@ def _open_step(files: Files, names: Sequence[str]) -> Reader:
     weight_names = parts.weight_names(weights, files, names)
     add_renamed(table, weights.reader, {f"{MODEL}.{name}": stored for name, stored in weight_names.items()})
     if ADAPTER_CONFIG in names:
-        table.notes.append("its model is only a PEFT adapter, which loads into hyperpar.Trainable(model)")
+        table.notes.append(adapter_note(weight_names))
     bookkeeping.add_to(table)
     optimizer = parts.find_optimizer(files, names)
     if optimizer is None:
@@ -119,6 +120,11 @@ def _add_optimizer(
     outcome = "they are named by their shapes, and by the order in which such a model is built"
     if naming is None:
         outcome = "the files alone do not say which is which, so only a load into the PyTorch model can name them"
+    if naming is None and family.name is not None:
+        outcome += (
+            ". If transformers renamed or split its weights as it saved them, load those with from_pretrained, and the "
+            "rest in a new run, with start=StartingPoint(path, everything=True, ignore=['model'])"
+        )
     if naming is None and may_have_had_other_order(family):
         outcome += (
             f". transformers {family.release} saved it, and the order of {family.name}'s modules has changed between "
@@ -137,6 +143,9 @@ def _open_under_deepspeed(files: Files, names: Sequence[str], tag: str, bookkeep
         own_keys = {name.partition(".")[0] for name in table.values} & {SCHEDULER, SCALER}
         kept = [name for name in view.metadata.names if name not in table.values]
         add_renamed(table, view, {name: name for name in kept if name.partition(".")[0] not in own_keys})
+        if ADAPTER_CONFIG in names:  # DeepSpeed leaves out a frozen weight, but keeps any other name that it has
+            weights = [name for name in table.tensors if is_under(name, MODEL)]
+            table.optional.update(name for name in weights if not is_adapters_own(name))
         return TiledReader(
             table,
             format=_FORMAT,
