@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from hyperpar.storage import RangeReader
 from hyperpar.storage.local import LocalFile
-from hyperpar.storage.remote import RemoteFile
 
 MAX_KEPT_BYTES = 64 << 20
 _BOOKKEEPING_BYTES = 512  # for each span
@@ -60,7 +59,15 @@ class KeptBytes:
 
 def _identity(file: RangeReader) -> Hashable:
     """Each format opens a file for itself. Other kinds of reader may show different bytes under the same path."""
-    return (file.path, file.size) if isinstance(file, LocalFile | RemoteFile) else file
+    return (file.path, file.size) if _is_whole_file(file) else file
+
+
+def _is_whole_file(file: RangeReader) -> bool:
+    if not file.remote:
+        return isinstance(file, LocalFile)
+    from hyperpar.storage.remote import RemoteFile  # it imports fsspec, which is slow, and no local file needs that
+
+    return isinstance(file, RemoteFile)
 
 
 def _start(span: Span) -> int:

@@ -1,5 +1,7 @@
 """How a run starts while its directory has no steps."""
 
+import subprocess
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -52,3 +54,16 @@ def test_logs_and_pretrained_weights_are_no_cause_for_a_warning(tmp_path):
         (tmp_path / "run" / name).touch()
     resumed = hp.Checkpointer(tmp_path / "run").resume({"w": np.zeros(2)})
     assert (resumed.step, resumed.report.notes) == (None, ())
+
+
+def test_a_run_of_our_own_imports_nothing_that_only_other_runs_need(tmp_path):
+    program = """
+import sys
+import hyperpar as hp
+for step in (1, 2):
+    with hp.Checkpointer(sys.argv[1]) as checkpoints:
+        checkpoints.save(step, checkpoints.resume({"count": 0}).state)
+print([name for name in ("fsspec", "hyperpar.formats.deepspeed") if name in sys.modules])
+"""
+    result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, timeout=60)
+    assert (result.stdout, result.stderr) == ("[]\n", "")
