@@ -345,5 +345,10 @@ def test_an_export_of_an_adapter_keeps_the_names_of_its_file(tmp_path):
     assert set(exported.tensors) == set(hp.read(step / "adapter_model.safetensors"))
 
 
+def test_the_warning_names_only_the_part_of_the_position_that_was_left(run):
+    resumed = hp.Checkpointer(run).resume(reversed_state(make_model(seed=1)) | {"data": {"epoch": 0}})
+    assert "under step, data.batches, " in str(resumed.report.notes)
+
+
 def test_an_export_of_a_run_carries_its_steps_config(run, tmp_path):
     assert "config.json" in hp.convert(run, tmp_path / "exported", to="hf").assets

@@ -70,12 +70,13 @@ def notes_on_kept(kept: Iterable[KeptNode]) -> list[str]:
 
 def notes_on_checkpoint(metadata: Metadata, unused: Iterable[str]) -> list[str]:
     """What another tool's checkpoint holds that the load has not taken, and what its reader had to guess."""
-    left_names = [name.split(".") for name in unused if name in metadata.optional]
+    left_names = [name for name in unused if name in metadata.optional]
     if not left_names:
         return metadata.caveats
-    # An optimizer that has been loaded may leave its master copies, so its own key would mislead.
-    required_keys = {name.partition(".")[0] for name in metadata.names if name not in metadata.optional}
-    keys = dict.fromkeys(".".join(parts[:2]) if parts[0] in required_keys else parts[0] for parts in left_names)
+    # A key that was loaded in part would mislead, as `optimizer` does if only its master copies are left.
+    taken_keys = {name.partition(".")[0] for name in set(metadata.names).difference(left_names)}
+    paths = (name.split(".") for name in left_names)
+    keys = dict.fromkeys(".".join(parts[:2]) if parts[0] in taken_keys else parts[0] for parts in paths)
     left = f"the state has no place for what the checkpoint holds under {', '.join(keys)}; hyperpar.read gives it"
     return [left, *metadata.caveats]
 
