@@ -111,6 +111,10 @@ def test_lightnings_own_names_still_load_and_have_the_step(trained, tmp_path):
     assert hp.Checkpointer(tmp_path).resume(state, start=start).step == LAST_STEP
     assert_alike(module, trained[1])
     assert hp.read(path)["global_step"] == LAST_STEP
+    hp.convert(path, tmp_path / "converted")
+    assert torch.equal(
+        hp.load(tmp_path / "converted", {"state_dict": Module()})["state_dict"].first.bias, module.first.bias
+    )
     assert "first.weight" in hp.convert(path, tmp_path / "weights", to="hf", select="state_dict").tensors
 
 

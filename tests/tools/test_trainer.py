@@ -213,11 +213,13 @@ def test_a_step_still_opens_as_a_model(run, trained, tmp_path, caplog):
     assert "optimizer.pt is not read" in caplog.text
     hp.load(run / STEP, {"net": renamed}, rules=[Rename("^net", "")])
     hp.Checkpointer(tmp_path / "other").resume({"model": started}, start=run / STEP)
+    hp.convert(run / STEP, tmp_path / "native")
+    converted = hp.load(tmp_path / "native", make_model(seed=1))
     hp.convert(run / STEP, tmp_path / "plain", to="hf")
     hp.convert(run, tmp_path / "selected", to="hf", select="model")
     assert command("diff", run / STEP, tmp_path / "plain").exit_code == 0
     served = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("plain", "selected")]
-    for model in (bare, renamed, started, *served):
+    for model in (bare, renamed, started, converted, *served):
         assert np.array_equal(model.model.norm.weight.detach().numpy(), expected)
 
 

@@ -10,6 +10,7 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import DamagedError, HyperparError, NotFoundError, bullet_list
 from hyperpar.formats.blocks import StoredArray
 from hyperpar.formats.native import directory
+from hyperpar.formats.native.converted_runs import weights_views
 from hyperpar.formats.native.data_files import DataFiles
 from hyperpar.formats.native.index import tile_key, tile_key_of_version_1
 from hyperpar.formats.native.manifest import checksum, read_manifest
@@ -77,6 +78,9 @@ class NativeReader(Reader):
         for alike in self._group_alike(requests):
             if not self._read_alike(alike):
                 super().read_many(alike)
+
+    def other_views(self) -> Sequence[Reader]:
+        return weights_views(self)
 
     def tiles(self, name: str) -> Iterable[Part]:
         parts = []
