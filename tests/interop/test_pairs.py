@@ -13,9 +13,10 @@ import pytest
 from hyperpar.layout import Box
 from hyperpar.platform import codec
 from hyperpar.testing import run_ranks
-from hyperpar.testing.processes import free_port, loopback_environment
+from hyperpar.testing.processes import loopback_environment
 from tests.interop.job import PLAIN, tensors
 from tests.interop.natives import NATIVES
+from tests.support.ports import quiet_port
 
 JOB = Path(__file__).with_name("job.py")
 BIN = Path(sys.executable).parent
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.timeout(5 * LIMIT_SECONDS)
 
 
 def launch(launcher, size, framework, folder, *actions):
-    address = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    address = ["--master_addr=127.0.0.1", f"--master_port={quiet_port()}"]
     options = {
         "torchrun": [f"--nproc_per_node={size}"],
         "msrun": [f"--worker_num={size}", f"--local_worker_num={size}", "--join=True"],

@@ -16,6 +16,7 @@ from hyperpar.testing import check_platform, run_ranks
 from hyperpar.testing.processes import free_port
 from hyperpar_mindspore import runtime
 from hyperpar_mindspore.platform import MindSporePlatform
+from tests.support.ports import quiet_port
 
 JOB = Path(__file__).with_name("job.py")
 
@@ -58,7 +59,7 @@ def test_four_ranks_under_torchrun_variables(tmp_path, monkeypatch):
 def test_under_msrun(scenario, tmp_path):
     folder = Path(sys.executable).parent
     command = [folder / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True", "--master_addr=127.0.0.1"]
-    command += [f"--master_port={free_port()}", "--log_dir=logs", JOB, scenario, tmp_path]
+    command += [f"--master_port={quiet_port()}", "--log_dir=logs", JOB, scenario, tmp_path]
     env = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "MS_WORKER_IP": "127.0.0.1"}
     with subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True) as msrun:
         try:

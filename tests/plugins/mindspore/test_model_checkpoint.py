@@ -15,9 +15,9 @@ import pytest
 import hyperpar as hp
 from hyperpar.formats.mindspore_runs.finding import find_mindspore_steps
 from hyperpar.storage import open_storage
-from hyperpar.testing.processes import free_port
 from tests.plugins.mindspore import training
 from tests.plugins.mindspore.training import build, saving, train
+from tests.support.ports import quiet_port
 
 
 @pytest.fixture(scope="module")
@@ -225,7 +225,7 @@ def test_between_one_process_and_two_ranks_under_msrun(tmp_path, unbroken):
     train(build(), 2, saving(tmp_path / "alone"), fail_after=9)
     folder = Path(sys.executable).parent
     command = [folder / "msrun", "--worker_num=2", "--local_worker_num=2", "--join=True", "--master_addr=127.0.0.1"]
-    command += [f"--master_port={free_port()}", "--log_dir=logs", training.__file__, tmp_path]
+    command += [f"--master_port={quiet_port()}", "--log_dir=logs", training.__file__, tmp_path]
     env = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "MS_WORKER_IP": "127.0.0.1"}
     with subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True) as msrun:
         try:
