@@ -1,5 +1,6 @@
 """One part of the ZeRO benchmark. The arguments are PART DIRECTORY GIGABYTES. Rank 0 prints a line of JSON."""
 
+import importlib
 import json
 import sys
 import time
@@ -55,9 +56,9 @@ def start_engine(**options: Any) -> Any:
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {"stage": 3, "reduce_bucket_size": 10**7},
     }
-    return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config | options)[
-        0
-    ]
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config | options)
+    return engine
 
 
 def sums_of_engine(engine: Any) -> list[float]:
@@ -111,7 +112,9 @@ def load_universal() -> dict[str, Any]:
 
 def load_with_hyperpar() -> dict[str, Any]:
     platform = hp.init("torch")
-    load = hp.load  # its code is imported on first use, and no contender's imports are timed
+    # hyperpar's code is imported on first use, and no contender's imports are timed.
+    load = hp.load
+    importlib.import_module("hyperpar.formats.step_finders")
     model = Model()
     fully_shard(model)
     optimizer = torch.optim.AdamW(model.parameters())

@@ -1,19 +1,18 @@
 """A CRC-32 over a range of a file, put together from pieces that are read in any order."""
 
 import threading
-import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, reduce
+from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng  # its CRC is several times as fast as Python's, and it can join two
 
 from hyperpar.errors import DamagedError
 from hyperpar.storage import RangeReader
 
-_POLYNOMIAL = 0xEDB88320
 _ALL_BITS = 0xFFFFFFFF
-_ONE = 1 << 31  # a CRC holds a polynomial with its lowest power in the highest bit
 
 _lock = threading.Lock()  # it is held only briefly, and a file may have a hundred thousand CRCs
 
@@ -54,7 +53,7 @@ class Crc:
     def add(self, offset: int, data: memoryview) -> None:
         """Takes in bytes of the file. Several threads may call it at once."""
         for start, stop in self.gaps(offset, offset + len(data)):
-            self.add_piece(Piece(start, stop, zlib.crc32(data[start - offset : stop - offset])))
+            self.add_piece(Piece(start, stop, zlib_ng.crc32(data[start - offset : stop - offset])))
 
     def add_piece(self, piece: Piece) -> None:
         """Takes in a piece, unless another thread or rank has given some of the same bytes."""
@@ -146,9 +145,10 @@ class ReorderedCrc(Crc):
 
     def _append(self, crc: int, item: CrcItem) -> int:
         if isinstance(item, bytes):
-            return zlib.crc32(item, crc)
+            return zlib_ng.crc32(item, crc)
         if isinstance(item, int):
-            return _multiply(_shift(item), crc ^ _ALL_BITS) ^ _ALL_BITS
+            # Without the inversions at a CRC's start and end, zeros add nothing, and only shift what came before.
+            return zlib_ng.crc32_combine(crc ^ _ALL_BITS, 0, item) ^ _ALL_BITS
         piece = Piece(item.start, item.start, crc)
         while piece.stop < item.stop:
             piece = _joined(piece, self._added[piece.stop])
@@ -156,34 +156,4 @@ class ReorderedCrc(Crc):
 
 
 def _joined(left: Piece, right: Piece) -> Piece:
-    """Appending bytes multiplies a CRC by a power of x. Python's zlib does not offer the library's `crc32_combine`."""
-    return Piece(left.start, right.stop, _multiply(_shift(right.stop - right.start), left.crc) ^ right.crc)
-
-
-@lru_cache(4096)
-def _shift(nbytes: int) -> int:
-    """The factor by which that many bytes multiply the CRC before them."""
-    factor = _ONE
-    for bit in range(nbytes.bit_length()):
-        if nbytes >> bit & 1:
-            factor = _multiply(factor, _shift_by_power_of_two(bit))
-    return factor
-
-
-@cache
-def _shift_by_power_of_two(exponent: int) -> int:
-    if exponent == 0:
-        return _ONE >> 8
-    half = _shift_by_power_of_two(exponent - 1)
-    return _multiply(half, half)
-
-
-def _multiply(left: int, right: int) -> int:
-    """The product of two polynomials, modulo the CRC's own."""
-    product = 0
-    while left:
-        if left & _ONE:
-            product ^= right
-        left = (left & ~_ONE) << 1
-        right = (right >> 1) ^ _POLYNOMIAL if right & 1 else right >> 1
-    return product
+    return Piece(left.start, right.stop, zlib_ng.crc32_combine(left.crc, right.crc, right.stop - right.start))
