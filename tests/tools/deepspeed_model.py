@@ -54,9 +54,3 @@ def make_optimizer(run_name, model):
 def make_scheduler(optimizer):
     """It multiplies the rate that it finds, so a run whose rate was not restored stays wrong."""
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-
-
-def mean_over_ranks(loss):
-    total = loss.detach().clone()
-    torch.distributed.all_reduce(total)
-    return total.item() / torch.distributed.get_world_size()

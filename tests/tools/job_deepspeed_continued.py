@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import torch
-from deepspeed_model import LAST_STEP, Model, batch, make_optimizer, make_scheduler, mean_over_ranks
+from deepspeed_model import LAST_STEP, Model, batch, make_optimizer, make_scheduler
 from torch.distributed.fsdp import fully_shard
+from updates import update
 
 import hyperpar as hp
 
@@ -22,11 +23,7 @@ def continue_run(directory, rank, world_size):
     with hp.Checkpointer(directory, keep=1) as checkpoints:
         for step in range(checkpoints.resume(state).step, LAST_STEP):
             loss = model(batch(step, rank, world_size))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
-            losses.append(mean_over_ranks(loss))
+            losses.append(update(loss, optimizer, scheduler))
             checkpoints.save(step + 1, state)
     return losses
 

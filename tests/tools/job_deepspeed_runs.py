@@ -23,9 +23,9 @@ from deepspeed_model import (
     groups_of,
     make_optimizer,
     make_scheduler,
-    mean_over_ranks,
 )
 from torch import nn
+from updates import mean_over_ranks
 
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 10}}

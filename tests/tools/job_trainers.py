@@ -23,9 +23,9 @@ from small_llama import (
     make_optimizer,
     make_scheduler,
     make_trainer,
-    mean_over_ranks,
 )
 from torch.distributed.fsdp import fully_shard
+from updates import mean_over_ranks
 
 import hyperpar as hp
 

@@ -14,9 +14,9 @@ from small_llama import (
     make_model,
     make_optimizer,
     make_scheduler,
-    mean_over_ranks,
 )
 from torch.distributed.fsdp import fully_shard
+from updates import update
 
 import hyperpar as hp
 
@@ -41,11 +41,7 @@ def continue_run(directory):
             tokens = TOKENS[position : position + GLOBAL_BATCH][dist.get_rank() :: dist.get_world_size()]
             position = (position + GLOBAL_BATCH) % SAMPLE_COUNT
             loss = net(tokens, labels=tokens).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
-            losses.append(mean_over_ranks(loss))
+            losses.append(update(loss, optimizer, scheduler))
             checkpoints.save(step + 1, state)
     return losses
 

@@ -1,7 +1,6 @@
 """A small language model and its data, which the Trainer and Lightning both train."""
 
 import torch
-import torch.distributed as dist
 import transformers
 
 GLOBAL_BATCH = 12
@@ -33,12 +32,6 @@ def make_optimizer(parameters):
 
 def make_scheduler(optimizer):
     return transformers.get_linear_schedule_with_warmup(optimizer, 0, LAST_STEP)
-
-
-def mean_over_ranks(loss):
-    total = loss.detach().clone()
-    dist.all_reduce(total)
-    return total.item() / dist.get_world_size()
 
 
 def make_trainer(model, directory, **options):
