@@ -16,8 +16,8 @@ plugins:
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
 nav:
   - index.md
-  - Checkpoints: [checkpoints.md, state.md, runs.md, run-safety.md, optimizers.md, rules.md, storage.md]
-  - Other tools: [migration.md, pytorch-runs.md, jax-runs.md, mindspore-runs.md, other-formats.md]
+  - Checkpoints: [checkpoints.md, state.md, runs.md, run-safety.md, optimizers.md, rules.md, known-models.md, storage.md]
+  - Other tools: [migration.md, pytorch-runs.md, jax-runs.md, mindspore-runs.md, other-formats.md, exports.md]
   - Planning and recovery: [planner.md, cost-model.md, restarts.md, preemption.md, replanning.md]
   - Frameworks: [torch.md, jax.md, mindspore.md, launchers.md, support.md]
   - Reference: [glossary.md, groups.md, layouts.md, format.md, performance.md, api.md]

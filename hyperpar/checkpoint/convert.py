@@ -1,35 +1,35 @@
 """Streams a checkpoint from one format into another."""
 
 import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from hyperpar.checkpoint.converted import ConvertedReader, as_leaves, selected, view_to_convert, without
+from hyperpar.checkpoint.converting.assets import find_assets
+from hyperpar.checkpoint.converting.converted import ConvertedReader, as_leaves
+from hyperpar.checkpoint.converting.destination import moved_into_place
+from hyperpar.checkpoint.converting.native import plan_native, save_native
+from hyperpar.checkpoint.converting.source import selected, view_to_convert, without
 from hyperpar.checkpoint.locate import open_checkpoint
-from hyperpar.checkpoint.saving.committing import write_and_commit
-from hyperpar.checkpoint.saving.preparing import prepare_save
-from hyperpar.checkpoint.saving.request import SaveOptions, SaveRequest
-from hyperpar.errors import AlreadyExistsError, InvalidValueError, NotFoundError
-from hyperpar.files import sync_directory
-from hyperpar.formats.hashing import Chunks
-from hyperpar.formats.huggingface.assets import read_assets
-from hyperpar.formats.native.writer import NativeWriter
+from hyperpar.errors import AlreadyExistsError, InvalidValueError
+from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.registry import NATIVE_NAME, Export, Format, format_named
-from hyperpar.formats.renaming import without_guessed_ties
+from hyperpar.formats.registry import NATIVE_NAME, Format, format_named, plan_export
 from hyperpar.formats.single_pass import in_single_pass, settle
-from hyperpar.formats.source import as_source
-from hyperpar.formats.writer import Save, Written
-from hyperpar.platform.registry import lone_process
 from hyperpar.rules import Rules, RulesLike, as_rules
+from hyperpar.rules.choosing import Situation, choose_rules
 from hyperpar.state.names import NameFilter
 from hyperpar.storage import Storage, open_storage
 from hyperpar.storage.base import storage_errors
 
 _KEEP_GUESSED_TIES = (NATIVE_NAME, "hf")
+
+
+class _UnstatedFormat(str):
+    """The default of `to`. It reads as `hyperpar`, but gives way to `like`, as that name passed on purpose does not."""
+
+
+_UNSTATED = _UnstatedFormat(NATIVE_NAME)
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,12 @@ class Conversion:
         source_format: The name of the format that was read.
         tensors: The shape and dtype of each tensor, by the name that it is written under.
         nbytes: Their size, with tied tensors counted once.
-        left_out: The plain values and per-rank state for which the new format has no place.
+        left_out: The tensors, plain values and per-rank state for which the new format has no place.
         assets: The config and tokenizer files that were carried along.
         notes: Anything else that the user should know.
+        format: The name of the format that was written.
+        renamed: The new name of each tensor and value that the format's own tool calls otherwise.
+        rules: The rules that `"auto"` stood for.
     """
 
     source_format: str
@@ -51,6 +54,9 @@ class Conversion:
     left_out: list[str]
     assets: list[str]
     notes: list[str]
+    format: str = NATIVE_NAME
+    renamed: dict[str, str] = field(default_factory=dict)
+    rules: list[str] = field(default_factory=list)
 
 
 @in_single_pass()
@@ -58,7 +64,8 @@ def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
-    to: str = NATIVE_NAME,
+    to: str = _UNSTATED,
+    like: str | os.PathLike[str] | None = None,
     select: str | None = None,
     ignore: Iterable[str] = (),
     rules: RulesLike = None,
@@ -72,7 +79,10 @@ def convert(
     Args:
         source: A checkpoint in any format, or a run's directory, which stands for its latest step.
         destination: Where to write. Nothing may be there yet, except an empty directory.
-        to: The format to write: `hyperpar`, `hf`, `dcp`, `orbax`, `mindspore`, or one that a plugin adds.
+        to: The format to write: `hyperpar`, `hf`, `peft`, `dcp`, `deepspeed`, `orbax`, `mindspore`, or one that a
+            plugin adds. By default it is that of `like`, or else `hyperpar`.
+        like: A checkpoint of the program that will open the result. It supplies the structure and the names, where
+            the source is from another framework. Its weights are not used.
         select: Take only what is under this key, and drop the key from the names.
         ignore: Patterns of names to leave out.
         rules: As for `save`. They apply to the source as they would to a state.
@@ -97,40 +107,55 @@ def convert(
         >>> hp.convert("checkpoint", "exported", to="hf", select="model").tensors
         {'bias': ((3,), 'float32')}
     """
-    new_format = _writable_format(to)
+    model = None if like is None else open_checkpoint(like)
+    new_format = _writable_format(to, model)
+    is_native = new_format.name == NATIVE_NAME
     target = open_storage(destination)
     _check_destination(target, new_format)
-    checked_rules = as_rules(rules)
+    given_rules = as_rules(rules)
     ignored = NameFilter(ignore)
     progress = _Progress(on_progress)
 
     def is_unwanted(name: str) -> bool:
         return ignored(name) or (select is not None and not name.startswith(f"{select}."))
 
-    opened = view_to_convert(open_checkpoint(source), select, ignored, checked_rules, to)
+    opened = view_to_convert(open_checkpoint(source), select, ignored, given_rules, new_format.name)
     opened.check_files()
-    joined = opened.joined(checked_rules, is_unwanted)
+    found_assets = find_assets(source, opened.metadata.location, assets)
+    joined = opened.joined(given_rules, is_unwanted)
     chosen = selected(joined, select, ignored)
-    lost_ties = _guessed_ties_to_drop(chosen, checked_rules, new_format)
-    chosen = without(chosen, set(lost_ties))
-    converted = ConvertedReader(chosen, checked_rules, progress.advance)
-    left_out = _left_out(converted, new_format)
-    kept = without(converted, set(left_out))
-    tensors = without_guessed_ties(kept).metadata.tensors
-    progress.total_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if name not in kept.metadata.ties)
+    stored = None if model is None else model.metadata
+    choice = choose_rules(given_rules, Situation(lambda: as_leaves(chosen), stored=stored, read_file=found_assets.get))
+    lost_ties = _guessed_ties_to_drop(chosen, choice.rules, new_format)
+    converted = ConvertedReader(without(chosen, set(lost_ties)), choice.rules, progress.advance)
 
-    carried = {} if new_format.is_one_file else _assets(source, opened.metadata.location, assets)
-    if not dry_run:
-        _write(kept, target, new_format, carried, shard_bytes)
+    offered = converted if is_native else without(converted, converted.metadata.per_rank)
+    request = ExportRequest(reader=offered, like=model, assets=found_assets, shard_bytes=shard_bytes)
+    plan = plan_native(request) if is_native else plan_export(new_format, request)
+    stored_once = (name for name in offered.metadata.tensors if name not in offered.metadata.ties)
+    progress.total_bytes = sum(offered.metadata.tensors[name].nbytes for name in stored_once if name in plan.carried)
+    if not dry_run and target.remote:
+        _upload(offered, plan.assets, target)
+    elif not dry_run:
+        _write(plan, target, new_format.is_one_file)
+
     unread = [f"{part} is not read, and so is left out" for part in joined.metadata.unread]
     unread += [f"{name} is left out, since its shape is not known" for name in lost_ties]
+    dropped_assets = [name for name in found_assets if name not in plan.assets]
+    if dropped_assets:
+        unread.append(
+            f"{new_format.name} has no place for these files, so they are left out: {', '.join(dropped_assets)}"
+        )
     return Conversion(
         source_format=opened.metadata.format,
-        tensors={name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()},
+        tensors={name: (tensor.shape, tensor.dtype) for name, tensor in plan.tensors.items()},
         nbytes=progress.total_bytes,
-        left_out=left_out,
-        assets=list(carried),
-        notes=[*converted.notes, *unread, *joined.metadata.notes, *new_format.export_notes(kept.metadata)],
+        left_out=[name for name in converted.metadata.names if name not in plan.carried],
+        assets=list(plan.assets),
+        notes=[*choice.notes, *converted.notes, *unread, *joined.metadata.notes, *plan.notes],
+        format=new_format.name,
+        renamed={name: new_name for name, new_name in plan.carried.items() if new_name != name},
+        rules=[repr(rule) for rule in choice.chosen],
     )
 
 
@@ -147,9 +172,11 @@ class _Progress:
             self._on_progress(min(self._done_bytes, self.total_bytes), self.total_bytes)
 
 
-def _writable_format(name: str) -> Format:
+def _writable_format(name: str, like: Reader | None) -> Format:
+    if name is _UNSTATED:
+        name = NATIVE_NAME if like is None else like.metadata.format
     found = format_named(name)
-    if name != NATIVE_NAME and found.write is None:
+    if name != NATIVE_NAME and found.write is None and found.plan_export is None:
         raise InvalidValueError(f"hyperpar reads {name} but does not convert to it; try hyperpar, hf, dcp or orbax")
     return found
 
@@ -165,88 +192,25 @@ def _check_destination(target: Storage, new_format: Format) -> None:
         )
 
 
-def _left_out(reader: Reader, new_format: Format) -> list[str]:
-    if new_format.name == NATIVE_NAME:
-        return []
-    return [*reader.metadata.per_rank, *new_format.cannot_store(as_source(reader))]
-
-
 def _guessed_ties_to_drop(reader: Reader, rules: Rules, new_format: Format) -> list[str]:
     """A guess is passed on as a guess, where the format can say so. Rules would need the tensor's true shape."""
     can_pass_on = new_format.name in _KEEP_GUESSED_TIES and not rules
     return [] if can_pass_on else sorted(reader.metadata.guessed_ties)
 
 
-def _assets(source: str | os.PathLike[str], opened_at: str, given: str | os.PathLike[str] | None) -> dict[str, bytes]:
-    """If the source is a run, `opened_at` is its step, whose own files win."""
-    storage = open_storage(source if given is None else given)
-    assets = read_assets(storage)
-    if given is not None and not assets:
-        raise NotFoundError(f"there are no config or tokenizer files in {storage.location}")
-    if given is None and opened_at.startswith(f"{storage.location}/"):
-        step = opened_at.removeprefix(f"{storage.location}/")
-        if storage.child(step).kind() == "file":  # the step's one file of weights
-            step = step.rpartition("/")[0]
-        assets |= read_assets(storage.child(step)) if step else {}
-    return assets
-
-
-def _write(reader: Reader, target: Storage, new_format: Format, assets: Mapping[str, bytes], shard_bytes: int) -> None:
-    if target.remote:  # nothing can be renamed there, but it is no checkpoint until the manifest arrives
-        _save(reader, target)
-        for name, data in assets.items():
-            target.publish(name, data)
-        return
-    with storage_errors("write", target.location), _moved_into_place(Path(target.location)) as path:
-        if not new_format.is_one_file:
+def _write(plan: ExportPlan, target: Storage, is_one_file: bool) -> None:
+    with storage_errors("write", target.location), moved_into_place(Path(target.location)) as path:
+        if not is_one_file:
             path.mkdir()
-        for name, data in assets.items():
+        for name, data in plan.assets.items():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
             (path / name).write_bytes(data)
-        if new_format.write is None:
-            _save(reader, open_storage(path))
-        else:
-            new_format.write(Export(as_source(reader), path, shard_bytes))
+        plan.write(path)
         settle()
 
 
-class _SettlingWriter(NativeWriter):
-    """Nothing is committed until the source's CRCs have passed."""
-
-    def write(self, save: Save, chunks: Chunks) -> Written:
-        written = super().write(save, chunks)
-        settle()
-        return written
-
-
-def _save(reader: Reader, storage: Storage) -> None:
-    request = SaveRequest(
-        leaves=as_leaves(reader),
-        writer=_SettlingWriter(storage),
-        options=SaveOptions(step=reader.metadata.step),
-        record_lengths=reader.metadata.per_rank,
-        optimizer_conventions=reader.metadata.optimizer_conventions,
-        optional=reader.metadata.optional,
-        guessed_ties=reader.metadata.guessed_ties,
-        record_features=reader.metadata.requires if reader.metadata.per_rank else (),
-    )
-    write_and_commit(prepare_save(lone_process(), lambda: request))
-
-
-@contextmanager
-def _moved_into_place(destination: Path) -> Iterator[Path]:
-    """Gives a path in a hidden directory. What is written there is synced, and then renamed to the destination."""
-    open_storage(destination.parent).make()
-    hidden = destination.parent / f".{destination.name[:100]}.{os.urandom(4).hex()}.converting"
-    hidden.mkdir()
-    try:
-        yield hidden / destination.name
-        for path in hidden.rglob("*"):
-            if path.is_dir():
-                sync_directory(path)
-            else:
-                with open(path, "rb") as file:
-                    os.fsync(file.fileno())
-        os.rename(hidden / destination.name, destination)
-        sync_directory(destination.parent)
-    finally:
-        shutil.rmtree(hidden, ignore_errors=True)
+def _upload(reader: Reader, assets: Mapping[str, bytes], target: Storage) -> None:
+    """Nothing can be renamed in an object store, but it holds no checkpoint until the manifest arrives."""
+    save_native(reader, target)
+    for name, data in assets.items():
+        target.publish(name, data)

@@ -9,12 +9,14 @@ from hyperpar.rules import (
     Offset,
     Pad,
     Rename,
+    Reshape,
     Rule,
     Split,
     Stack,
     Transpose,
     Unstack,
 )
+from hyperpar.rules.providers import Proposal, RuleProvider, RuleRequest
 
 __all__ = [
     "Cast",
@@ -24,8 +26,12 @@ __all__ = [
     "Merge",
     "Offset",
     "Pad",
+    "Proposal",
     "Rename",
+    "Reshape",
     "Rule",
+    "RuleProvider",
+    "RuleRequest",
     "Split",
     "Stack",
     "Transpose",

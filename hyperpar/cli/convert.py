@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
@@ -33,7 +34,8 @@ def _parse_size(context: click.Context, option: click.Parameter, text: str) -> i
 @click.command()
 @click.argument("source")
 @click.argument("destination")
-@click.option("--to", default=NATIVE_NAME, show_default=True, help="hyperpar, hf, dcp, orbax or mindspore.")
+@click.option("--to", default=NATIVE_NAME, show_default=True, help="Or hf, peft, dcp, deepspeed, orbax or mindspore.")
+@click.option("--like", metavar="CHECKPOINT", help="Export with this checkpoint's format, structure and names.")
 @click.option("--select", metavar="KEY", help="Take only what is under this key, without the key.")
 @click.option("--ignore", metavar="PATTERN", multiple=True, help="Leave out the names that match.")
 @rules_option
@@ -43,12 +45,14 @@ def _parse_size(context: click.Context, option: click.Parameter, text: str) -> i
 @json_option
 def convert(source: str, destination: str, as_json: bool, **options: Any) -> None:
     """Stream a checkpoint into another format."""
+    if click.get_current_context().get_parameter_source("to") is ParameterSource.DEFAULT:
+        del options["to"]  # so that --like decides
     with _sigterm_as_exit(), _progress_on_stderr() as on_progress:
         result = conversion.convert(source, destination, on_progress=on_progress, **options)
     if as_json:
-        print_json({"path": destination, "format": options["to"], "dry_run": options["dry_run"], **asdict(result)})
+        print_json({"path": destination, "dry_run": options["dry_run"], **asdict(result)})
     else:
-        _print_result(result, destination, options["to"], options["dry_run"])
+        _print_result(result, destination, options["dry_run"])
 
 
 @contextmanager
@@ -81,19 +85,21 @@ def _progress_on_stderr() -> Iterator[Callable[[int, int], None]]:
         yield show
 
 
-def _print_result(result: conversion.Conversion, destination: str, to: str, is_dry_run: bool) -> None:
+def _print_result(result: conversion.Conversion, destination: str, is_dry_run: bool) -> None:
     if is_dry_run:
         rows = ([name, list(shape), dtype] for name, (shape, dtype) in result.tensors.items())
         print_table(["tensor", "shape", "dtype"], rows)
     verb = "would write" if is_dry_run else "wrote"
     sizes = f"{counted(len(result.tensors), 'tensor')}, {byte_size(result.nbytes)}"
-    print_line(f"{verb} {destination}: {result.source_format} to {to}, {sizes}")
+    print_line(f"{verb} {destination}: {result.source_format} to {result.format}, {sizes}")
     if result.assets:
         print_line(f"carried along: {', '.join(result.assets)}")
     if result.left_out:
         shown = ", ".join(result.left_out[:_SHOWN_NAMES])
         hidden_count = len(result.left_out) - _SHOWN_NAMES
         more = f" and {hidden_count} more" if hidden_count > 0 else ""
-        print_line(f"left out, since {to} has no place for them: {shown}{more}")
+        print_line(f"left out, since {result.format} has no place for them: {shown}{more}")
+    for rule in result.rules:
+        print_line(f"chosen rule: {rule}")
     for note in result.notes:
         print_line(note)

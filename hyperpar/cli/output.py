@@ -13,7 +13,7 @@ _MAX_WRAPPED_ROWS = 200  # rich fits a table to the terminal, but takes nearly a
 _MAX_COLUMN_WIDTH = 160
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-rules_option = click.option("--rules", metavar="FILE", help="A TOML file of rules.")
+rules_option = click.option("--rules", metavar="FILE", help="A TOML file of rules; for convert, also the word auto.")
 
 
 class BadInput(click.ClickException):

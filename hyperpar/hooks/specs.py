@@ -83,3 +83,12 @@ def hyperpar_parsers() -> list[Any] | None:
     Returns:
         The parsers, each a `hyperpar.planner.Parser`, in the order in which to try them.
     """
+
+
+@hookspec
+def hyperpar_rule_providers() -> list[Any] | None:
+    """Declares sources of the rules that `rules="auto"` stands for.
+
+    Returns:
+        The providers, each a `hyperpar.checkpoint.rules.RuleProvider`, in the order in which their rules apply.
+    """

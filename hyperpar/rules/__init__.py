@@ -3,7 +3,7 @@
 The rule classes are public; the other names are for hyperpar itself.
 """
 
-from hyperpar.rules.arranging import Cast, Pad, Transpose
+from hyperpar.rules.arranging import Cast, Pad, Reshape, Transpose
 from hyperpar.rules.base import Rule
 from hyperpar.rules.joining import Fuse, Stack
 from hyperpar.rules.merging import Merge
@@ -22,6 +22,7 @@ __all__ = [
     "Offset",
     "Pad",
     "Rename",
+    "Reshape",
     "Rule",
     "Split",
     "Stack",

@@ -1,12 +1,17 @@
 """Rules that keep a tensor's name, and change its shape or dtype."""
 
 from collections.abc import Iterable
+from math import prod
+from typing import Annotated
+
+import msgspec
 
 from hyperpar import dtypes
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
 from hyperpar.rules.base import LeafRule, Positive, ShapeRule, Text, resolve_dim
 from hyperpar.rules.casting import family
+from hyperpar.rules.reshaping import regroupings
 from hyperpar.rules.routes import MappedLeaf, Match, joined
 from hyperpar.rules.transforms import AppendZeros, MoveRuns, Permute, with_length
 
@@ -42,6 +47,40 @@ class Transpose(ShapeRule, frozen=True):
             )
         stored_shape = tuple(shape[dim] for dim in self.dims)
         return [match.leaf.moved(stored_shape, Permute(self.dims))]
+
+
+class Reshape(ShapeRule, frozen=True):
+    """The stored tensor is `numpy.reshape(tensor, shape)`, so its elements keep their row-major order.
+
+    Args:
+        pattern: Matches the names of the tensors to reshape.
+        shape: The shape as stored. One of its lengths may be -1, which stands for whatever is left.
+
+    Examples:
+        >>> import numpy as np
+        >>> import hyperpar as hp
+        >>> from hyperpar.checkpoint.rules import Reshape
+        >>> hp.save("joined_heads", {"kernel": np.ones((6, 2, 3))}, rules=[Reshape("kernel", (6, -1))])
+        >>> hp.read("joined_heads")["kernel"].shape
+        (6, 6)
+    """
+
+    shape: Annotated[tuple[Annotated[int, msgspec.Meta(ge=-1, le=1 << 62)], ...], msgspec.Meta(max_length=32)]
+
+    def _check(self) -> None:
+        super()._check()
+        if self.shape.count(-1) > 1 or (-1 in self.shape and 0 in self.shape):
+            raise InvalidValueError(f"the shape may hold one -1, and then no 0; found {list(self.shape)}")
+
+    def _rearrange(self, match: Match, shape: Shape) -> Iterable[MappedLeaf]:
+        known_volume = prod(length for length in self.shape if length != -1)
+        stored_shape = tuple(prod(shape) // known_volume if length == -1 else length for length in self.shape)
+        if prod(stored_shape) != prod(shape):
+            raise InvalidValueError(
+                f"the shape {list(shape)} has {prod(shape)} elements, which cannot be arranged as {list(self.shape)}; "
+                "correct it, or narrow the pattern"
+            )
+        return [match.leaf.moved(stored_shape, *regroupings(shape, stored_shape))]
 
 
 class Pad(ShapeRule, frozen=True):

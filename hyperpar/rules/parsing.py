@@ -8,7 +8,8 @@ from typing import Any, get_args
 import msgspec
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.rules.arranging import Cast, Pad, Transpose
+from hyperpar.rules.arranging import Cast, Pad, Reshape, Transpose
+from hyperpar.rules.auto import AUTO, Auto
 from hyperpar.rules.base import Rule
 from hyperpar.rules.joining import Fuse, Stack
 from hyperpar.rules.merging import Merge
@@ -21,11 +22,26 @@ _MAX_MESSAGE_CHARS = 500
 
 Rules = tuple[Rule, ...]
 """Rules that `as_rules` has checked."""
-RulesLike = Sequence[Rule] | Rule | str | os.PathLike[str] | None
+RulesLike = Sequence[Rule | str] | Rule | str | os.PathLike[str] | None
 """Whatever a caller may pass as `rules=`."""
 
 # A new rule class must be listed here.
-_KnownRule = Rename | Offset | Transpose | Split | Fuse | Interleave | Stack | Unstack | Pad | Flat | Cast | Merge
+_KnownRule = (
+    Rename
+    | Offset
+    | Transpose
+    | Reshape
+    | Split
+    | Fuse
+    | Interleave
+    | Stack
+    | Unstack
+    | Pad
+    | Flat
+    | Cast
+    | Merge
+    | Auto
+)
 
 
 class _RulesFile(msgspec.Struct, forbid_unknown_fields=True):
@@ -37,6 +53,7 @@ def as_rules(rules: RulesLike) -> Rules:
 
     Args:
         rules: A sequence of rules, one rule, the path of a TOML file of `[[rule]]` tables, or None for no rules.
+            The word `auto`, alone or in the sequence, stands for the rules that plugins will choose.
 
     Returns:
         The rules in order, with tuples in place of any lists among their arguments.
@@ -47,15 +64,21 @@ def as_rules(rules: RulesLike) -> Rules:
     """
     if rules is None:
         return ()
+    if _is_auto(rules) and not os.path.isfile(AUTO):
+        return (Auto(),)
     if isinstance(rules, str | os.PathLike):
         return _read_file(os.fspath(rules))
     listed = [rules] if isinstance(rules, Rule) else rules
-    is_list_of_rules = isinstance(listed, Sequence) and all(isinstance(rule, _KnownRule) for rule in listed)
-    if not is_list_of_rules:
+    if not isinstance(listed, Sequence) or not all(_is_auto(rule) or isinstance(rule, _KnownRule) for rule in listed):
         raise InvalidValueError(
-            f"expected a list of rules from hyperpar.checkpoint.rules, or a TOML file's path; found {rules!r:.120}"
+            f"expected a list of rules from hyperpar.checkpoint.rules, {AUTO!r}, or a TOML file's path; "
+            f"found {rules!r:.120}"
         )
-    return _check_each(listed, path=None)
+    return _check_each([Auto() if _is_auto(rule) else rule for rule in listed], path=None)
+
+
+def _is_auto(rule: object) -> bool:
+    return isinstance(rule, str) and rule == AUTO
 
 
 def _read_file(path: str) -> Rules:
@@ -76,6 +99,8 @@ def _check_each(given_rules: Iterable[object], path: str | None) -> Rules:
         except (msgspec.ValidationError, InvalidValueError) as error:
             which = f"rule {number} ({given!r:.200})" if path is None else f"rule {number} in {path}"
             raise InvalidValueError(f"{which} is invalid: {_explain(error)}") from None
+    if rules.count(Auto()) > 1:
+        raise InvalidValueError(f"{AUTO!r} is among the rules {rules.count(Auto())} times; list it once")
     return tuple(rules)
 
 

@@ -6,7 +6,8 @@ contributes to it, and a route is a chain of transforms. For example, after `Fus
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from hyperpar.dtypes import Array
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Box, Shape
 from hyperpar.rules.patterns import substitute
+from hyperpar.rules.reshaping import Flatten
 from hyperpar.rules.transforms import AppendZeros, Transform
 from hyperpar.state.links import ParameterLink
 
@@ -63,18 +65,31 @@ class Route(NamedTuple):
         return boxes
 
     def arrange(self, array: Array, trace: Sequence[Box]) -> Array:
-        """Shows the program's elements as they are stored, without copying them.
+        """Shows the program's elements as they are stored. Only a reshape may have to copy them.
 
         Args:
             array: Holds the first box of `trace`.
             trace: What `trace` returned for a stored box.
 
         Returns:
-            A view that holds the stored box.
+            An array that holds the stored box.
         """
         for transform, box in zip(self.transforms, trace[1:], strict=True):
             array = transform.arrange(array, box)
         return array
+
+    @contextmanager
+    def arranged_for_writing(self, array: Array, trace: Sequence[Box]) -> Iterator[Array]:
+        """As `arrange`, and whatever the block writes to the result has reached `array` by its end."""
+        copies = []
+        for transform, box in zip(self.transforms, trace[1:], strict=True):
+            if isinstance(transform, Flatten) and not transform.can_view(array):
+                copies.append((array, array.copy()))
+                array = copies[-1][1]
+            array = transform.arrange(array, box)
+        yield array
+        for original, copy in reversed(copies):
+            original[...] = copy
 
 
 class LeafKind(Enum):

@@ -157,21 +157,24 @@ class SelectIndex(Transform):
 
 @dataclass(frozen=True)
 class Unflatten(Transform):
-    """Gives a 1-d tensor `shape`, in row-major order."""
+    """Cuts one dim into several, whose lengths are `shape`, in row-major order."""
 
     shape: Shape
+    dim: int = 0
 
     def forward(self, box: Box) -> Iterator[Box]:
-        yield from flat_range_boxes(self.shape, box.offset[0], box.end[0])
+        for inner in flat_range_boxes(self.shape, box.offset[self.dim], box.end[self.dim]):
+            yield with_dims(box, self.dim, 1, inner)
 
     def backward(self, box: Box) -> Box:
-        start, end = flat_span(self.shape, box)
-        return Box((start,), (end - start,))
+        start, end = flat_span(self.shape, inner_box(box, self.dim, len(self.shape)))
+        return with_dims(box, self.dim, len(self.shape), Box((start,), (end - start,)))
 
     def arrange(self, array: Array, box: Box) -> Array:
         # The array runs from the box's first element to its last, so it may hold others, which the strides skip.
-        bytes_per_element = array.strides[0]
-        strides = [stride * bytes_per_element for stride in row_major_strides(self.shape)]
+        bytes_per_element = array.strides[self.dim]
+        inner_strides = [stride * bytes_per_element for stride in row_major_strides(self.shape)]
+        strides = [*array.strides[: self.dim], *inner_strides, *array.strides[self.dim + 1 :]]
         return np.lib.stride_tricks.as_strided(array, box.size, strides)
 
 
@@ -204,6 +207,18 @@ def with_length(shape: Shape, dim: int, length: int) -> Shape:
     return (*shape[:dim], length, *shape[dim + 1 :])
 
 
+def inner_box(box: Box, dim: int, count: int) -> Box:
+    """What a box covers of `count` dims, from `dim` on."""
+    return Box(box.offset[dim : dim + count], box.size[dim : dim + count])
+
+
+def with_dims(box: Box, dim: int, count: int, inner: Box) -> Box:
+    """The box with the dims of `inner` in place of `count` of its own, from `dim` on."""
+    offset = (*box.offset[:dim], *inner.offset, *box.offset[dim + count :])
+    size = (*box.size[:dim], *inner.size, *box.size[dim + count :])
+    return Box(offset, size)
+
+
 def _permute(box: Box, dims: Sequence[int]) -> Box:
     offset = [box.offset[dim] for dim in dims]
     size = [box.size[dim] for dim in dims]
@@ -211,12 +226,8 @@ def _permute(box: Box, dims: Sequence[int]) -> Box:
 
 
 def _insert_dim(box: Box, dim: int, index: int) -> Box:
-    offset = (*box.offset[:dim], index, *box.offset[dim:])
-    size = (*box.size[:dim], 1, *box.size[dim:])
-    return Box(offset, size)
+    return with_dims(box, dim, 0, Box((index,), (1,)))
 
 
 def _remove_dim(box: Box, dim: int) -> Box:
-    offset = box.offset[:dim] + box.offset[dim + 1 :]
-    size = box.size[:dim] + box.size[dim + 1 :]
-    return Box(offset, size)
+    return with_dims(box, dim, 1, Box((), ()))

@@ -116,11 +116,11 @@ class CosmosStore(OwnStepStore):
             by_file_key = capture({file_key: trees[key] for file_key, key in keys.items()}, ignore, grows=True)
             writer = CosmosWriter(self.storage, step, self._saved_keys)
             request = request_save(by_file_key, writer, replace(options, ignore=ignore))
-            omitted = find_omitted(request.leaves, options.rules, ignore)
+            omitted = find_omitted(request.leaves, request.options.rules, ignore)
             return request, without(request.leaves, omitted.state_names)
 
         request, stored = ranks.together(request_own_files)
-        rules = (self._crop(ranks, stored), *options.rules)
+        rules = (self._crop(ranks, stored), *request.options.rules)
         # What is overwritten is the hidden directory of a save that did not finish.
         return replace(request, options=replace(request.options, overwrite=True, rules=rules))
 

@@ -56,6 +56,8 @@ class Leaves:
     """For each scheduler, the number of its optimizer's groups."""
     stateful: Sequence[tuple[Any, OpenNode]] = ()
     """Each object that stands for its `state_dict`, with the node of that."""
+    objects: Sequence[tuple[str, Any]] = ()
+    """Each object that was taken apart, with its name, outermost first."""
     optimizers: Sequence[OptimizerNode] = ()
     """The optimizers whose slots have not been chosen, and which therefore have no leaves yet."""
 
@@ -89,6 +91,7 @@ class _Collector:
         self._slotted: list[SlottedOptimizerNode] = []
         self._standings: dict[str, Standing] = {}
         self._stateful: list[tuple[Any, OpenNode]] = []
+        self._objects: list[tuple[str, Any]] = []
         self._links: dict[str, ParameterLink] = {}
         self._containers: dict[str, list[Container]] = {}
 
@@ -113,6 +116,7 @@ class _Collector:
             containers=self._containers,
             standings=self._standings,
             stateful=self._stateful,
+            objects=self._objects,
             optimizers=self._unslotted,
         )
         self._check_names_differ(leaves)
@@ -145,9 +149,11 @@ class _Collector:
 
     def _add_parent(self, parent: ParentNode) -> None:
         self._containers.setdefault(parent.name, []).append(_describe(parent))
-        contents = parent.children.get("") if isinstance(parent, ObjectNode) else None
-        if isinstance(contents, OpenNode):
-            self._stateful.append((parent.original, contents))
+        if isinstance(parent, ObjectNode):
+            self._objects.append((parent.name, parent.original))
+            contents = parent.children.get("")
+            if isinstance(contents, OpenNode):
+                self._stateful.append((parent.original, contents))
         for child in parent.children.values():
             if type(child) is TensorNode:  # by far the commonest, and worth sparing a call
                 self._tensors.append(child)

@@ -8,11 +8,19 @@ from hyperpar import rules as r
 from tests.support.shards import cut, random_layout
 from tests.support.world import run_world
 
-SEEDS = 60
+SEEDS = 80
 
 
 def divisor(rng, number):
     return int(rng.choice([size for size in range(1, number + 1) if number % size == 0]))
+
+
+def random_shape(rng, volume):
+    shape = []
+    for _ in range(rng.integers(3)):
+        shape.append(divisor(rng, volume))
+        volume //= shape[-1]
+    return shape if volume == 1 else [*shape, volume]
 
 
 def split(array, lengths, groups, dim):
@@ -28,7 +36,7 @@ def fuse(parts, groups, dim):
 def random_rule(rng, arrays, new):
     """Changes `arrays` as the rules that it returns should; there are none if the choice does not suit them."""
     name = str(rng.choice(list(arrays)))
-    array, kind, pattern = arrays[name], rng.integers(11), f"^{name}$"
+    array, kind, pattern = arrays[name], rng.integers(14), f"^{name}$"
     alike = [key for key, other in arrays.items() if (other.shape, other.dtype) == (array.shape, array.dtype)]
     if kind == 0:
         dims = rng.permutation(array.ndim).tolist()
@@ -42,6 +50,10 @@ def random_rule(rng, arrays, new):
         arrays[new] = np.stack([arrays.pop(key) for key in alike], dim)
         renames = [r.Rename(f"^{key}$", f"{new}.{index + by}") for index, key in enumerate(alike)]
         return [*renames, r.Offset(new + ".{i}", -by), r.Stack(new + ".{i}", new, dim=dim)]
+    if kind >= 11:
+        shape = random_shape(rng, array.size)
+        arrays[name] = array.reshape(shape)
+        return [r.Reshape(pattern, [-1, *shape[1:]] if shape and rng.integers(2) else shape)]
     if not array.ndim:
         return []
     dim = int(rng.integers(-array.ndim, array.ndim))

@@ -47,8 +47,8 @@ def _fill_by_routes(reader: Reader, binding: RoutedBinding, box: Box, out: Array
     for name, route, stored_box in reads:
         trace = route.trace(stored_box)
         # This is a view of a part of `out` that is arranged as the stored box is, so reading into it rearranges.
-        arranged = route.arrange(out[trace[0].slices(box)], trace)
-        _read_as(reader, name, stored_box, binding.dtype, arranged)
+        with route.arranged_for_writing(out[trace[0].slices(box)], trace) as arranged:
+            _read_as(reader, name, stored_box, binding.dtype, arranged)
 
 
 def _read_as(reader: Reader, name: str, box: Box, dtype: str, out: Array) -> None:

@@ -131,4 +131,5 @@ def _report(own: RankLoad, verdict: Verdict) -> LoadReport:
         ignored=tuple(ignored),
         notes=(*verdict.rule_notes, *own.notes, *notes_on_kept(kept), *on_checkpoint),
         kept=tuple(node.name for node in kept),
+        rules=own.chosen_rules,
     )

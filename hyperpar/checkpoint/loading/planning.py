@@ -1,7 +1,7 @@
 """Works out one rank's part in a load, from its request alone. Nothing is changed, and no collective is used."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hyperpar.checkpoint.loading.adapting import Adapted, adapt
@@ -9,7 +9,7 @@ from hyperpar.checkpoint.loading.checking import check_data
 from hyperpar.checkpoint.loading.other_names import with_other_names
 from hyperpar.checkpoint.loading.per_rank import RecordLoad, match_per_rank
 from hyperpar.checkpoint.loading.process_states import with_process_states
-from hyperpar.checkpoint.loading.request import LoadRequest
+from hyperpar.checkpoint.loading.request import LoadRequest, choose_load_rules
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.reshard.matching import Match, match
@@ -38,12 +38,15 @@ class RankLoad:
     missing: Sequence[str]
     problems: Sequence[str]
     notes: Sequence[str]
+    chosen_rules: Rules
+    """Those that `"auto"` stood for."""
 
 
 def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collection[str] | None = None) -> RankLoad:
     """For a second try, `unasked` has the checkpoint's own names that no rank asked for in the first."""
-    options = request.options
-    adapted = adapt(request)
+    choice = choose_load_rules(request.state, request.reader.metadata, request.options)
+    options = replace(request.options, rules=choice.rules)
+    adapted = adapt(replace(request, options=options))
     adapted = with_other_names(adapted, options.rules)
     adapted = with_process_states(adapted, options, rank, world_size)
     reader = adapted.reader
@@ -69,7 +72,16 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
         used=adapted.originals(matched.used | record_names),
         missing=[*matched.missing, *per_rank.missing],
         problems=[*matched.problems, *checked.problems, *per_rank.problems],
-        notes=[*per_rank.notes, *on_optimizers, *state.notes, *checked.notes, *adapted.notes, *on_static],
+        notes=[
+            *choice.notes,
+            *per_rank.notes,
+            *on_optimizers,
+            *state.notes,
+            *checked.notes,
+            *adapted.notes,
+            *on_static,
+        ],
+        chosen_rules=choice.chosen,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from hyperpar.errors import bullet_list
 from hyperpar.metadata import Metadata
+from hyperpar.rules import Rule
 from hyperpar.state.names import some_names
 from hyperpar.state.nodes import KeptNode
 
@@ -26,6 +27,7 @@ class LoadReport:
         ignored: The leaves that were left as they were, on request.
         notes: Anything else, such as an optimizer's hyperparameters that differ or do not carry over.
         kept: What is never saved, and so stays as the state had it, such as a module's functions or frozen weights.
+        rules: The rules that `"auto"` stood for.
     """
 
     exact: tuple[str, ...] = ()
@@ -36,6 +38,7 @@ class LoadReport:
     ignored: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
 
     def __str__(self) -> str:
         lines_by_title = {
@@ -48,6 +51,10 @@ class LoadReport:
             "notes": list(self.notes),
         }
         sections = [f"exact: {len(self.exact)}"]
+        if self.rules:
+            sections.append(
+                f"rules: {len(self.rules)}{bullet_list([repr(rule) for rule in self.rules], len(self.rules))}"
+            )
         for title, lines in lines_by_title.items():
             if lines:
                 sections.append(f"{title}: {len(lines)}{bullet_list(lines, _SHOWN_NAMES)}")

@@ -1,13 +1,18 @@
 """What one rank asks a load to do."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from hyperpar.formats.files import Files
 from hyperpar.formats.reader import Reader
+from hyperpar.metadata import Metadata
 from hyperpar.platform.collectives import Collectives
 from hyperpar.rules import Rules
+from hyperpar.rules.choosing import Choice, Situation, choose_rules
 from hyperpar.state.capture import Captured, capture
 from hyperpar.state.names import NO_NAMES, NamePredicate
+from hyperpar.storage import open_storage
 
 
 @dataclass(frozen=True)
@@ -40,3 +45,15 @@ def request_load(ranks: Collectives, reader: Reader, state: Any, options: LoadOp
 
 def captured(state: Any, options: LoadOptions) -> Captured:
     return state if isinstance(state, Captured) else capture(state, options.ignore)
+
+
+def choose_load_rules(state: Captured, stored: Metadata, options: LoadOptions) -> Choice:
+    """The rules for loading this checkpoint into this state, with those that `"auto"` stands for."""
+    situation = Situation(lambda: state.leaves, stored, partial(_read_beside, stored.location))
+    return choose_rules(options.rules, situation)
+
+
+def _read_beside(location: str, name: str) -> bytes | None:
+    checkpoint = open_storage(location)
+    folder = checkpoint if checkpoint.kind() == "directory" else open_storage(location.rpartition("/")[0] or ".")
+    return Files(folder).whole(name) if folder.child(name).kind() == "file" else None

@@ -1,16 +1,18 @@
 """Chooses between the names under which a format offers one checkpoint, such as hyperpar's and the tool's own."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
 
-from hyperpar.checkpoint.loading.request import LoadOptions, captured
+from hyperpar.checkpoint.loading.request import LoadOptions, captured, choose_load_rules
 from hyperpar.formats.reader import Reader
 from hyperpar.metadata import Metadata
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM
 from hyperpar.platform.registry import unwrap_name
+from hyperpar.rules import Rules
 from hyperpar.rules.mapping import apply_rules, name_leaf, unmapped_leaves
 from hyperpar.rules.routes import MappedLeaf
 from hyperpar.state.capture import Captured
@@ -58,8 +60,10 @@ def choose_view(ranks: Collectives, list_views: ListViews, state: Any, options: 
         if len(views) == 1:
             return (views, state), b""
         target = captured(state, options)
-        wanted = _wanted(target, options)
-        return (views, target), msgspec.msgpack.encode([_fit(view.metadata, wanted, options) for view in views])
+        wanted = cache(partial(_wanted, target, options))
+        rules_by_view = [choose_load_rules(target, view.metadata, options).rules for view in views]
+        fits = [_fit(view.metadata, wanted(rules), options) for view, rules in zip(views, rules_by_view, strict=True)]
+        return (views, target), msgspec.msgpack.encode(fits)
 
     (views, target), messages = ranks.exchange(measure)
     fits_by_rank = [msgspec.msgpack.decode(message, type=list[_Fit]) for message in messages if message]
@@ -70,12 +74,12 @@ def choose_view(ranks: Collectives, list_views: ListViews, state: Any, options: 
     return views[totals.index(max(totals))], target
 
 
-def _wanted(target: Captured, options: LoadOptions) -> _Wanted:
+def _wanted(target: Captured, options: LoadOptions, rules: Rules) -> _Wanted:
     leaves = [leaf for leaf in unmapped_leaves(target.leaves) if not options.ignore(leaf.name)]
-    optimizers = apply_rules([name_leaf(name) for name in target.sites if name], options.rules).leaves
+    optimizers = apply_rules([name_leaf(name) for name in target.sites if name], rules).leaves
     prefixes = tuple(f"{leaf.name}." for leaf in optimizers)
     moment_dtypes = {dtype for site in target.sites.values() for dtype in _moment_dtypes(site)}
-    return _Wanted(apply_rules(leaves, options.rules).leaves, prefixes, bool(target.sites), moment_dtypes)
+    return _Wanted(apply_rules(leaves, rules).leaves, prefixes, bool(target.sites), moment_dtypes)
 
 
 def _moment_dtypes(site: OptimizerSite) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What one rank asks a save to do."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -8,10 +9,13 @@ from hyperpar.checkpoint.saving.ignoring import Ignore
 from hyperpar.formats.run_record import StepFacts
 from hyperpar.formats.writer import Writer
 from hyperpar.rules import Rules
+from hyperpar.rules.choosing import Situation, choose_rules
 from hyperpar.state.capture import Captured, saved_leaves
 from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NO_NAMES, NameFilter
 from hyperpar.state.owners import minority_origins
+
+_log = logging.getLogger("hyperpar")
 
 
 class CommitHooks(Protocol):
@@ -68,4 +72,7 @@ def request_save(state: Captured, writer: Writer, options: SaveOptions) -> SaveR
     origins = minority_origins(state.root, state.dispatcher)
     if origins:
         leaves = replace(leaves, origins={**origins, **leaves.origins})
-    return SaveRequest(leaves, writer, options, state.platform_name())
+    choice = choose_rules(options.rules, Situation(lambda: leaves))
+    for note in (*choice.notes, *(f"chosen rule: {rule!r}" for rule in choice.chosen)):
+        _log.info("%s", note)
+    return SaveRequest(leaves, writer, replace(options, rules=choice.rules), state.platform_name())

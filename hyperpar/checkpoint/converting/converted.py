@@ -1,91 +1,21 @@
-"""A checkpoint on its way to another format: selected, rearranged by rules, and counted."""
+"""A checkpoint on its way to another format: rearranged by rules, and counted."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from hyperpar.dtypes import Array, as_raw
-from hyperpar.errors import InvalidValueError, MismatchError, bullet_list
+from hyperpar.errors import InvalidValueError, MismatchError
 from hyperpar.formats.reader import Part, Reader, read_box
-from hyperpar.formats.renaming import RenamedReader
-from hyperpar.formats.run_names import MODEL
+from hyperpar.formats.saved_optimizers import parameter_links
 from hyperpar.layout import Box
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.platform import Fill, Parts, TensorView
 from hyperpar.reshard.ties import find_ties
-from hyperpar.rules import Rule, Rules
-from hyperpar.rules.mapping import apply_rules, idle_rule_notes, tensor_leaf
+from hyperpar.rules import Rules
+from hyperpar.rules.mapping import idle_rule_notes
 from hyperpar.rules.stored import stored_leaves
 from hyperpar.state.leaves import Leaves
-from hyperpar.state.names import NameFilter
-
-_SHOWN_KEYS = 10
-
-
-def view_to_convert(reader: Reader, select: str | None, ignore: NameFilter, rules: Rules, to: str) -> Reader:
-    """The view of a checkpoint whose names the options refer to. The reader's own wins a tie.
-
-    Args:
-        reader: The checkpoint.
-        select: As for `convert`.
-        ignore: Likewise.
-        rules: Likewise.
-        to: Likewise. A tie goes instead to that format's own names, or for `hf`, to a model's weights alone.
-    """
-    views = [reader, *reader.other_views()]
-    if len(views) == 1:
-        return reader
-
-    def fit(view: Reader) -> tuple[bool, int, bool]:
-        names = view.metadata.names
-        prefix = "" if select is None else f"{select}."
-        has_selection = any(name.startswith(prefix) for name in names)
-        patterns = [pattern for pattern in ignore.patterns if any(map(NameFilter(pattern), names))]
-        matching_rules = [rule for rule in rules if _matches(rule, view, prefix)]
-        suits_format = _shows_weights_alone(view, reader) if to == "hf" else _has_native_names(view, to)
-        return has_selection, len(patterns) + len(matching_rules), select is None and suits_format
-
-    return max(views, key=fit)
-
-
-def _matches(rule: Rule, view: Reader, prefix: str) -> bool:
-    tensors = {name: tensor for name, tensor in view.metadata.tensors.items() if name.startswith(prefix)}
-    leaves = [tensor_leaf(name.removeprefix(prefix), shape, dtype, None) for name, (shape, dtype) in tensors.items()]
-    try:
-        return any(apply_rules(leaves, (rule,)).usage.values())
-    except InvalidValueError:  # it matches, but fits only after the rules before it
-        return True
-
-
-def _has_native_names(view: Reader, format_name: str) -> bool:
-    metadata = view.metadata
-    return metadata.format == format_name and all(metadata.native_names.get(name) == name for name in metadata.tensors)
-
-
-def _shows_weights_alone(view: Reader, run: Reader) -> bool:
-    """A model's own files may have other names than the run gives it, as an adapter's do."""
-    is_published = view.metadata.format == "hf"
-    return is_published or all(f"{MODEL}.{name}" in run.metadata for name in view.metadata.tensors)
-
-
-def selected(reader: Reader, select: str | None, ignore: NameFilter) -> Reader:
-    """What is under the key `select`, without that key, and is not ignored."""
-    metadata = reader.metadata
-    prefix = "" if select is None else f"{select}."
-    wanted = [name for name in metadata.names if name.startswith(prefix) and not ignore(name)]
-    # A name that is only guessed to be tied cannot stand in for its tensor.
-    orphans = {alias for alias in metadata.guessed_ties if metadata.ties.get(alias) not in wanted}
-    wanted = [name for name in wanted if name not in orphans]
-    if not wanted:
-        keys = list(dict.fromkeys(name.partition(".")[0] for name in metadata.names))
-        shown = ", ".join(keys[:_SHOWN_KEYS])
-        caveats = bullet_list(metadata.caveats)
-        raise InvalidValueError(f"nothing of {metadata.location} is selected; its names start with: {shown}{caveats}")
-    return RenamedReader(reader, {name.removeprefix(prefix): name for name in wanted})
-
-
-def without(reader: Reader, names: Collection[str]) -> Reader:
-    return RenamedReader(reader, {name: name for name in reader.metadata.names if name not in names})
 
 
 def as_leaves(reader: Reader) -> Leaves:
@@ -96,6 +26,7 @@ def as_leaves(reader: Reader) -> Leaves:
         values=metadata.values,
         origins=metadata.origins,
         containers=metadata.containers,
+        links=parameter_links(metadata),
     )
 
 

@@ -1,0 +1,107 @@
+"""Replaces `"auto"` with the rules that the plugins propose."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from hyperpar.hooks.plugins import declared_by_name
+from hyperpar.metadata import Metadata, StoredTensor
+from hyperpar.rules.auto import AUTO, Auto
+from hyperpar.rules.base import Rule
+from hyperpar.rules.mapping import apply_rules, name_leaf, tensor_leaf, unmapped_leaves
+from hyperpar.rules.parsing import Rules, as_rules
+from hyperpar.rules.providers import RuleProvider, RuleRequest
+from hyperpar.rules.routes import MappedLeaf
+from hyperpar.state.leaves import Leaves
+
+
+class Situation(NamedTuple):
+    """What the rules will be applied to."""
+
+    list_leaves: Callable[[], Leaves]
+    """Is called only if there is something to choose."""
+    stored: Metadata | None = None
+    read_file: Callable[[str], bytes | None] = lambda name: None
+
+
+class Choice(NamedTuple):
+    rules: Rules
+    """The user's rules, with the chosen ones in their places."""
+    chosen: Rules = ()
+    notes: tuple[str, ...] = ()
+
+
+def choose_rules(rules: Rules, situation: Situation) -> Choice:
+    """Asks each provider in turn. A later one sees the names that the earlier ones' rules make."""
+    if Auto() not in rules:
+        return Choice(rules)
+    position = rules.index(Auto())
+    before = rules[:position]
+    after = rules[position + 1 :]
+    leaves = situation.list_leaves()
+    mapped = apply_rules([leaf for leaf in unmapped_leaves(leaves) if leaf.link is None], before).leaves
+
+    first: Rules = ()
+    last: Rules = ()
+    notes: list[str] = []
+    is_known = False
+    for provider in declared_by_name("hyperpar_rule_providers", RuleProvider).values():
+        proposal = provider.propose(_request(situation, leaves, mapped, (*before, *first), after))
+        if proposal is not None:
+            is_known = True
+            matching, mapped = _those_that_match(as_rules(proposal.rules), mapped)
+            first += matching
+            last += as_rules(proposal.last_rules)
+            notes += proposal.notes
+    if last:
+        last, _ = _those_that_match(last, apply_rules(mapped, after).leaves)
+    if not is_known:
+        notes.append(f"{AUTO!r} finds no model that it knows, and so stands for no rules")
+    return Choice((*before, *first, *after, *last), (*first, *last), tuple(notes))
+
+
+def _those_that_match(rules: Rules, leaves: list[MappedLeaf]) -> tuple[Rules, list[MappedLeaf]]:
+    """Also returns the leaves as they are afterwards."""
+    matching = []
+    for rule in rules:
+        leaves, usage = apply_rules(leaves, (rule,))
+        if any(usage.values()):
+            matching.append(rule)
+    return tuple(matching), leaves
+
+
+def _request(
+    situation: Situation, leaves: Leaves, mapped: list[MappedLeaf], before: Rules, after: Rules
+) -> RuleRequest:
+    tensors = dict(_tensors(mapped))
+
+    def try_rules(rules: Sequence[Rule]) -> dict[str, dict[str, StoredTensor]]:
+        fresh = [tensor_leaf(name, shape, dtype, None) for name, (shape, dtype) in tensors.items()]
+        outcome: dict[str, dict[str, StoredTensor]] = {name: {} for name in tensors}
+        for leaf in apply_rules(fresh, (*as_rules(rules), *after)).leaves:
+            for route in leaf.routes:
+                outcome[route.state_name].update(_tensors([leaf]))
+        return outcome
+
+    new_names = _renamed({*leaves.containers, *(name for name, _ in leaves.objects)}, before)
+    class_names = {
+        new_names[name]: [container.type_name for container in containers if container.type_name]
+        for name, containers in leaves.containers.items()
+    }
+    return RuleRequest(
+        tensors=tensors,
+        objects=[(new_names[name], value) for name, value in leaves.objects],
+        class_names=class_names,
+        stored=situation.stored,
+        read_file=situation.read_file,
+        try_rules=try_rules,
+    )
+
+
+def _tensors(leaves: Sequence[MappedLeaf]) -> Iterator[tuple[str, StoredTensor]]:
+    for leaf in leaves:
+        if leaf.dtype:
+            yield leaf.name, StoredTensor(leaf.shape or (), leaf.dtype)
+
+
+def _renamed(names: set[str], rules: Rules) -> dict[str, str]:
+    return {leaf.routes[0].state_name: leaf.name for leaf in apply_rules(map(name_leaf, names), rules).leaves}

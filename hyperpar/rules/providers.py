@@ -1,0 +1,62 @@
+"""How a plugin says which rules `"auto"` stands for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from hyperpar.metadata import Metadata, StoredTensor
+from hyperpar.rules.base import Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleRequest:
+    """One rank's state, or the source of a conversion, as it is where `"auto"` stands among the rules.
+
+    Every name is the one that the rules before that place have made.
+
+    Args:
+        tensors: The shape and dtype of each tensor, apart from optimizers' slots.
+        objects: The state's objects, such as its models, each with its name, outermost first. A conversion has none.
+        class_names: The dotted names of the classes of the objects at each name, outermost first, if they are known.
+        stored: The checkpoint that is being loaded, or the one that a conversion is to be like. A save has none.
+        read_file: Gives the contents of a file beside that checkpoint, or among a conversion's assets, such as
+            `config.json`. It returns None if there is no such file.
+        try_rules: Takes rules that might be proposed, and follows them with the user's later ones. For each name in
+            `tensors`, it returns the tensors that would then be stored, by name.
+    """
+
+    tensors: Mapping[str, StoredTensor]
+    objects: Sequence[tuple[str, object]]
+    class_names: Mapping[str, Sequence[str]]
+    stored: Metadata | None
+    read_file: Callable[[str], bytes | None]
+    try_rules: Callable[[Sequence[Rule]], Mapping[str, Mapping[str, StoredTensor]]]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """The rules for the models that a provider knows. One that matches nothing is dropped.
+
+    Args:
+        rules: They take the place of `"auto"`.
+        last_rules: They come after all the user's rules, and so go by the names that are stored.
+        notes: A sentence on each thing that was guessed.
+    """
+
+    rules: Sequence[Rule] = ()
+    last_rules: Sequence[Rule] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class RuleProvider:
+    """A source of ready rules. A plugin declares it through the hook `hyperpar_rule_providers`.
+
+    Args:
+        name: What it knows, such as `transformers`.
+        propose: Returns None if the request holds no model that it knows. It is called for every save and load, on
+            every rank, so it must be quick and must not communicate. It raises `InvalidValueError` if it knows the
+            model, and no rules can express how that is stored.
+    """
+
+    name: str
+    propose: Callable[[RuleRequest], Proposal | None]

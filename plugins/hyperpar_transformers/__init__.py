@@ -1,0 +1,1 @@
+"""Ready rules for the models of transformers. Importing this module imports neither transformers nor PyTorch."""
