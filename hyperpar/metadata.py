@@ -99,6 +99,8 @@ class Metadata:
         origins: Where the leaves sat whose names alone do not tell.
         containers: The containers at each name, outermost first, if the format records them.
         native_names: What the framework itself called a tensor, where that is not its name here.
+        configs: For each model whose library described it at the save, the text of its config files by their names.
+        annotations: The texts that a user put in the headers of safetensors files, by their keys.
         tensor_platform: The platform that owned the tensors which have no origin, if that is known.
         requires: The features of the native format that the checkpoint uses.
     """
@@ -124,6 +126,8 @@ class Metadata:
     origins: Mapping[str, Origin] = field(default_factory=dict)
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
     native_names: Mapping[str, str] = field(default_factory=dict)
+    configs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
     tensor_platform: str | None = None
     requires: Sequence[str] = ()
 
@@ -173,6 +177,7 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
         origins=origins,
         containers=_moved_with_leaves(metadata.containers, metadata, stored_names),
         native_names=translated(metadata.native_names),
+        configs=_moved_with_shown_leaves(metadata.configs, stored_names),
     )
 
 
@@ -248,6 +253,11 @@ def _moved_with_leaves(table: Mapping[str, T], metadata: Metadata, stored_names:
         if stored in new_names:
             new_names[stored].append(name)
     return moved_containers(table, new_names)
+
+
+def _moved_with_shown_leaves(table: Mapping[str, T], stored_names: Mapping[str, str]) -> dict[str, T]:
+    """For a table that goes by the names of models. A model stays one when some of its leaves are hidden."""
+    return moved_containers(table, {stored: [name] for name, stored in stored_names.items()}) if table else {}
 
 
 def _destination(container: str, old_name: str, new_name: str) -> str | None:

@@ -27,6 +27,7 @@ def add_renamed(table: TileTable, reader: TiledReader, stored_names: Mapping[str
     table.origins |= shown.origins
     table.containers |= {name: list(found) for name, found in shown.containers.items() if name}
     table.optional |= shown.optional
+    table.add_annotations(shown)
 
 
 def add_moved(table: TileTable, reader: TiledReader, old_key: str, new_key: str) -> None:

@@ -46,6 +46,7 @@ def open_rank_files(storage: Storage, file: str | None) -> Reader | None:
     for rank, reader in readers.items():
         own = reader.metadata
         _check_has_its_shards(own, layouts[rank], rank)
+        table.add_annotations(own)
         for name, local in own.tensors.items():
             tensor, box = _place(layouts[rank].get(name), rank, local, f"{name!r} in {own.location}")
             if tensors.setdefault(name, tensor) != tensor:

@@ -12,13 +12,13 @@ from hyperpar.formats.crcs import CrcItem, ReorderedCrc
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.single_pass import read_ahead
 
-_KEY = "crc_num"
+CRC_KEY = "crc_num"
 # `unified_safetensors` copies the notes of one rank's file into its own, where that CRC means nothing.
 _UNIFIED_PART = re.compile(r"part\d+\.safetensors")
 
 
 def has_crc(notes: Any, file_name: str) -> bool:
-    return isinstance(notes, dict) and _KEY in notes and not _UNIFIED_PART.fullmatch(file_name)
+    return isinstance(notes, dict) and CRC_KEY in notes and not _UNIFIED_PART.fullmatch(file_name)
 
 
 def with_crc(arrays: Mapping[str, FileArray], notes: Mapping[str, Any]) -> dict[str, FileArray]:
@@ -27,9 +27,9 @@ def with_crc(arrays: Mapping[str, FileArray], notes: Mapping[str, Any]) -> dict[
         return {}
     first, *_ = arrays.values()
     *_, last = arrays.values()
-    text = str(notes[_KEY])
+    text = str(notes[CRC_KEY])
     if not (text.isascii() and text.isdigit() and len(text) <= 10):
-        raise DamagedError(f"{first.open().path} is damaged: its {_KEY} is {text!r:.40}; download or copy it again")
+        raise DamagedError(f"{first.open().path} is damaged: its {CRC_KEY} is {text!r:.40}; download or copy it again")
     items = [item for name in sorted(arrays) for item in (name.encode(), _covered(arrays[name]))]
     crc = ReorderedCrc(first.open, range(first.offset, _range_of(last).stop), items, int(text))
     return {name: replace(array, check=crc) for name, array in arrays.items()}

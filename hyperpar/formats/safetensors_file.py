@@ -2,16 +2,17 @@
 
 from functools import partial
 from math import prod
+from typing import Any
 
 import msgspec
 
 from hyperpar import dtypes
 from hyperpar.errors import DamagedError, UnsupportedFormatError
-from hyperpar.formats.dropped_names import add_dropped_names
+from hyperpar.formats.dropped_names import WHOLE_TIES, add_dropped_names
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, check_metadata_size, decode_json, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
-from hyperpar.formats.safetensors_crc import has_crc, with_crc
+from hyperpar.formats.safetensors_crc import CRC_KEY, has_crc, with_crc
 from hyperpar.formats.safetensors_header import LENGTH_BYTES
 from hyperpar.formats.single_pass import read_once
 from hyperpar.formats.tiles import TiledReader, TileTable
@@ -84,8 +85,20 @@ def open_safetensors(files: Files, name: str) -> TiledReader | None:
         table.add_array(key, array, name)
     if isinstance(notes, dict):
         add_dropped_names(table, notes, name)
+        table.annotations = _annotations(notes, table)
     unchecked = None if is_checked else _UNCHECKED
     return TiledReader(table, format="hf", optimizer_conventions=ALL_CONVENTIONS, unchecked=unchecked)
+
+
+def _annotations(notes: dict[str, Any], table: TileTable) -> dict[str, str]:
+    """A header's notes, apart from those that only say how to read this one file."""
+    packed = {key for key, note in notes.items() if note == _MINDSPORE_PACKED_INT4 and key in table.tensors}
+    about_file = {"format", CRC_KEY, *WHOLE_TIES, *table.ties, *packed}
+    return {
+        key: note if isinstance(note, str) else msgspec.json.encode(note).decode()
+        for key, note in notes.items()
+        if key not in about_file
+    }
 
 
 def header_shape(name: str, tensor: StoredTensor) -> Shape:

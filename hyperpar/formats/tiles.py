@@ -55,6 +55,7 @@ class TileTable:
         self.origins: dict[str, Origin] = {}
         self.containers: dict[str, list[Container]] = {}
         self.optional: set[str] = set()
+        self.annotations: dict[str, str] = {}
         self.arrays: dict[str, FileArray] = {}
         """The tensors that were added as arrays."""
         self.unread: list[str] = []
@@ -98,8 +99,15 @@ class TileTable:
         self.guessed_ties |= {prefix + alias for alias in metadata.guessed_ties}
         self.unread += [_prefixed_part(prefix, part) for part in metadata.unread]
         self.notes += metadata.notes
+        self.add_annotations(metadata)
         if prefix:  # without one, several files would each describe a part of the same containers
             self.add_containers(metadata, prefix)
+
+    def add_annotations(self, metadata: Metadata) -> None:
+        """Adds those of one file. Where it differs from an earlier file, the key gets the file's name too."""
+        for key, text in metadata.annotations.items():
+            if self.annotations.setdefault(key, text) != text:
+                self.annotations[f"{key} ({metadata.location.rpartition('/')[2]})"] = text
 
     def add_containers(self, metadata: Metadata, prefix: str) -> None:
         """Adds the containers of one file, whose names all get a prefix that ends with a dot."""
@@ -162,6 +170,7 @@ class TiledReader(Reader):
             values=table.values,
             origins=table.origins,
             containers=table.containers,
+            annotations=table.annotations,
             step=step,
             details=details or {},
             fingerprint=xxhash.xxh3_64_hexdigest(identity.encode()),

@@ -21,6 +21,7 @@ class PlainState(msgspec.Struct, frozen=True):
     origins: dict[str, Origin]
     containers: dict[str, list[Container]]
     native_names: dict[str, str]
+    configs: dict[str, dict[str, str]] = {}
 
 
 @dataclass(frozen=True)

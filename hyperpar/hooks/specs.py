@@ -92,3 +92,12 @@ def hyperpar_rule_providers() -> list[Any] | None:
     Returns:
         The providers, each a `hyperpar.checkpoint.rules.RuleProvider`, in the order in which their rules apply.
     """
+
+
+@hookspec
+def hyperpar_config_finders() -> list[Any] | None:
+    """Declares sources of the models' configs that a save records, for exports.
+
+    Returns:
+        The finders, each a `hyperpar.platform.ConfigFinder`. Of two that know a model, the earlier counts.
+    """

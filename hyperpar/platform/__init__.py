@@ -7,6 +7,7 @@ framework's objects to the core as a `TensorView`, a `Branch` or an `OptimizerVi
 from hyperpar.hooks import hookimpl
 from hyperpar.launchers import Launch
 from hyperpar.platform.backend import Backend
+from hyperpar.platform.configs import ConfigFinder
 from hyperpar.platform.nested import nested_parameters
 from hyperpar.platform.optimizers import OptimizerView, ParameterState, Progress, Restored
 from hyperpar.platform.padding import gather_padded
@@ -20,6 +21,7 @@ from hyperpar.platform.views import Branch, Fill, Growing, Kept, Parts, TensorVi
 __all__ = [
     "Backend",
     "Branch",
+    "ConfigFinder",
     "Fill",
     "Group",
     "Growing",

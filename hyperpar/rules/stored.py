@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hyperpar.errors import MismatchError
-from hyperpar.metadata import Container, enclosing_names, moved_containers
+from hyperpar.metadata import Container, enclosing_names, is_under, moved_containers
 from hyperpar.platform import TensorView, codec
 from hyperpar.rules.mapping import Usage, map_leaves
 from hyperpar.rules.parsing import Rules
@@ -46,6 +46,7 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
         per_rank=per_rank,
         origins=origins,
         containers=containers,
+        configs=_stored_configs(leaves.configs, mapped.leaves),
         standings=standings,
         group_counts=leaves.group_counts,
     )
@@ -75,6 +76,27 @@ def _stored_containers(leaves: Leaves, mapped: Sequence[MappedLeaf]) -> Mapping[
         name: () for parent in sorted(parents) for name in enclosing_names(parent)
     }
     return unknown | moved_containers(leaves.containers, new_names)
+
+
+def _stored_configs(
+    configs: Mapping[str, Mapping[str, str]], mapped: Sequence[MappedLeaf]
+) -> dict[str, Mapping[str, str]]:
+    """A model whose leaves the rules rearrange is still a model, at its own name or the innermost around them."""
+    stored: dict[str, Mapping[str, str]] = {}
+    for model, files in configs.items():
+        new_names = {
+            route.state_name: [leaf.name]
+            for leaf in mapped
+            for route in leaf.routes
+            if is_under(route.state_name, model)
+        }
+        moved = moved_containers({model: files}, new_names)
+        if new_names and not moved:
+            names = [name for (name,) in new_names.values()]
+            places = (model, *enclosing_names(names[0].rpartition(".")[0]))
+            moved = {next(place for place in places if all(is_under(name, place) for name in names)): files}
+        stored |= moved
+    return stored
 
 
 def _agreed_value(leaves: Leaves, leaf: MappedLeaf) -> Any:

@@ -50,6 +50,8 @@ class Leaves:
     """The leaves that are an optimizer's state for one parameter."""
     origins: Mapping[str, Origin] = field(default_factory=dict)
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
+    configs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For a save, the text of each model's config files."""
     standings: Mapping[str, Standing] = field(default_factory=dict)
     """The optimizers' leaves of which another rank may have a better copy."""
     group_counts: Mapping[str, int] = field(default_factory=dict)

@@ -26,6 +26,7 @@ def as_leaves(reader: Reader) -> Leaves:
         values=metadata.values,
         origins=metadata.origins,
         containers=metadata.containers,
+        configs=metadata.configs,
         links=parameter_links(metadata),
     )
 
@@ -57,6 +58,7 @@ class ConvertedReader(Reader):
             # A path describes the name that it was saved under, and no other.
             origins={name: origin for name, origin in leaves.origins.items() if stored.origins.get(name) is origin},
             containers=leaves.containers,
+            configs=leaves.configs,
             native_names={name: view.native_name for name, view in leaves.tensors.items() if view.native_name},
             optional=stored.optional & {*leaves.tensors, *leaves.values},
             sharded=frozenset(),

@@ -84,7 +84,8 @@ def without(leaves: Leaves, names: Collection[str]) -> Leaves:
         for name, own in leaves.containers.items()
         if name not in emptied
     }
-    return replace(leaves, containers=containers)
+    configs = {name: files for name, files in leaves.configs.items() if name not in emptied}
+    return replace(leaves, containers=containers, configs=configs)
 
 
 def _sources(leaves: Leaves, rules: Rules) -> dict[str, list[str]]:

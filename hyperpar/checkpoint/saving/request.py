@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from hyperpar.checkpoint.saving.configs import find_configs
 from hyperpar.checkpoint.saving.ignoring import Ignore
 from hyperpar.formats.run_record import StepFacts
 from hyperpar.formats.writer import Writer
@@ -69,6 +70,7 @@ class SaveRequest:
 
 def request_save(state: Captured, writer: Writer, options: SaveOptions) -> SaveRequest:
     leaves = saved_leaves(state)
+    leaves = replace(leaves, configs=find_configs(leaves))
     origins = minority_origins(state.root, state.dispatcher)
     if origins:
         leaves = replace(leaves, origins={**origins, **leaves.origins})

@@ -50,6 +50,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     origins: dict[str, Origin] = {}
     containers: dict[str, list[Container]] = {}
     native_names: dict[str, str] = {}
+    configs: dict[str, dict[str, str]] = {}
     per_rank: dict[str, list[Count]] = {}
     optimizer_conventions: list[str] | None = None
     optional: list[str] = []
