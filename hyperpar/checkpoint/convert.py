@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from hyperpar.checkpoint.converting.assets import find_assets
+from hyperpar.checkpoint.converting.assets import find_assets, left_behind, with_agreeing_dtype
 from hyperpar.checkpoint.converting.converted import ConvertedReader, as_leaves
 from hyperpar.checkpoint.converting.destination import moved_into_place
 from hyperpar.checkpoint.converting.native import plan_native, save_native
@@ -121,16 +122,22 @@ def convert(
 
     opened = view_to_convert(open_checkpoint(source), select, ignored, given_rules, new_format.name)
     opened.check_files()
-    found_assets = find_assets(source, opened.metadata.location, assets)
+    found_assets = find_assets(source, opened.metadata, assets, like, new_format.name)
     joined = opened.joined(given_rules, is_unwanted)
     chosen = selected(joined, select, ignored)
     stored = None if model is None else model.metadata
-    choice = choose_rules(given_rules, Situation(lambda: as_leaves(chosen), stored=stored, read_file=found_assets.get))
+    choice = choose_rules(
+        given_rules,
+        Situation(lambda: as_leaves(chosen), stored=stored, read_file=partial(found_assets.read, chosen.metadata)),
+    )
     lost_ties = _guessed_ties_to_drop(chosen, choice.rules, new_format)
     converted = ConvertedReader(without(chosen, set(lost_ties)), choice.rules, progress.advance)
 
     offered = converted if is_native else without(converted, converted.metadata.per_rank)
-    request = ExportRequest(reader=offered, like=model, assets=found_assets, shard_bytes=shard_bytes)
+    found_assets = with_agreeing_dtype(found_assets, chosen.metadata, converted.metadata)
+    request = ExportRequest(
+        reader=offered, like=model, assets=found_assets.files, shard_bytes=shard_bytes, base=found_assets.base
+    )
     plan = plan_native(request) if is_native else plan_export(new_format, request)
     stored_once = (name for name in offered.metadata.tensors if name not in offered.metadata.ties)
     progress.total_bytes = sum(offered.metadata.tensors[name].nbytes for name in stored_once if name in plan.carried)
@@ -139,13 +146,8 @@ def convert(
     elif not dry_run:
         _write(plan, target, new_format.is_one_file)
 
-    unread = [f"{part} is not read, and so is left out" for part in joined.metadata.unread]
+    unread = left_behind(found_assets, joined.metadata, plan.assets, new_format.name)
     unread += [f"{name} is left out, since its shape is not known" for name in lost_ties]
-    dropped_assets = [name for name in found_assets if name not in plan.assets]
-    if dropped_assets:
-        unread.append(
-            f"{new_format.name} has no place for these files, so they are left out: {', '.join(dropped_assets)}"
-        )
     return Conversion(
         source_format=opened.metadata.format,
         tensors={name: (tensor.shape, tensor.dtype) for name, tensor in plan.tensors.items()},
@@ -213,4 +215,7 @@ def _upload(reader: Reader, assets: Mapping[str, bytes], target: Storage) -> Non
     """Nothing can be renamed in an object store, but it holds no checkpoint until the manifest arrives."""
     save_native(reader, target)
     for name, data in assets.items():
-        target.publish(name, data)
+        folder, _, file = name.rpartition("/")
+        place = target.child(folder) if folder else target
+        place.make()
+        place.publish(file, data)

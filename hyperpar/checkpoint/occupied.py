@@ -56,7 +56,7 @@ def _occupant(storage: Storage) -> str | None:
 
 
 def _recognises(candidate: Format, storage: Storage) -> bool:
-    if candidate.name == "hf":  # it takes any lone file for the weights, so `_weights_among` stands in for it
+    if candidate.name in ("hf", "peft"):  # they take any lone file or inner folder, so `_weights_among` stands in
         return False
     try:
         return candidate.open(storage, None) is not None

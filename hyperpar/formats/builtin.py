@@ -5,7 +5,6 @@ from hyperpar.formats.dcp_runs import open_dcp_with_views
 from hyperpar.formats.deepspeed.reading import open_deepspeed
 from hyperpar.formats.flax.reading import open_flax
 from hyperpar.formats.huggingface import reading as huggingface_reading
-from hyperpar.formats.huggingface import writing as huggingface_writing
 from hyperpar.formats.hyper_parallel import open_hyper_parallel
 from hyperpar.formats.lightning.reading import open_sharded, open_torch_or_lightning
 from hyperpar.formats.megatron.reading import open_megatron
@@ -14,6 +13,8 @@ from hyperpar.formats.mindspore_runs.opening import open_mindspore
 from hyperpar.formats.native.reader import open_native
 from hyperpar.formats.orbax import reading as orbax_reading
 from hyperpar.formats.orbax import writing as orbax_writing
+from hyperpar.formats.peft.reading import open_peft
+from hyperpar.formats.peft.writing import plan_adapters, plan_model_or_adapter
 from hyperpar.formats.pytorch import dcp_writing
 from hyperpar.formats.rank_files import open_rank_files
 from hyperpar.formats.registry import NATIVE_NAME, Format, NativeFormat
@@ -39,13 +40,8 @@ FORMATS = [
         mindspore_writing.cannot_store,
         is_one_file=True,
     ),
-    Format(
-        "hf",
-        huggingface_reading.open_weights,
-        huggingface_writing.write,
-        huggingface_writing.cannot_store,
-        export_notes=huggingface_writing.export_notes,
-    ),
+    Format("peft", open_peft, plan_export=plan_adapters),
+    Format("hf", huggingface_reading.open_weights, plan_export=plan_model_or_adapter),
     Format("torch", open_torch_or_lightning),
     Format("flax", open_flax),
 ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hyperpar.formats.reader import Reader
-from hyperpar.metadata import StoredTensor
+from hyperpar.metadata import Metadata, StoredTensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +17,14 @@ class ExportRequest:
         like: A checkpoint whose structure and names the export is to have, in this format or in hyperpar's own.
         assets: The config and tokenizer files to carry along, by their paths within the export.
         shard_bytes: The size of the largest file that the user wants, for formats that can split a checkpoint.
+        base: For `hf` and `peft`, the weights that lie beside the assets' config, unless they are the source's.
     """
 
     reader: Reader
     like: Reader | None = None
     assets: Mapping[str, bytes] = field(default_factory=dict)
     shard_bytes: int = 5 * 10**9
+    base: Metadata | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ ASSET = re.compile(
     r"|(modeling|configuration|tokenization|(\w+_)?processing)_\w+\.py|bpe\.codes"
     r"|vocab[\w-]*\.\w+|merges\.txt|chat_template\.\w+|[\w.]+\.(model|tiktoken|spm)"
 )
-_DOCUMENT = re.compile(r"(README|LICEN[CS]E|NOTICE).*|.*\.md", re.IGNORECASE)
+DOCUMENT = re.compile(r"(README|LICEN[CS]E|NOTICE).*|.*\.md", re.IGNORECASE)
 
 
 def unread_entries(names: Iterable[str], read: Collection[str], folder: str = "") -> list[str]:
@@ -25,4 +25,4 @@ def unread_entries(names: Iterable[str], read: Collection[str], folder: str = ""
 
 
 def _may_hold_state(name: str) -> bool:
-    return not (name.startswith(".") or ASSET.fullmatch(name) or _DOCUMENT.fullmatch(name))
+    return not (name.startswith(".") or ASSET.fullmatch(name) or DOCUMENT.fullmatch(name))

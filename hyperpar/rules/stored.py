@@ -91,7 +91,9 @@ def _stored_configs(
             if is_under(route.state_name, model)
         }
         moved = moved_containers({model: files}, new_names)
-        if new_names and not moved:
+        # A prefix that the rules add within a model, such as a base model's, is a part of its names.
+        has_moved_inward = any(place != model and is_under(place, model) for place in moved)
+        if new_names and (has_moved_inward or not moved):
             names = [name for (name,) in new_names.values()]
             places = (model, *enclosing_names(names[0].rpartition(".")[0]))
             moved = {next(place for place in places if all(is_under(name, place) for name in names)): files}

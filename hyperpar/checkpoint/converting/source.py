@@ -22,7 +22,7 @@ def view_to_convert(reader: Reader, select: str | None, ignore: NameFilter, rule
         select: As for `convert`.
         ignore: Likewise.
         rules: Likewise.
-        to: Likewise. A tie goes instead to that format's own names, or for `hf`, to a model's weights alone.
+        to: Likewise. A tie goes instead to that format's own names, or for `hf` and `peft`, to the weights alone.
     """
     views = [reader, *reader.other_views()]
     if len(views) == 1:
@@ -34,7 +34,7 @@ def view_to_convert(reader: Reader, select: str | None, ignore: NameFilter, rule
         has_selection = any(name.startswith(prefix) for name in names)
         patterns = [pattern for pattern in ignore.patterns if any(map(NameFilter(pattern), names))]
         matching_rules = [rule for rule in rules if not isinstance(rule, Auto) and _matches(rule, view, prefix)]
-        suits_format = _shows_weights_alone(view, reader) if to == "hf" else _has_native_names(view, to)
+        suits_format = _shows_weights_alone(view, reader) if to in ("hf", "peft") else _has_native_names(view, to)
         return has_selection, len(patterns) + len(matching_rules), select is None and suits_format
 
     return max(views, key=fit)
@@ -56,7 +56,7 @@ def _has_native_names(view: Reader, format_name: str) -> bool:
 
 def _shows_weights_alone(view: Reader, run: Reader) -> bool:
     """A model's own files may have other names than the run gives it, as an adapter's do."""
-    is_published = view.metadata.format == "hf"
+    is_published = view.metadata.format in ("hf", "peft")
     return is_published or all(f"{MODEL}.{name}" in run.metadata for name in view.metadata.tensors)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -15,8 +16,15 @@ from hyperpar.formats.renaming import WithUnread
 from hyperpar.formats.safetensors_file import open_safetensors
 from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
 from hyperpar.formats.unread import unread_entries
+from hyperpar.metadata import Metadata
 from hyperpar.storage import Storage
 
+MODEL_KEY_NOTE = "hyperpar_model"
+"""An export of a whole state notes the model's key there, since transformers needs the names without it."""
+REST_FOLDER = "training_state"
+"""Its other tensors are here. Some servers would load any safetensors file that lay beside the model's."""
+
+_OWN_NOTES = "hyperpar_"
 _INDEX_SUFFIX = ".index.json"
 # Both lists are in order of preference.
 _USUAL_NAMES = (
@@ -48,7 +56,38 @@ def open_weights(storage: Storage, file: str | None) -> Reader | None:
     weights = open_model_weights(files, names)
     if weights is None:
         return None
-    return WithUnread(weights.reader, unread_entries(names, weights.entries))
+    model = WithUnread(weights.reader, unread_entries(names, weights.entries))
+    key = model.metadata.annotations.get(MODEL_KEY_NOTE)
+    return _as_training_state(storage, names, weights, key, model) if key else model
+
+
+def shown_annotations(metadata: Metadata) -> dict[str, str]:
+    """Those of a user. hyperpar's own say how to read one export."""
+    return {key: text for key, text in metadata.annotations.items() if not key.startswith(_OWN_NOTES)}
+
+
+def _as_training_state(
+    storage: Storage, names: Sequence[str], weights: ModelWeights, key: str, model: Reader
+) -> Reader:
+    """An export of a whole state, under the names that the state had. The model alone is its other view."""
+    table = TileTable(storage.location)
+    table.add_all(weights.reader, f"{key}.")
+    folder = storage.child(REST_FOLDER)
+    rest_names = folder.names() if REST_FOLDER in names else []
+    rest = open_model_weights(Files(folder), rest_names)
+    if rest is not None:
+        table.add_all(rest.reader)
+        table.unread += unread_entries(rest_names, rest.entries, REST_FOLDER)
+    state = TiledReader(
+        table,
+        format="hf",
+        optimizer_conventions=ALL_CONVENTIONS,
+        unchecked=weights.reader.metadata.unchecked,
+        unread=unread_entries(names, [*weights.entries, *([REST_FOLDER] if rest else [])]),
+        other_views=lambda: [model],
+    )
+    state.metadata = replace(state.metadata, configs={key: {}})  # which marks the model, for another export
+    return state
 
 
 def open_model_weights(files: Files, names: Sequence[str]) -> ModelWeights | None:

@@ -1,117 +1,124 @@
-"""Writes weights as `save_pretrained` does."""
+"""Plans an export of a model, as `save_pretrained` would write it."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from hyperpar.dtypes import itemsize
-from hyperpar.formats.blocks import bytes_of
-from hyperpar.formats.dropped_names import WHOLE_TIES
-from hyperpar.formats.export_dtypes import check_dtypes
+from hyperpar.formats.exporting import ExportPlan, ExportRequest
+from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
+from hyperpar.formats.huggingface.comparing import best_prefix, enclosing_key, mismatches
+from hyperpar.formats.huggingface.configs import Config, differences, parse_config, with_dtype_of
+from hyperpar.formats.huggingface.models import names_within, only_model_key, weights_of
+from hyperpar.formats.huggingface.reading import MODEL_KEY_NOTE, REST_FOLDER, shown_annotations
+from hyperpar.formats.huggingface.shards import Shards
+from hyperpar.formats.huggingface.signs import Tensors, size_signs
+from hyperpar.formats.huggingface.ties import names_to_drop, ties_embeddings
+from hyperpar.formats.huggingface.warnings import Expected, export_warnings
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.registry import Export
-from hyperpar.formats.safetensors_file import DTYPE_CODES, METADATA_KEY, header_shape
-from hyperpar.formats.safetensors_header import encode_header
-from hyperpar.formats.source import Source
-from hyperpar.formats.tiles import slabs_of
-from hyperpar.metadata import Metadata, StoredTensor
-
-_OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|embed_out|proj_out|lm_head\.decoder|predictions\.decoder)\.weight$")
-# Where a config does not say, the model's class does. A copy is the safe side, since a missing layer starts at random.
-_TIED_BY_DEFAULT = ("gpt2", "gpt_neo", "gpt_bigcode", "bert", "roberta", "bloom", "opt", "t5", "gemma", "gemma2")
-# Models use the name `module` themselves, so it is a wrapper's only at the start.
-_WRAPPER = re.compile(r"^(module)(?:\.|$)|(?:^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)")
+from hyperpar.formats.renaming import RenamedReader, without_guessed_ties
+from hyperpar.metadata import Metadata, renamed
+from hyperpar.state.names import some_names
 
 
-def cannot_store(source: Source) -> list[str]:
-    return list(source.values)
+def plan_model(request: ExportRequest) -> ExportPlan:
+    """A training state's one model gets the files that transformers reads, and its other tensors go in a folder."""
+    reader = request.reader
+    stored = reader.metadata
+    expected = _expected(request)
+    key = _model_key(stored, expected if request.like is not None else None)
+    # Plain values are among these names, so that the model's record of its class stays with it.
+    prefix = f"{key}." if key else ""
+    model = renamed(stored, {name.removeprefix(prefix): name for name in stored.names if name.startswith(prefix)})
+
+    assets, notes, is_given_config = _with_configs(request.assets, model)
+    config = parse_config(assets.get(CONFIG)) or {}
+    notes += export_warnings(model, assets, expected if is_given_config else None)
+    names = names_within(stored, key)
+    if request.like is not None and expected is not None:
+        names = _with_expected_prefix(names, model, expected.tensors, config)
+
+    weights = RenamedReader(reader, names)
+    header = shown_annotations(stored) | ({MODEL_KEY_NOTE: key} if key else {})
+    stem = "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
+    dropped = names_to_drop(weights.metadata, ties_embeddings(config))
+    parts = [Shards(weights, stem, header, dropped, request.shard_bytes)]
+    rest = {name: name for name in stored.tensors if not name.startswith(prefix) and name not in stored.guessed_ties}
+    if rest:
+        parts.append(Shards(RenamedReader(reader, rest), f"{REST_FOLDER}/tensors", max_bytes=request.shard_bytes))
+        notes.append(
+            f"transformers will open {key}. The other tensors are in {REST_FOLDER}/, which only hyperpar reads; "
+            f"--select {key} leaves them out"
+        )
+
+    def write(path: Path) -> None:
+        for part in parts:
+            part.write(path)
+
+    return ExportPlan(
+        tensors={**without_guessed_ties(weights).metadata.tensors, **{name: stored.tensors[name] for name in rest}},
+        carried={name: new_name for new_name, name in (*names.items(), *rest.items())},
+        write=write,
+        assets=assets,
+        notes=notes,
+    )
 
 
-def export_notes(metadata: Metadata) -> list[str]:
-    """A warning if transformers will not recognise the tensors' names."""
-    for name in metadata.tensors:
-        match = _WRAPPER.search(name)
-        if match is not None:
-            wrapper = match[1] or match[2]
-            return [f"transformers will not know names with the wrapper's {wrapper!r}; use --select, or a rename rule"]
-    return []
+def published_view(reader: Reader) -> Reader:
+    """A checkpoint as `from_pretrained` sees it, if it can be seen so."""
+    views = (reader, *reader.other_views())
+    return next((view for view in views if view.metadata.format in ("hf", "peft")), reader)
 
 
-def write(export: Export) -> None:
-    reader = export.reader
-    check_dtypes(reader.metadata, lambda dtype: dtype in DTYPE_CODES, "safetensors has no")
-    guessed = reader.metadata.guessed_ties
-    ties = {alias: name for alias, name in reader.metadata.ties.items() if alias not in guessed}
-    dropped = _tied_output_layers(ties) if _ties_embeddings(export.path / "config.json") else {}
-    dropped |= {alias: dropped.get(name, name) for alias, name in reader.metadata.ties.items() if alias in guessed}
-    tensors = {name: tensor for name, tensor in reader.metadata.tensors.items() if name not in dropped}
-    groups = _group_into_files(tensors, export.shard_bytes)
-    if len(groups) == 1:
-        _write_file(reader, groups[0], dropped, export.path / "model.safetensors")
-        return
-
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(groups, 1):
-        file = f"model-{number:05}-of-{len(groups):05}.safetensors"
-        _write_file(reader, names, dropped, export.path / file)
-        weight_map |= dict.fromkeys(names, file)
-    total_size = sum(tensor.nbytes for tensor in tensors.values())
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    (export.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+def _expected(request: ExportRequest) -> Expected | None:
+    metadata = request.base if request.like is None else published_view(request.like).metadata
+    if metadata is None:
+        return None
+    weights = weights_of(metadata)
+    names = names_within(metadata, only_model_key(metadata) or "")
+    return Expected(metadata.location, {name: weights[stored] for name, stored in names.items() if stored in weights})
 
 
-def _group_into_files(tensors: Mapping[str, StoredTensor], max_bytes: int) -> list[list[str]]:
-    groups: list[list[str]] = [[]]
-    filled_bytes = 0
-    for name, tensor in tensors.items():
-        if groups[-1] and filled_bytes + tensor.nbytes > max_bytes:
-            groups.append([])
-            filled_bytes = 0
-        groups[-1].append(name)
-        filled_bytes += tensor.nbytes
-    return groups
+def _model_key(stored: Metadata, like: Expected | None) -> str:
+    """Where the model is. It is empty if the whole checkpoint is to be taken for the model."""
+    key = only_model_key(stored)
+    if key is not None or like is None:
+        return key or ""
+    is_whole_state = len(weights_of(stored)) < len(stored.tensors)
+    fits_already = not is_whole_state and not any(mismatches(stored.tensors, like.tensors, is_tied=True))
+    return "" if fits_already else enclosing_key(weights_of(stored), like.tensors) or ""
 
 
-def _ties_embeddings(config_path: Path) -> bool:
-    """Whether transformers will tie the output layer again as it loads. With no usable config, that is assumed."""
-    try:
-        config = json.loads(config_path.read_bytes())
-        by_default = "model_type" not in config or config["model_type"] in _TIED_BY_DEFAULT
-        return bool(config.get("tie_word_embeddings", by_default))
-    except (OSError, ValueError, AttributeError, TypeError):
-        return True
+def _with_configs(given: Mapping[str, bytes], model: Metadata) -> tuple[dict[str, bytes], list[str], bool]:
+    """The assets, with the configs that the save recorded where they lack one or it cannot be this model's.
+
+    Returns:
+        The assets, the notes, and whether the given config is among them.
+    """
+    # Beside an adapter's config, transformers would look for the adapter.
+    assets = {name: data for name, data in given.items() if name.rpartition("/")[2] != ADAPTER_CONFIG}
+    recorded = model.configs.get("", {})
+    if GENERATION_CONFIG in recorded:
+        assets.setdefault(GENERATION_CONFIG, recorded[GENERATION_CONFIG].encode())
+    saved = parse_config(recorded.get(CONFIG))
+    if saved is None:
+        return assets, [], True
+
+    notes = []
+    if CONFIG in assets:
+        config = parse_config(assets[CONFIG]) or {}
+        misfits = list(size_signs(model.tensors, config))
+        if not misfits or any(size_signs(model.tensors, saved)):
+            if changed := differences(config, saved):
+                notes.append(f"warning: {CONFIG} differs from the saved model's in {some_names(changed)}")
+            return assets, notes, True
+        notes.append(f"{CONFIG} is that of the model that was saved, since in the given one, {'; '.join(misfits)}")
+    assets[CONFIG] = with_dtype_of(recorded[CONFIG].encode(), model.tensors.values())
+    return assets, notes, False
 
 
-def _tied_output_layers(ties: Mapping[str, str]) -> dict[str, str]:
-    """Each name to drop, with the one to keep. transformers cannot know of other ties, so those become copies."""
-    names_by_tensor: dict[str, list[str]] = {}
-    for alias, name in ties.items():
-        names_by_tensor.setdefault(name, [name]).append(alias)
-    dropped: dict[str, str] = {}
-    for names in names_by_tensor.values():
-        kept = [name for name in names if not _OUTPUT_LAYER.search(name)]
-        if kept:
-            dropped |= {name: kept[0] for name in names if name not in kept}
-    return dropped
-
-
-def _write_file(reader: Reader, names: Sequence[str], dropped: Mapping[str, str], path: Path) -> None:
-    tensors = reader.metadata.tensors
-    widest_first = sorted(names, key=lambda name: -itemsize(tensors[name].dtype))  # keeps every tensor aligned
-    ties = {alias: kept for alias, kept in dropped.items() if kept in names}
-    are_whole = bool(ties) and reader.metadata.guessed_ties.isdisjoint(ties)
-    notes = {"format": "pt"} | ties | (WHOLE_TIES if are_whole else {})
-    header: dict[str, object] = {METADATA_KEY: notes}
-    start = 0
-    for name in widest_first:
-        tensor = tensors[name]
-        end = start + tensor.nbytes
-        shape = header_shape(name, tensor)
-        header[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": shape, "data_offsets": (start, end)}
-        start = end
-    with open(path, "xb") as file:
-        file.write(encode_header(header))
-        for name in widest_first:
-            for _, array in slabs_of(reader, name):
-                file.write(bytes_of(array))
+def _with_expected_prefix(names: dict[str, str], model: Metadata, expected: Tensors, config: Config) -> dict[str, str]:
+    """Adds or drops the base model's prefix, if no other name differs."""
+    change = best_prefix(names, expected)
+    dropped = names_to_drop(model, ties_embeddings(config))
+    changed = {change.apply(name): stored for name, stored in names.items()}
+    is_all_known = all(change.apply(name) in expected for name in names if name not in dropped)
+    return changed if is_all_known and len(changed) == len(names) else names

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
-from hyperpar.formats.huggingface.reading import open_model_weights
+from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
+from hyperpar.formats.huggingface.reading import ModelWeights, open_model_weights
 from hyperpar.formats.moving import moved_names
+from hyperpar.formats.peft.names import names_in_model
+from hyperpar.formats.peft.reading import open_adapters
 from hyperpar.formats.pytorch.dcp_reading import open_dcp
 from hyperpar.formats.pytorch.reading import open_torch_file
 from hyperpar.formats.tiles import TiledReader
-from hyperpar.formats.trainer.adapters import ADAPTER_CONFIG, names_in_model
 from hyperpar.formats.trainer.module_order import Family
 
-CONFIG = "config.json"
 OPTIMIZER_ENTRIES = ("optimizer.pt", "optimizer.bin", "optimizer_0")
 """Without FSDP; with it and a full state; with it and a sharded state."""
 FSDP_WEIGHTS = ("pytorch_model_fsdp.bin", "pytorch_model_fsdp_0")
@@ -33,7 +34,7 @@ def find_weights(files: Files, names: Sequence[str]) -> Part:
     found = _first_part(files, names, FSDP_WEIGHTS, "model")
     if found is not None:
         return found
-    found = find_published_weights(files, names)
+    found = _part(_open_usual_weights(files, names) or open_adapters(files, names))
     if found is None:
         raise DamagedError(
             f"{files.storage.location} has no weights: expected model.safetensors, its shards, or an adapter. Copy "
@@ -44,7 +45,14 @@ def find_weights(files: Files, names: Sequence[str]) -> Part:
 
 def find_published_weights(files: Files, names: Sequence[str]) -> Part | None:
     """Those that `from_pretrained` would load."""
-    opened = open_model_weights(files, [name for name in names if name.startswith(_USUAL_WEIGHTS)])
+    return _part(open_adapters(files, names) or _open_usual_weights(files, names))
+
+
+def _open_usual_weights(files: Files, names: Sequence[str]) -> ModelWeights | None:
+    return open_model_weights(files, [name for name in names if name.startswith(_USUAL_WEIGHTS)])
+
+
+def _part(opened: ModelWeights | None) -> Part | None:
     return None if opened is None else Part(opened.reader, "", opened.entries)
 
 

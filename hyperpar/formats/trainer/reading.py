@@ -8,6 +8,7 @@ from hyperpar.formats.deepspeed.reading import open_tag
 from hyperpar.formats.deepspeed.tag_files import POINTERS, SCRIPTS, TagFiles
 from hyperpar.formats.files import Files
 from hyperpar.formats.found_steps import FoundStep, numbered
+from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG
 from hyperpar.formats.moving import add_moved, add_renamed
 from hyperpar.formats.optimizers import TORCH, TRAINER
 from hyperpar.formats.pytorch.positions import has_trainer_groups
@@ -17,7 +18,7 @@ from hyperpar.formats.renaming import RenamedReader, WithUnread
 from hyperpar.formats.run_names import MODEL, OPTIMIZER, SCALER, SCHEDULER, STEP
 from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
 from hyperpar.formats.trainer import parts
-from hyperpar.formats.trainer.adapters import ADAPTER_CONFIG, adapter_note, is_adapters_own
+from hyperpar.formats.trainer.adapters import adapter_note, is_adapters_own
 from hyperpar.formats.trainer.bookkeeping import SCHEDULER_FILE, STATE_FILE, Bookkeeping
 from hyperpar.formats.trainer.module_order import Family, may_have_had_other_order, name_by_family
 from hyperpar.formats.unread import unread_entries
@@ -74,8 +75,8 @@ def _open_step(files: Files, names: Sequence[str]) -> Reader:
     weights = parts.find_weights(files, names)
     weight_names = parts.weight_names(weights, files, names)
     add_renamed(table, weights.reader, {f"{MODEL}.{name}": stored for name, stored in weight_names.items()})
-    if ADAPTER_CONFIG in names:
-        table.notes.append(adapter_note(weight_names))
+    if ADAPTER_CONFIG in names or weights.reader.metadata.format == "peft":
+        table.notes.append(adapter_note(weight_names, adapters=weights.entries))
     bookkeeping.add_to(table)
     optimizer = parts.find_optimizer(files, names)
     if optimizer is None:
@@ -89,7 +90,7 @@ def _open_step(files: Files, names: Sequence[str]) -> Reader:
         table.notes += part.reader.metadata.notes
 
     def other_views() -> list[Reader]:
-        is_published = weights.entries[0] not in parts.FSDP_WEIGHTS
+        is_published = weights.entries[0] not in parts.FSDP_WEIGHTS and ADAPTER_CONFIG not in names
         return _published_view(names, weights if is_published else parts.find_published_weights(files, names))
 
     return TiledReader(

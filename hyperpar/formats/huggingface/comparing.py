@@ -1,0 +1,111 @@
+"""Compares an export's names and shapes with those of weights that are known to fit its config."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from hyperpar.formats.huggingface.signs import Tensors
+from hyperpar.state.names import some_names
+
+# transformers takes either spelling of these.
+_OLDER_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
+_BUFFER = re.compile(
+    r"(^|\.)(masked_bias|causal_mask|position_ids|token_type_ids|inv_freq|num_batches_tracked|masked_spec_embed)$"
+    r"|(^|\.)(attn|attention|crossattention)\.bias$|^(\w+\.)?pooler\.|^mtp\."
+)
+_OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.weight")
+
+
+class Prefix(NamedTuple):
+    """A change to the base model's prefix, such as `transformer.`, with or without which transformers finds a name."""
+
+    dropped: str = ""
+    added: str = ""
+
+    def apply(self, name: str) -> str:
+        return self.added + name.removeprefix(self.dropped)
+
+
+def best_prefix(names: Collection[str], expected: Collection[str]) -> Prefix:
+    """The change after which most names are expected ones."""
+    known = set(map(_spelling, expected))
+    changes = [Prefix(), Prefix(dropped=_commonest_prefix(names)), Prefix(added=_commonest_prefix(expected))]
+    return max(changes, key=lambda change: sum(_spelling(change.apply(name)) in known for name in names))
+
+
+def enclosing_key(names: Iterable[str], expected: Collection[str]) -> str | None:
+    """The key, such as `model`, under which all the expected names are, if there is just one."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        key, _, rest = name.partition(".")
+        groups.setdefault(key, []).append(rest)
+    wanted = {_spelling(name) for name in expected if not _BUFFER.search(name)}
+    keys = []
+    for key, group in groups.items():
+        change = best_prefix(group, expected)
+        if wanted and wanted <= {_spelling(change.apply(name)) for name in group}:
+            keys.append(key)
+    return keys[0] if len(keys) == 1 else None
+
+
+def mismatches(tensors: Tensors, expected: Tensors, *, is_tied: bool, has_own_names: bool = False) -> Iterator[str]:
+    """Each kind of difference that `from_pretrained` would not get over.
+
+    Args:
+        tensors: The export's.
+        expected: Those that fit the config.
+        is_tied: Whether transformers makes the output layer from the embedding.
+        has_own_names: Whether a model of transformers named the tensors. It opens those names, although it may publish
+            its weights under others.
+    """
+    change = best_prefix(tensors, expected)
+    own = {_spelling(change.apply(name)): name for name in tensors if not _BUFFER.search(name)}
+    theirs = {_spelling(name): name for name in expected if not _BUFFER.search(name)}
+    reshaped = [
+        f"{own[name]} is {list(tensors[own[name]].shape)} and not {list(expected[theirs[name]].shape)}"
+        for name in own
+        if name in theirs and tensors[own[name]].shape != expected[theirs[name]].shape
+    ]
+    if reshaped:
+        yield some_names(reshaped)
+
+    unknown = [name for name in own if name not in theirs]
+    missing = [name for name in theirs if name not in own]
+    if any(".experts." in name for name in unknown) and any(".experts." in name for name in missing):
+        # transformers joins the experts in memory, and may rename the block that holds them.
+        blocks = tuple(name.partition("experts.")[0] for name in (*unknown, *missing) if ".experts." in name)
+        unknown = [name for name in unknown if not name.startswith(blocks)]
+        missing = [name for name in missing if not name.startswith(blocks)]
+    base = _commonest_prefix(theirs)
+    has_base_prefix = any(name.startswith(base) for name in own) and not change.dropped
+    unknown_in_base = [name for name in unknown if name.startswith(base)]
+    if has_base_prefix and base.rstrip(".") not in ("h", "layers", "encoder", "decoder"):
+        # Beside the base model are heads, and the export may be for another task.
+        needs_output_layer = not (is_tied or unknown or change.added)
+        missing = [
+            name for name in missing if name.startswith(base) or (needs_output_layer and _OUTPUT_LAYER.fullmatch(name))
+        ]
+    if is_tied:
+        missing = [name for name in missing if not _OUTPUT_LAYER.fullmatch(name)]
+    if missing and not (has_own_names and unknown):
+        instead = [own[name] for name in unknown_in_base or unknown]
+        found = f", and has {some_names(instead)}" if instead else ""
+        yield f"the export lacks {some_names([theirs[name] for name in missing])}{found}"
+
+
+def _spelling(name: str) -> str:
+    for older, newer in _OLDER_ENDINGS.items():
+        if name.endswith(f".{older}"):
+            return name.removesuffix(older) + newer
+    return name
+
+
+def _commonest_prefix(names: Iterable[str]) -> str:
+    counts = Counter(name.partition(".")[0] for name in names if "." in name)
+    return f"{counts.most_common(1)[0][0]}." if counts else ""

@@ -1,0 +1,1 @@
+"""A PEFT adapter: its weights and its config, with a folder for each further adapter."""
