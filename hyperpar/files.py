@@ -7,6 +7,7 @@ from pathlib import Path
 
 # A temporary name keeps only this much of the file's, so that it stays within the file system's limit.
 _KEPT_NAME_CHARS = 40
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -33,6 +34,19 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
             temporary.unlink()
         raise
     sync_directory(target.parent)
+
+
+def link_if_absent(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+    """Gives a file the name `target`, unless that is taken. Unlike a rename, a link never replaces anything."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        # Without hard links, the best on offer is to look first. A rival could still slip in between.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
+        os.replace(source, target)
 
 
 def sync_directory(path: str | os.PathLike[str]) -> None:

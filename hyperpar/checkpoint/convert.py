@@ -8,14 +8,17 @@ from pathlib import Path
 
 from hyperpar.checkpoint.converting.assets import find_assets, left_behind, with_agreeing_dtype
 from hyperpar.checkpoint.converting.converted import ConvertedReader, as_leaves
-from hyperpar.checkpoint.converting.destination import moved_into_place
-from hyperpar.checkpoint.converting.native import plan_native, save_native
+from hyperpar.checkpoint.converting.destination import check_is_free, leftovers, moved_into_place
+from hyperpar.checkpoint.converting.native import native_contents, plan_native, save_native
+from hyperpar.checkpoint.converting.optimizers import prepare_optimizers
+from hyperpar.checkpoint.converting.signals import fatal_signals_as_exit
 from hyperpar.checkpoint.converting.source import selected, view_to_convert, without
 from hyperpar.checkpoint.locate import open_checkpoint
-from hyperpar.errors import AlreadyExistsError, InvalidValueError
+from hyperpar.errors import InvalidValueError
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.registry import NATIVE_NAME, Format, format_named, plan_export
+from hyperpar.formats.registry import NATIVE_NAME, Format, format_named, installed_formats, plan_export
+from hyperpar.formats.saved_optimizers import parameter_links
 from hyperpar.formats.single_pass import in_single_pass, settle
 from hyperpar.rules import Rules, RulesLike, as_rules
 from hyperpar.rules.choosing import Situation, choose_rules
@@ -108,8 +111,8 @@ def convert(
         >>> hp.convert("checkpoint", "exported", to="hf", select="model").tensors
         {'bias': ((3,), 'float32')}
     """
-    model = None if like is None else open_checkpoint(like)
-    new_format = _writable_format(to, model)
+    template = None if like is None else open_checkpoint(like)
+    new_format = _writable_format(to, template)
     is_native = new_format.name == NATIVE_NAME
     target = open_storage(destination)
     _check_destination(target, new_format)
@@ -124,27 +127,28 @@ def convert(
     opened.check_files()
     found_assets = find_assets(source, opened.metadata, assets, like, new_format.name)
     joined = opened.joined(given_rules, is_unwanted)
-    chosen = selected(joined, select, ignored)
-    stored = None if model is None else model.metadata
-    choice = choose_rules(
-        given_rules,
-        Situation(lambda: as_leaves(chosen), stored=stored, read_file=partial(found_assets.read, chosen.metadata)),
-    )
+    chosen, on_optimizers = prepare_optimizers(selected(joined, select, ignored), new_format.name, like is not None)
+    stored = None if template is None else template.metadata
+    read_file = partial(found_assets.read, chosen.metadata)
+    situation = Situation(lambda: as_leaves(chosen, parameter_links(chosen.metadata)), stored, read_file)
+    choice = choose_rules(given_rules, situation)
     lost_ties = _guessed_ties_to_drop(chosen, choice.rules, new_format)
     converted = ConvertedReader(without(chosen, set(lost_ties)), choice.rules, progress.advance)
 
     offered = converted if is_native else without(converted, converted.metadata.per_rank)
     found_assets = with_agreeing_dtype(found_assets, chosen.metadata, converted.metadata)
     request = ExportRequest(
-        reader=offered, like=model, assets=found_assets.files, shard_bytes=shard_bytes, base=found_assets.base
+        reader=offered, like=template, assets=found_assets.files, shard_bytes=shard_bytes, base=found_assets.base
     )
     plan = plan_native(request) if is_native else plan_export(new_format, request)
     stored_once = (name for name in offered.metadata.tensors if name not in offered.metadata.ties)
     progress.total_bytes = sum(offered.metadata.tensors[name].nbytes for name in stored_once if name in plan.carried)
-    if not dry_run and target.remote:
-        _upload(offered, plan.assets, target)
-    elif not dry_run:
-        _write(plan, target, new_format.is_one_file)
+    with fatal_signals_as_exit():
+        if not dry_run and target.remote:
+            _upload(native_contents(request)[0], plan.assets, target)
+        elif not dry_run:
+            _write(plan, target, new_format.is_one_file)
+    on_leftovers = [f"{path} is from another conversion; remove it if none is running" for path in leftovers(target)]
 
     unread = left_behind(found_assets, joined.metadata, plan.assets, new_format.name)
     unread += [f"{name} is left out, since its shape is not known" for name in lost_ties]
@@ -154,7 +158,15 @@ def convert(
         nbytes=progress.total_bytes,
         left_out=[name for name in converted.metadata.names if name not in plan.carried],
         assets=list(plan.assets),
-        notes=[*choice.notes, *converted.notes, *unread, *joined.metadata.notes, *plan.notes],
+        notes=[
+            *choice.notes,
+            *converted.notes,
+            *unread,
+            *joined.metadata.notes,
+            *on_optimizers,
+            *plan.notes,
+            *on_leftovers,
+        ],
         format=new_format.name,
         renamed={name: new_name for name, new_name in plan.carried.items() if new_name != name},
         rules=[repr(rule) for rule in choice.chosen],
@@ -178,16 +190,18 @@ def _writable_format(name: str, like: Reader | None) -> Format:
     if name is _UNSTATED:
         name = NATIVE_NAME if like is None else like.metadata.format
     found = format_named(name)
-    if name != NATIVE_NAME and found.write is None and found.plan_export is None:
-        raise InvalidValueError(f"hyperpar reads {name} but does not convert to it; try hyperpar, hf, dcp or orbax")
+    if not _is_writable(found):
+        writable = ", ".join(other.name for other in installed_formats().values() if _is_writable(other))
+        raise InvalidValueError(f"hyperpar reads {name} but does not convert to it; pass --to with one of: {writable}")
     return found
 
 
+def _is_writable(candidate: Format) -> bool:
+    return candidate.name == NATIVE_NAME or candidate.write is not None or candidate.plan_export is not None
+
+
 def _check_destination(target: Storage, new_format: Format) -> None:
-    kind = target.kind()
-    is_empty_directory = kind == "directory" and not target.names()
-    if kind is not None and (new_format.is_one_file or not is_empty_directory):
-        raise AlreadyExistsError(f"{target.location} already exists; remove it, or choose another destination")
+    check_is_free(target, new_format.is_one_file)
     if new_format.name != NATIVE_NAME and target.remote:
         raise InvalidValueError(
             f"{new_format.name} is written only to a local path, found {target.location}; copy it after"
@@ -201,9 +215,7 @@ def _guessed_ties_to_drop(reader: Reader, rules: Rules, new_format: Format) -> l
 
 
 def _write(plan: ExportPlan, target: Storage, is_one_file: bool) -> None:
-    with storage_errors("write", target.location), moved_into_place(Path(target.location)) as path:
-        if not is_one_file:
-            path.mkdir()
+    with storage_errors("write", target.location), moved_into_place(Path(target.location), is_one_file) as path:
         for name, data in plan.assets.items():
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             (path / name).write_bytes(data)

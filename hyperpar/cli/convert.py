@@ -1,7 +1,6 @@
 """`hyperpar convert`."""
 
 import re
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,22 +46,12 @@ def convert(source: str, destination: str, as_json: bool, **options: Any) -> Non
     """Stream a checkpoint into another format."""
     if click.get_current_context().get_parameter_source("to") is ParameterSource.DEFAULT:
         del options["to"]  # so that --like decides
-    with _sigterm_as_exit(), _progress_on_stderr() as on_progress:
+    with _progress_on_stderr() as on_progress:
         result = conversion.convert(source, destination, on_progress=on_progress, **options)
     if as_json:
         print_json({"path": destination, "dry_run": options["dry_run"], **asdict(result)})
     else:
         _print_result(result, destination, options["dry_run"])
-
-
-@contextmanager
-def _sigterm_as_exit() -> Iterator[None]:
-    """An exception lets the conversion remove its partial copy, which SIGTERM's usual effect would not."""
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @contextmanager

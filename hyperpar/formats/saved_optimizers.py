@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from hyperpar.errors import DamagedError
+from hyperpar.formats.run_names import MODEL, OPTIMIZER
 from hyperpar.layout import Shape
 from hyperpar.metadata import Metadata, enclosing_names
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM
@@ -89,10 +90,11 @@ def _as_record(text: str) -> OptimizerRecord | None:
 
 
 def _unrecorded_parameters(metadata: Metadata) -> Iterator[tuple[str, str]]:
-    """Without a record, the sign is a moment with a step count beside it."""
+    """Without a record, the sign is a moment with a step count beside it, or with the usual keys of a run."""
     for name in metadata.tensors:
         for prefix, parameter in (*_around(name, FIRST_MOMENT), *_around(name, MOMENTUM)):
-            if f"{prefix}{STEP}.{parameter}" in metadata:
+            has_usual_keys = prefix == f"{OPTIMIZER}." and f"{MODEL}.{parameter}" in metadata.tensors
+            if has_usual_keys or f"{prefix}{STEP}.{parameter}" in metadata:
                 yield prefix, parameter
 
 

@@ -1,7 +1,6 @@
 """Local and shared POSIX file systems."""
 
 import ctypes
-import errno
 import mmap
 import os
 import stat
@@ -14,7 +13,7 @@ from io import RawIOBase
 from pathlib import Path
 
 from hyperpar.errors import DamagedError, InvalidValueError
-from hyperpar.files import sync_directory
+from hyperpar.files import link_if_absent, sync_directory
 from hyperpar.storage.base import RangeReader, Storage, Write, storage_error, storage_errors, truncated_error
 from hyperpar.storage.traffic import Traffic
 
@@ -24,7 +23,6 @@ _WRITE_BYTES = _HUGE_PAGE_BYTES
 _WRITEBACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _MADV_POPULATE_READ = 22
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class LocalStorage(Storage):
@@ -91,7 +89,7 @@ class LocalStorage(Storage):
                 if replace:
                     os.replace(draft_path, path)
                 else:
-                    _link_if_absent(draft_path, path)
+                    link_if_absent(draft_path, path)
                 sync_directory(self.location)
         finally:
             with suppress(OSError):
@@ -225,19 +223,6 @@ def _status_if_exists(path: str) -> os.stat_result | None:
             return os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
-
-
-def _link_if_absent(source: str, target: str) -> None:
-    """Gives a file the name `target`, unless that is taken. Unlike a rename, a link never replaces anything."""
-    try:
-        os.link(source, target)
-    except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
-            raise
-        # Without hard links, the best on offer is to look first. A rival could still slip in between.
-        if os.path.lexists(target):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from error
-        os.replace(source, target)
 
 
 def _with_home_expanded(location: str) -> str:

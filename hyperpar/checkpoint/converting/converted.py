@@ -12,13 +12,14 @@ from hyperpar.layout import Box
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.platform import Fill, Parts, TensorView
 from hyperpar.reshard.ties import find_ties
-from hyperpar.rules import Rules
-from hyperpar.rules.mapping import idle_rule_notes
+from hyperpar.rules import Cast, Rename, Rules
+from hyperpar.rules.mapping import apply_rules, idle_rule_notes, unmapped_leaves
 from hyperpar.rules.stored import stored_leaves
 from hyperpar.state.leaves import Leaves
+from hyperpar.state.links import ParameterLink
 
 
-def as_leaves(reader: Reader) -> Leaves:
+def as_leaves(reader: Reader, links: Mapping[str, ParameterLink] | None = None) -> Leaves:
     """A checkpoint as the leaves of a state, so that rules apply to it, and a save can write it."""
     metadata = reader.metadata
     return Leaves(
@@ -27,7 +28,7 @@ def as_leaves(reader: Reader) -> Leaves:
         origins=metadata.origins,
         containers=metadata.containers,
         configs=metadata.configs,
-        links=parameter_links(metadata),
+        links=links or {},
     )
 
 
@@ -47,7 +48,7 @@ class ConvertedReader(Reader):
         self._inner = reader
         self._on_read = on_read
         stored = reader.metadata
-        leaves, usage = stored_leaves(as_leaves(reader), rules)
+        leaves, usage = stored_leaves(as_leaves(reader, _links_for(reader, rules)), rules)
         self._views = leaves.tensors
         self.notes = idle_rule_notes([usage])
         self.metadata = replace(
@@ -99,6 +100,21 @@ class _StoredView(TensorView):
         raise InvalidValueError(
             f"{self._name} is stored in {self._reader.metadata.location}, and cannot be loaded into"
         )
+
+
+def _links_for(reader: Reader, rules: Rules) -> Mapping[str, ParameterLink]:
+    """An optimizer's entries follow their parameters, unless a rule moves them itself, which would move them twice."""
+    links = parameter_links(reader.metadata) if rules else {}
+    if not links:
+        return links
+    unlinked = list(unmapped_leaves(as_leaves(reader)))
+    try:
+        on_all = apply_rules(unlinked, rules).usage
+        on_others = apply_rules([leaf for leaf in unlinked if leaf.name not in links], rules).usage
+    except InvalidValueError:  # the rules fit only if the entries follow
+        return links
+    labels = [rule._label() for rule in rules if not isinstance(rule, Rename | Cast)]
+    return {} if any(on_all[label] and not on_others[label] for label in labels) else links
 
 
 def _check_is_whole(stored: Metadata, converted: Metadata, views: Mapping[str, TensorView]) -> None:
