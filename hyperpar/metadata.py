@@ -59,6 +59,15 @@ class Container(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True
     """That of a deque."""
 
 
+class NativeOptimizer(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the framework's own file would hold of an optimizer, beyond one parameter's record. Only exports use it."""
+
+    names: dict[str, str] = {}
+    """What that file calls the record's settings, and those of its counters that it does not call by their keys."""
+    constants: dict[str, Any] = {}
+    """Encoded arrays that are part of the program, such as a table of rates, by name. A large one is None."""
+
+
 class ProcessStates(NamedTuple):
     """The state of one object, such as a data iterator, that another tool saved for each process.
 
@@ -99,6 +108,7 @@ class Metadata:
         origins: Where the leaves sat whose names alone do not tell.
         containers: The containers at each name, outermost first, if the format records them.
         native_names: What the framework itself called a tensor, where that is not its name here.
+        native_optimizers: What else the framework's own files hold of an optimizer, by the names of its records.
         configs: For each model whose library described it at the save, the text of its config files by their names.
         annotations: The texts that a user put in the headers of safetensors files, by their keys.
         tensor_platform: The platform that owned the tensors which have no origin, if that is known.
@@ -126,6 +136,7 @@ class Metadata:
     origins: Mapping[str, Origin] = field(default_factory=dict)
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
     native_names: Mapping[str, str] = field(default_factory=dict)
+    native_optimizers: Mapping[str, NativeOptimizer] = field(default_factory=dict)
     configs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     tensor_platform: str | None = None
@@ -177,6 +188,7 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
         origins=origins,
         containers=_moved_with_leaves(metadata.containers, metadata, stored_names),
         native_names=translated(metadata.native_names),
+        native_optimizers=translated(metadata.native_optimizers),
         configs=_moved_with_shown_leaves(metadata.configs, stored_names),
     )
 

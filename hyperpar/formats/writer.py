@@ -9,7 +9,7 @@ import msgspec
 
 from hyperpar.formats.hashing import Checksums, Chunks
 from hyperpar.formats.run_record import StepFacts
-from hyperpar.metadata import Container, Origin
+from hyperpar.metadata import Container, NativeOptimizer, Origin
 from hyperpar.reshard.write_plan import WritePlan
 
 
@@ -22,6 +22,7 @@ class PlainState(msgspec.Struct, frozen=True):
     containers: dict[str, list[Container]]
     native_names: dict[str, str]
     configs: dict[str, dict[str, str]] = {}
+    native_optimizers: dict[str, NativeOptimizer] = {}
 
 
 @dataclass(frozen=True)

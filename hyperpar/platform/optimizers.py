@@ -171,6 +171,16 @@ class OptimizerView(ABC):
         """
         return {}
 
+    def native_constants(self) -> Mapping[str, Any]:
+        """Gives what the framework's own files hold although it is part of the program, such as a table of rates.
+
+        A save records these for an export, if `native_numbers` gives any names. No load restores them.
+
+        Returns:
+            NumPy arrays, by their names in those files. By default there are none.
+        """
+        return {}
+
     def needed_slots(self, position: int) -> Sequence[str]:
         """Says which slots to take from the checkpoint of another kind of optimizer.
 

@@ -24,6 +24,7 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
     per_rank = {}
     origins = {}
     standings = {}
+    native_optimizers = {}
     prepared: set[str] = set()
     for leaf in mapped.leaves:
         state_name = leaf.routes[0].state_name
@@ -37,6 +38,8 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
             tensors[leaf.name] = view if is_only_renamed else RoutedView(leaf, leaves.tensors, prepared)
         if state_name in leaves.origins:
             origins[leaf.name] = leaves.origins[state_name]
+        if state_name in leaves.native_optimizers:
+            native_optimizers[leaf.name] = leaves.native_optimizers[state_name]
         if state_name in leaves.standings:
             standings[leaf.name] = max(leaves.standings.get(own.state_name, Standing.CURRENT) for own in leaf.routes)
     containers = _stored_containers(leaves, mapped.leaves)
@@ -47,6 +50,7 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
         origins=origins,
         containers=containers,
         configs=_stored_configs(leaves.configs, mapped.leaves),
+        native_optimizers=native_optimizers,
         standings=standings,
         group_counts=leaves.group_counts,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hyperpar.errors import InvalidValueError, bullet_list
-from hyperpar.metadata import Container, Origin
+from hyperpar.metadata import Container, NativeOptimizer, Origin
 from hyperpar.platform import TensorView
 from hyperpar.platform.encodings import Encoding
 from hyperpar.platform.stand_ins import class_name
@@ -52,6 +52,8 @@ class Leaves:
     containers: Mapping[str, Sequence[Container]] = field(default_factory=dict)
     configs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For a save, the text of each model's config files."""
+    native_optimizers: Mapping[str, NativeOptimizer] = field(default_factory=dict)
+    """For a save, what else the framework's own files hold of each optimizer, by the names of its records."""
     standings: Mapping[str, Standing] = field(default_factory=dict)
     """The optimizers' leaves of which another rank may have a better copy."""
     group_counts: Mapping[str, int] = field(default_factory=dict)
@@ -92,6 +94,7 @@ class _Collector:
         self._unslotted: list[OptimizerNode] = []
         self._slotted: list[SlottedOptimizerNode] = []
         self._standings: dict[str, Standing] = {}
+        self._native_optimizers: dict[str, NativeOptimizer] = {}
         self._stateful: list[tuple[Any, OpenNode]] = []
         self._objects: list[tuple[str, Any]] = []
         self._links: dict[str, ParameterLink] = {}
@@ -116,6 +119,7 @@ class _Collector:
             links=self._links,
             origins={node.name: node.origin for node in with_origins if node.origin is not None},
             containers=self._containers,
+            native_optimizers=self._native_optimizers,
             standings=self._standings,
             stateful=self._stateful,
             objects=self._objects,
@@ -168,6 +172,8 @@ class _Collector:
             tensor_count = len(self._tensors)
             value_count = len(self._values)
             self._add(node)
+            if slot.native is not None and len(self._values) > value_count:
+                self._native_optimizers[self._values[-1].name] = slot.native
             if slot.standing is not Standing.CURRENT:
                 added: list[TensorNode | ValueNode] = [*self._tensors[tensor_count:], *self._values[value_count:]]
                 self._standings.update((leaf.name, slot.standing) for leaf in added)

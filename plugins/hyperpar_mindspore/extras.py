@@ -64,6 +64,12 @@ def find_extras(optimizer: Any, known_ids: set[int], originals: Mapping[int, Any
     return Extras(in_place, assigned)
 
 
+def schedule_parameters(optimizer: Any) -> Iterator[Any]:
+    """The Parameters within its schedules: tables of rates, and the single rates of the groups beside those."""
+    for child in filter(_is_schedule, internals.own_cells(optimizer).values()):
+        yield from (parameter for _, parameter in cells.named_parameters(child))
+
+
 def _held_tensors(optimizer: Any, known_ids: set[int]) -> Iterator[tuple[str, Any]]:
     yield from internals.own_persistent_buffers(optimizer).items()
 

@@ -20,7 +20,7 @@ from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored,
 from hyperpar.platform.beta_powers import BETA_NAMES, STEP_IS_LOWER_BOUND, UpdateCount, count_updates
 from hyperpar_mindspore import cells, internals, placements
 from hyperpar_mindspore.aliases import ALIASES
-from hyperpar_mindspore.extras import InnerOptimizer, find_extras
+from hyperpar_mindspore.extras import InnerOptimizer, find_extras, schedule_parameters
 from hyperpar_mindspore.tensors import MindSporeView, view_of
 
 Settings = dict[str, Any]
@@ -144,6 +144,9 @@ class MindSporeOptimizer(OptimizerView):
     def native_numbers(self, group: int) -> Mapping[str, str]:
         numbers = self._settings[group] | self._counters
         return {key: number.name for key, number in numbers.items() if isinstance(number, ms.Parameter)}
+
+    def native_constants(self) -> Mapping[str, Any]:
+        return {parameter.name: _whole_array(parameter) for parameter in schedule_parameters(self._optimizer)}
 
     def parameter_tensor(self, position: int) -> Any:
         return self._weights[position]
@@ -280,6 +283,11 @@ def _plain(value: Any) -> Any:
 
 def _whole_view(tensor: Any) -> MindSporeView:
     return MindSporeView(tensor, placements.whole(tensor.shape))
+
+
+def _whole_array(tensor: Any) -> Array:
+    view = _whole_view(tensor)
+    return np.asarray(view.read(Box.whole(view.shape))).view(dtypes.numpy_dtype(view.dtype))
 
 
 def _first_element(tensor: Any) -> Array:

@@ -29,6 +29,7 @@ def as_leaves(reader: Reader, links: Mapping[str, ParameterLink] | None = None) 
         containers=metadata.containers,
         configs=metadata.configs,
         links=links or {},
+        native_optimizers=metadata.native_optimizers,
     )
 
 
@@ -60,6 +61,7 @@ class ConvertedReader(Reader):
             origins={name: origin for name, origin in leaves.origins.items() if stored.origins.get(name) is origin},
             containers=leaves.containers,
             configs=leaves.configs,
+            native_optimizers=leaves.native_optimizers,
             native_names={name: view.native_name for name, view in leaves.tensors.items() if view.native_name},
             optional=stored.optional & {*leaves.tensors, *leaves.values},
             sharded=frozenset(),

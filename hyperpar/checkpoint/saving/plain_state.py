@@ -41,7 +41,8 @@ def encode_plain_state(leaves: Leaves) -> bytes:
     named = {name: view.native_name for name, view in leaves.tensors.items() if view.native_name}
     native_names = {name: native_name for name, native_name in named.items() if native_name != name}
     configs = {name: dict(files) for name, files in leaves.configs.items()}
-    state = PlainState(values, dict(leaves.origins), containers, native_names, configs)
+    native_optimizers = {name: native for name, native in leaves.native_optimizers.items() if name in values}
+    state = PlainState(values, dict(leaves.origins), containers, native_names, configs, native_optimizers)
     return msgspec.json.encode(_Message(state, dict(leaves.group_counts)))
 
 
@@ -67,7 +68,7 @@ def merge_plain_states(
     messages = list(map(_decode, ranks_by_message))
     join_schedulers([Stage(message.state.values, message.group_counts) for message in messages])
 
-    merged = PlainState({}, {}, {}, {}, {})
+    merged = PlainState({}, {}, {}, {}, {}, {})
     variants_by_name: dict[str, _Variants] = {}
     containers_by_name: dict[str, list[list[Container]]] = {}
     for own, ranks in zip((message.state for message in messages), ranks_by_message.values(), strict=True):
@@ -78,6 +79,8 @@ def merge_plain_states(
             merged.origins.setdefault(name, origin)
         for name, native_name in own.native_names.items():
             merged.native_names.setdefault(name, native_name)
+        for name, native in own.native_optimizers.items():
+            merged.native_optimizers.setdefault(name, native)
         for name, files in own.configs.items():
             merged.configs.setdefault(name, files)
         for name, containers in own.containers.items():

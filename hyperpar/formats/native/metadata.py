@@ -45,6 +45,7 @@ def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
         origins=body.origins,
         containers=body.containers,
         native_names=body.native_names,
+        native_optimizers=body.native_optimizers,
         configs=body.configs,
         tensor_platform=_tensor_platform(body),
         requires=body.requires,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from hyperpar.formats.run_record import StepFacts
-from hyperpar.metadata import Container, Origin
+from hyperpar.metadata import Container, NativeOptimizer, Origin
 from hyperpar.reshard.tiling import Count, Positive, Tiling
 
 BlockBytes = Annotated[int, msgspec.Meta(ge=16, le=64 << 20, multiple_of=16)]
@@ -50,6 +50,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     origins: dict[str, Origin] = {}
     containers: dict[str, list[Container]] = {}
     native_names: dict[str, str] = {}
+    native_optimizers: dict[str, NativeOptimizer] = {}
     configs: dict[str, dict[str, str]] = {}
     per_rank: dict[str, list[Count]] = {}
     optimizer_conventions: list[str] | None = None

@@ -125,6 +125,7 @@ def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
         origins=save.plain_state.origins,
         containers=save.plain_state.containers,
         native_names=save.plain_state.native_names,
+        native_optimizers=save.plain_state.native_optimizers,
         configs=save.plain_state.configs,
         per_rank={name: list(lengths) for name, lengths in save.record_lengths.items()},
         optimizer_conventions=None if conventions is None else list(conventions),

@@ -5,7 +5,8 @@ from functools import cache
 from typing import Any
 
 from hyperpar.errors import InvalidValueError
-from hyperpar.platform import Sharded, TensorView
+from hyperpar.metadata import NativeOptimizer
+from hyperpar.platform import OptimizerView, Sharded, TensorView, codec
 from hyperpar.state.optimizers.extras import named_extras, saved_names
 from hyperpar.state.optimizers.record import (
     RECORD,
@@ -19,6 +20,9 @@ from hyperpar.state.optimizers.record import (
 )
 from hyperpar.state.optimizers.schedules import schedules_by_group
 from hyperpar.state.optimizers.sites import OptimizerSite, Slot, Standing
+
+# Every rank sends its constants to the others at each save, so they must stay small.
+_MAX_CONSTANT_BYTES = 512 << 10
 
 
 def saved_slots(site: OptimizerSite) -> list[Slot]:
@@ -44,10 +48,19 @@ def saved_slots(site: OptimizerSite) -> list[Slot]:
             )
         )
 
-    slots = []
+    @cache
+    def native(group: int, is_first: bool) -> NativeOptimizer | None:
+        numbers = view.native_numbers(group)
+        if not numbers:
+            return None
+        names = {key: name for key, name in numbers.items() if key not in counters or name != key}
+        return NativeOptimizer(names, _encoded_constants(view) if is_first else {})
+
+    slots: list[Slot] = []
     for position, (state, places) in enumerate(zip(view.parameters, site.places, strict=True)):
         if state.elsewhere:
             continue
+        is_first = not slots
         _check_keys(state.slots)
         place = places[0]
         step, details = view.progress(position)
@@ -60,7 +73,7 @@ def saved_slots(site: OptimizerSite) -> list[Slot]:
         forms = tuple((slot.key, slot.form) for slot in own_slots)
         text = record(state.group, forms, tuple(details.items()))
         slots += own_slots + _master_copies(site, position)
-        slots.append(Slot(RECORD, place, "value", text, standing=standing))
+        slots.append(Slot(RECORD, place, "value", text, standing=standing, native=native(state.group, is_first)))
     return slots
 
 
@@ -72,6 +85,12 @@ def outline_slots(site: OptimizerSite) -> list[Slot]:
         slots += [site.slot(key, places[0], value) for key, value in state.slots.items()]
         slots.append(Slot(RECORD, places[0], "value", ""))
     return slots
+
+
+def _encoded_constants(view: OptimizerView) -> dict[str, Any]:
+    constants = view.native_constants()
+    are_small = sum(array.nbytes for array in constants.values()) <= _MAX_CONSTANT_BYTES
+    return {name: codec.encode(array) if are_small else None for name, array in constants.items()}
 
 
 def _standing(site: OptimizerSite, position: int, slots: Sequence[Slot]) -> Standing:

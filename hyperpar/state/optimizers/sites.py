@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from hyperpar.errors import InvalidValueError
+from hyperpar.metadata import NativeOptimizer
 from hyperpar.platform import OptimizerView, SchedulerView, Sharded
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.state.containers import is_plain
@@ -33,6 +34,8 @@ class Slot(NamedTuple):
     nested_names: Sequence[str] = ()
     """In a load, the stored leaves of a slot that is a container."""
     standing: Standing = Standing.CURRENT
+    native: NativeOptimizer | None = None
+    """In a save, what goes with a record for the sake of exports."""
 
 
 class Scheduler(NamedTuple):
