@@ -138,7 +138,12 @@ def convert(
     offered = converted if is_native else without(converted, converted.metadata.per_rank)
     found_assets = with_agreeing_dtype(found_assets, chosen.metadata, converted.metadata)
     request = ExportRequest(
-        reader=offered, like=template, assets=found_assets.files, shard_bytes=shard_bytes, base=found_assets.base
+        reader=offered,
+        like=template,
+        assets=found_assets.files,
+        shard_bytes=shard_bytes,
+        base=found_assets.base,
+        destination_name=Path(target.location).name,
     )
     plan = plan_native(request) if is_native else plan_export(new_format, request)
     stored_once = (name for name in offered.metadata.tensors if name not in offered.metadata.ties)

@@ -8,7 +8,7 @@ from hyperpar.formats.huggingface import reading as huggingface_reading
 from hyperpar.formats.hyper_parallel import open_hyper_parallel
 from hyperpar.formats.lightning.reading import open_sharded, open_torch_or_lightning
 from hyperpar.formats.megatron.reading import open_megatron
-from hyperpar.formats.mindspore import writing as mindspore_writing
+from hyperpar.formats.mindspore_export import planning as mindspore_planning
 from hyperpar.formats.mindspore_runs.opening import open_mindspore
 from hyperpar.formats.native.reader import open_native
 from hyperpar.formats.orbax import reading as orbax_reading
@@ -33,13 +33,7 @@ FORMATS = [
     Format("orbax", orbax_reading.open_orbax, orbax_writing.write, orbax_writing.cannot_store),
     Format("deepspeed", open_deepspeed),
     Format("per-rank", open_rank_files),
-    Format(
-        "mindspore",
-        open_mindspore,
-        mindspore_writing.write,
-        mindspore_writing.cannot_store,
-        is_one_file=True,
-    ),
+    Format("mindspore", open_mindspore, is_one_file=True, plan_export=mindspore_planning.plan_export),
     Format("peft", open_peft, plan_export=plan_adapters),
     Format("hf", huggingface_reading.open_weights, plan_export=plan_model_or_adapter),
     Format("torch", open_torch_or_lightning),

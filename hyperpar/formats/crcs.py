@@ -147,12 +147,16 @@ class ReorderedCrc(Crc):
         if isinstance(item, bytes):
             return zlib_ng.crc32(item, crc)
         if isinstance(item, int):
-            # Without the inversions at a CRC's start and end, zeros add nothing, and only shift what came before.
-            return zlib_ng.crc32_combine(crc ^ _ALL_BITS, 0, item) ^ _ALL_BITS
+            return with_zeros(crc, item)
         piece = Piece(item.start, item.start, crc)
         while piece.stop < item.stop:
             piece = _joined(piece, self._added[piece.stop])
         return piece.crc
+
+
+def with_zeros(crc: int, count: int) -> int:
+    """Without the inversions at a CRC's start and end, zeros add nothing, and only shift what came before."""
+    return zlib_ng.crc32_combine(crc ^ _ALL_BITS, 0, count) ^ _ALL_BITS
 
 
 def _joined(left: Piece, right: Piece) -> Piece:

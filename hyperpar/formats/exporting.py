@@ -18,6 +18,7 @@ class ExportRequest:
         assets: The config and tokenizer files to carry along, by their paths within the export.
         shard_bytes: The size of the largest file that the user wants, for formats that can split a checkpoint.
         base: For `hf` and `peft`, the weights that lie beside the assets' config, unless they are the source's.
+        destination_name: The last part of the destination's path, for formats whose tool goes by the suffix.
     """
 
     reader: Reader
@@ -25,6 +26,7 @@ class ExportRequest:
     assets: Mapping[str, bytes] = field(default_factory=dict)
     shard_bytes: int = 5 * 10**9
     base: Metadata | None = None
+    destination_name: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

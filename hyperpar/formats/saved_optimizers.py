@@ -14,7 +14,8 @@ from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM
 from hyperpar.state.links import ParameterLink
 from hyperpar.state.optimizers.record import RECORD, SHARED, STEP, OptimizerRecord, parse_record
 
-_USUAL_MODEL_KEYS = ("model.", "params.")
+_USUAL_MODEL_KEYS = ("model.", "params.", "net.", "network.")
+_COPY_WORDS = frozenset({"ema", "swa", "average", "averaged", "teacher", "target", "reference"})
 
 
 @dataclass(frozen=True)
@@ -134,12 +135,18 @@ def _model_prefix(metadata: Metadata, optimizer_prefix: str, parameters: Mapping
                 same_shapes[name.removesuffix(rest)] += tensor.shape == shapes[rest]
             rest = rest.partition(".")[2]
 
-    def preference(prefix: str) -> tuple[int, int, int, bool]:
+    def preference(prefix: str) -> tuple[int, int, int, bool, bool]:
         """An actor and a critic may have the same names, and so may a model and its running average."""
         same_words = len(_words(prefix) & _words(optimizer_prefix))
-        return found[prefix], same_shapes[prefix], same_words, prefix.endswith(_USUAL_MODEL_KEYS)
+        has_usual_key = prefix.endswith(_USUAL_MODEL_KEYS)
+        return found[prefix], same_shapes[prefix], same_words, not names_a_copy(prefix), has_usual_key
 
     return max(found, key=preference, default="")
+
+
+def names_a_copy(key: str) -> bool:
+    """Whether a model's key, such as `ema_model`, says that it follows another model rather than being trained."""
+    return not _COPY_WORDS.isdisjoint(_words(key))
 
 
 def _words(name: str) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from hyperpar.checkpoint.converting.native_names import native_names_after
 from hyperpar.dtypes import Array, as_raw
 from hyperpar.errors import InvalidValueError, MismatchError
 from hyperpar.formats.reader import Part, Reader, read_box
@@ -62,7 +63,7 @@ class ConvertedReader(Reader):
             containers=leaves.containers,
             configs=leaves.configs,
             native_optimizers=leaves.native_optimizers,
-            native_names={name: view.native_name for name, view in leaves.tensors.items() if view.native_name},
+            native_names=native_names_after(stored.native_names, as_leaves(reader), rules),
             optional=stored.optional & {*leaves.tensors, *leaves.values},
             sharded=frozenset(),
         )

@@ -1,21 +1,29 @@
 """The protobuf of a `.ckpt`. It is handled here because a protobuf library would hold the whole file in memory.
 
 The file repeats `Value{tag=1, tensor=2}`, with `Tensor{dims=1, tensor_type=2, tensor_content=3}`. A large tensor is
-several Values with one tag. A CRC may follow the last.
+several Values with one tag. A CRC may follow the last. An export's index is a field that protobuf skips as unknown.
 """
 
 import io
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hyperpar import dtypes
 from hyperpar.errors import DamagedError, UnsupportedFormatError
-from hyperpar.formats.files import Stream, truncated
+from hyperpar.formats.files import Stream, check_metadata_size, truncated
 from hyperpar.layout import Shape
 from hyperpar.reshard.tiling import MAX_DIMS
 from hyperpar.storage import RangeReader
 
 PACKED_INT4 = "Int4"
 """What MindSpore calls `qint4x2`. It has two values in an element, so it is not the `int4` of other frameworks."""
+
+TYPE_NAMES = {
+    name: name.capitalize().replace("Uint", "UInt").replace("Bfloat", "BFloat")
+    for name, info in dtypes.DTYPES.items()
+    if (info.in_numpy or name == "bfloat16") and not name.startswith("complex")
+} | {"qint4x2": PACKED_INT4}
+"""What MindSpore calls each dtype that it reads from a file."""
 
 CRC_MARK = b"crc_num"
 CRC_BYTES = 10
@@ -31,6 +39,7 @@ _MAP_TENSOR = b"\x1a"
 _DIM = b"\x08"
 _TYPE = b"\x12"
 _CONTENT = b"\x1a"
+_INDEX = b"\x7a"  # field 15, where MindSpore has only field 1
 
 _MORE = 0x80  # set in every byte of a number but its last
 
@@ -59,16 +68,28 @@ def value_header(tag: str, dims: Shape, type_name: str, content_bytes: int) -> b
     return _field(_VALUE, value, content_bytes)
 
 
+def index_field(index: bytes) -> bytes:
+    return _field(_INDEX, index)
+
+
 class ValueParser:
-    """Goes through a file's Values without reading their contents."""
+    """Goes through a file's Values without reading their contents.
+
+    Attributes:
+        index: The offset and the length of an export's index, once that has been passed.
+    """
 
     def __init__(self, file: RangeReader, end: int) -> None:
         self._file = file
         self._end = end
+        self.index: tuple[int, int] | None = None
         self._stream = io.BufferedReader(Stream(file, 0, end), _READ_AHEAD_BYTES)
 
     def values(self) -> Iterator[Value]:
         while self._stream.tell() < self._end:
+            if self._next_key() == _INDEX:
+                self._pass_index()
+                continue
             self._field_length(_VALUE)
             tag = self._text(_TAG)
             if self._next_key() == _MAP_TENSOR:
@@ -83,6 +104,12 @@ class ValueParser:
             length = self._field_length(_CONTENT)
             yield Value(tag, tuple(dims), type_name, self._stream.tell(), length)
             self._stream.seek(length, io.SEEK_CUR)
+
+    def _pass_index(self) -> None:
+        length = self._field_length(_INDEX)
+        check_metadata_size(length, self._file.path)
+        self.index = (self._stream.tell(), length)
+        self._stream.seek(length, io.SEEK_CUR)
 
     def _next_key(self) -> bytes:
         return self._stream.peek(1)[:1]

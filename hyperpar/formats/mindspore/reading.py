@@ -11,6 +11,7 @@ from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.crcs import Crc
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files
+from hyperpar.formats.mindspore.index import INDEX_KEY
 from hyperpar.formats.mindspore.protobuf import (
     CRC_BYTES,
     CRC_MARK,
@@ -44,12 +45,15 @@ def open_ckpt_file(files: Files, name: str) -> TiledReader | None:
     open_file = partial(files.open, name)
     end, check = _find_crc(open_file)
     table = TileTable(file.path)
-    for tag, same_tag in groupby(ValueParser(file, end).values(), lambda value: value.tag):
+    parser = ValueParser(file, end)
+    for tag, same_tag in groupby(parser.values(), lambda value: value.tag):
         values = list(same_tag)
         if values[0].type_name == "str":
             table.values[tag] = _text(file, values[0], check)
         else:
             table.add_array(tag, _array(open_file, values, check), name)
+    if parser.index is not None:
+        table.annotations[INDEX_KEY] = read_once(file, *parser.index, check).decode(errors="replace")
     unchecked = _UNCHECKED if check is None else None
     return TiledReader(table, format="mindspore", optimizer_conventions=ALL_CONVENTIONS, unchecked=unchecked)
 

@@ -25,7 +25,7 @@ NOT_STARTED = "stat"
 MAXIMUM = "max_exp_avg_sq"
 """AMSGrad's slot, which some optimizers store whether or not they use it."""
 
-_USUAL_BETAS = {"beta1": 0.9, "beta2": 0.999}
+USUAL_BETAS = {"beta1": 0.9, "beta2": 0.999}
 
 
 class _Kind(NamedTuple):
@@ -120,7 +120,7 @@ def _slots_of(kind: _Kind, found: Mapping[str, Mapping[str, str]]) -> Slots:
     return slots
 
 
-def update_count(counters: Mapping[str, Any], own_betas: Mapping[str, Any] = _USUAL_BETAS) -> int | None:
+def update_count(counters: Mapping[str, Any], own_betas: Mapping[str, Any] = USUAL_BETAS) -> int | None:
     """The number of updates that an optimizer's counters show, if it has any.
 
     Some optimizers advance only their betas' powers. The file lacks the betas, so a guess must fit both powers.
@@ -128,7 +128,7 @@ def update_count(counters: Mapping[str, Any], own_betas: Mapping[str, Any] = _US
     counts = [int(counters[name]) for name in STEP_COUNTERS if name in counters and 0 <= counters[name] < 2**63]
     if any(counts):
         return next(filter(None, counts))
-    for betas in (own_betas, _USUAL_BETAS):
+    for betas in (own_betas, USUAL_BETAS):
         alone = [count_updates(0, {name: counters[name]}, betas) for name in POWERS if name in counters]
         if len(alone) == len(POWERS) and alone[0] == alone[1] and alone[0].is_exact:
             return alone[0].step
@@ -141,7 +141,7 @@ def may_be_one_behind(counters: Mapping[str, Any]) -> bool:
 
 
 def optimizer_step(
-    counters: Mapping[str, Any], run_step: int | None, own_betas: Mapping[str, Any] = _USUAL_BETAS
+    counters: Mapping[str, Any], run_step: int | None, own_betas: Mapping[str, Any] = USUAL_BETAS
 ) -> int | None:
     """As `update_count`, but the run's step stands in where the counters fall short."""
     count = update_count(counters, own_betas)

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hyperpar.formats.mindspore.index import INDEX_KEY
 from hyperpar.formats.mindspore.optimizers import is_number_of_optimizer, unnamed_record
 from hyperpar.formats.mindspore.slots import MAXIMUM, NOT_STARTED, Slots, find_slots_of_run, optimizer_step
+from hyperpar.formats.mindspore_runs.exported import ExportedView
 from hyperpar.formats.mindspore_runs.flat import Flat
 from hyperpar.formats.mindspore_runs.progress import Progress
 from hyperpar.formats.reader import Reader
@@ -26,13 +28,24 @@ class _View(RenamedReader):
     def __init__(self, flat: Flat, stored_names: Mapping[str, str], metadata: Metadata) -> None:
         super().__init__(flat.reader, stored_names, metadata)
         self.others: Sequence[Reader] = ()
+        self.is_as_stored = all(name == stored for name, stored in stored_names.items())
 
     def other_views(self) -> Sequence[Reader]:
         return self.others
 
 
 def show(flat: Flat, progress: Progress, notes: Sequence[str] = (), unread: Sequence[str] = ()) -> Reader:
-    """A training run is shown under hyperpar's names first, and anything else under its own."""
+    """An export is shown under its source's names first, a training run under hyperpar's, and the rest as stored."""
+    first, *others = _views(flat, progress, notes, unread)
+    first.others = others
+    index_text = flat.reader.metadata.annotations.get(INDEX_KEY)
+    if index_text is None:
+        return first
+    as_stored = next(view for view in (first, *others) if view.is_as_stored)
+    return ExportedView(as_stored, index_text, [first, *others])
+
+
+def _views(flat: Flat, progress: Progress, notes: Sequence[str], unread: Sequence[str]) -> list[_View]:
     usual = flat.with_usual_names()
     slots = find_slots_of_run(usual.reader.metadata.tensors)
 
@@ -43,22 +56,21 @@ def show(flat: Flat, progress: Progress, notes: Sequence[str] = (), unread: Sequ
             format="mindspore" if slots else stored.format,
             step=progress.step,
             native_names={name: name for name in stored.tensors},
+            annotations={key: text for key, text in stored.annotations.items() if key != INDEX_KEY},
             notes=(*stored.notes, *notes, *progress.notes),
             unread=(*stored.unread, *unread),
         )
 
     own_names = {name: name for name in flat.reader.metadata.names}
     if not slots and progress.step is None:
-        return _View(flat, own_names, describe(flat))
+        return [_View(flat, own_names, describe(flat))]
 
     run = _run_view(usual, describe(usual), slots, progress)
     optional = frozenset(run.stored_names[name] for name in run.metadata.optional if name in run.stored_names)
     as_stored = _View(flat, own_names, replace(describe(flat), optional=optional))
     if not slots:
-        as_stored.others = [run]
-        return as_stored
-    run.others = [as_stored, _weights_view(usual, describe(usual), run)]
-    return run
+        return [as_stored, run]
+    return [run, as_stored, _weights_view(usual, describe(usual), run)]
 
 
 def is_bookkeeping(name: str, tensor: StoredTensor) -> bool:
