@@ -1,6 +1,7 @@
 """What a checkpoint holds, apart from its tensors' data. Every format describes itself with these values."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -110,6 +111,7 @@ class Metadata:
         native_names: What the framework itself called a tensor, where that is not its name here.
         native_optimizers: What else the framework's own files hold of an optimizer, by the names of its records.
         configs: For each model whose library described it at the save, the text of its config files by their names.
+        outlines: For a container or an optimizer, a JSON text on how its own framework arranges what is in it.
         annotations: The texts that a user put in the headers of safetensors files, by their keys.
         tensor_platform: The platform that owned the tensors which have no origin, if that is known.
         requires: The features of the native format that the checkpoint uses.
@@ -138,6 +140,7 @@ class Metadata:
     native_names: Mapping[str, str] = field(default_factory=dict)
     native_optimizers: Mapping[str, NativeOptimizer] = field(default_factory=dict)
     configs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    outlines: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     tensor_platform: str | None = None
     requires: Sequence[str] = ()
@@ -175,6 +178,8 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
         moved = _moved_origin(origin, stored_names[name], name)
         if moved is not None:
             origins[name] = moved
+    has_containers = metadata.containers or metadata.outlines or metadata.process_states
+    new_names = _new_names(metadata, stored_names) if has_containers else {}
     return replace(
         metadata,
         tensors=tensors,
@@ -184,9 +189,10 @@ def renamed(metadata: Metadata, stored_names: Mapping[str, str]) -> Metadata:
         sharded=frozenset(name for name in tensors if stored_names[name] in metadata.sharded),
         optional=frozenset(name for name, stored in stored_names.items() if stored in metadata.optional),
         per_rank=translated(metadata.per_rank),
-        process_states=_moved_with_leaves(metadata.process_states, metadata, stored_names),
+        process_states=moved_containers(metadata.process_states, new_names),
         origins=origins,
-        containers=_moved_with_leaves(metadata.containers, metadata, stored_names),
+        containers=moved_containers(metadata.containers, new_names) | moved_hollows(metadata.containers, new_names),
+        outlines=moved_with_most_leaves(metadata.outlines, new_names),
         native_names=translated(metadata.native_names),
         native_optimizers=translated(metadata.native_optimizers),
         configs=_moved_with_shown_leaves(metadata.configs, stored_names),
@@ -201,7 +207,7 @@ def moved_containers(containers: Mapping[str, T], new_names: Mapping[str, Sequen
         new_names: For every leaf's old name, its new ones. It has none if it is gone.
     """
     destinations: dict[str, set[str | None]] = {}
-    for old_name, names in new_names.items():
+    for old_name, names in new_names.items() if containers else ():
         for container in enclosing_names(old_name):
             if container in containers:
                 found = {_destination(container, old_name, new_name) for new_name in names}
@@ -212,6 +218,35 @@ def moved_containers(containers: Mapping[str, T], new_names: Mapping[str, Sequen
         for destination in sorted(name for name in agreed if name is not None):
             kept[destination] = containers[container]
     return kept
+
+
+def moved_with_most_leaves(table: Mapping[str, T], new_names: Mapping[str, Sequence[str]]) -> dict[str, T]:
+    """As `moved_containers`, for what stays true of a container when some of its leaves are hidden or renamed."""
+    votes: dict[str, Counter[str]] = {name: Counter() for name in table}
+    for old_name, names in new_names.items() if table else ():
+        for container in filter(votes.__contains__, enclosing_names(old_name)):
+            for new_name in names:
+                destination = _destination(container, old_name, new_name)
+                if destination is not None:
+                    votes[container][destination] += 1
+                elif container and is_under(new_name, container):
+                    votes[container][container] += 1
+    return {found.most_common(1)[0][0]: table[container] for container, found in votes.items() if found}
+
+
+def moved_hollows(
+    containers: Mapping[str, Sequence[Container]], new_names: Mapping[str, Sequence[str]]
+) -> dict[str, Sequence[Container]]:
+    """The containers that hold no leaf, such as a stateless optimizer. Each goes where the leaves around it go."""
+    if all(own[-1].keys for own in containers.values() if own):
+        return {}
+    filled = {container for name in new_names for container in enclosing_names(name)}
+    by_holder: dict[str, dict[str, Sequence[Container]]] = {}
+    for name in containers.keys() - filled:
+        holder = next((outer for outer in enclosing_names(name) if outer in filled), "")
+        by_holder.setdefault(holder, {})[name.removeprefix(f"{holder}.") if holder else name] = containers[name]
+    moved = moved_with_most_leaves(by_holder, new_names)
+    return {f"{holder}.{key}" if holder else key: own for holder in moved for key, own in sorted(moved[holder].items())}
 
 
 def is_under(name: str, key: str) -> bool:
@@ -256,15 +291,12 @@ def _moved_origin(origin: Origin, old_name: str, new_name: str) -> Origin | None
     return None
 
 
-def _moved_with_leaves(table: Mapping[str, T], metadata: Metadata, stored_names: Mapping[str, str]) -> dict[str, T]:
-    """For a table that goes by the names of containers."""
-    if not table:
-        return {}
+def _new_names(metadata: Metadata, stored_names: Mapping[str, str]) -> dict[str, list[str]]:
     new_names: dict[str, list[str]] = {stored: [] for stored in metadata.names}
     for name, stored in stored_names.items():
         if stored in new_names:
             new_names[stored].append(name)
-    return moved_containers(table, new_names)
+    return new_names
 
 
 def _moved_with_shown_leaves(table: Mapping[str, T], stored_names: Mapping[str, str]) -> dict[str, T]:

@@ -12,7 +12,7 @@ from hyperpar.formats.mindspore_export import planning as mindspore_planning
 from hyperpar.formats.mindspore_runs.opening import open_mindspore
 from hyperpar.formats.native.reader import open_native
 from hyperpar.formats.orbax import reading as orbax_reading
-from hyperpar.formats.orbax import writing as orbax_writing
+from hyperpar.formats.orbax.export.planning import plan_orbax
 from hyperpar.formats.peft.reading import open_peft
 from hyperpar.formats.peft.writing import plan_adapters, plan_model_or_adapter
 from hyperpar.formats.pytorch import dcp_writing
@@ -30,7 +30,7 @@ FORMATS = [
     Format("megatron", open_megatron),
     Format("hyper-parallel", open_hyper_parallel),
     Format("dcp", open_dcp_with_views, dcp_writing.write, dcp_writing.cannot_store),
-    Format("orbax", orbax_reading.open_orbax, orbax_writing.write, orbax_writing.cannot_store),
+    Format("orbax", orbax_reading.open_orbax, plan_export=plan_orbax),
     Format("deepspeed", open_deepspeed),
     Format("per-rank", open_rank_files),
     Format("mindspore", open_mindspore, is_one_file=True, plan_export=mindspore_planning.plan_export),

@@ -18,7 +18,7 @@ class ExportRequest:
         assets: The config and tokenizer files to carry along, by their paths within the export.
         shard_bytes: The size of the largest file that the user wants, for formats that can split a checkpoint.
         base: For `hf` and `peft`, the weights that lie beside the assets' config, unless they are the source's.
-        destination_name: The last part of the destination's path, for formats whose tool goes by the suffix.
+        destination_name: The last part of the destination's path, for formats whose tool goes by that name.
     """
 
     reader: Reader

@@ -23,6 +23,7 @@ class PlainState(msgspec.Struct, frozen=True):
     native_names: dict[str, str]
     configs: dict[str, dict[str, str]] = {}
     native_optimizers: dict[str, NativeOptimizer] = {}
+    outlines: dict[str, str] = {}
 
 
 @dataclass(frozen=True)

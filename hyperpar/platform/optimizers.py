@@ -159,6 +159,14 @@ class OptimizerView(ABC):
         """
         return {}
 
+    def outline(self) -> str | None:
+        """Says how the framework itself arranges this state, so that an export can do the same.
+
+        Returns:
+            A JSON text, which a save stores and no load reads. By default there is none.
+        """
+        return None
+
     def native_numbers(self, group: int) -> Mapping[str, str]:
         """Says what the framework's own files call a group's hyperparameters, and the optimizer's counters.
 

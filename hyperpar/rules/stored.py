@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hyperpar.errors import MismatchError
-from hyperpar.metadata import Container, enclosing_names, is_under, moved_containers
+from hyperpar.metadata import (
+    Container,
+    enclosing_names,
+    is_under,
+    moved_containers,
+    moved_hollows,
+    moved_with_most_leaves,
+)
 from hyperpar.platform import TensorView, codec
 from hyperpar.rules.mapping import Usage, map_leaves
 from hyperpar.rules.parsing import Rules
@@ -42,13 +49,14 @@ def stored_leaves(leaves: Leaves, rules: Rules) -> tuple[Leaves, Usage]:
             native_optimizers[leaf.name] = leaves.native_optimizers[state_name]
         if state_name in leaves.standings:
             standings[leaf.name] = max(leaves.standings.get(own.state_name, Standing.CURRENT) for own in leaf.routes)
-    containers = _stored_containers(leaves, mapped.leaves)
+    new_names = _new_names(mapped.leaves)
     stored = Leaves(
         tensors=tensors,
         values=values,
         per_rank=per_rank,
         origins=origins,
-        containers=containers,
+        containers=_stored_containers(leaves, mapped.leaves, new_names),
+        outlines=_stored_outlines(leaves, new_names),
         configs=_stored_configs(leaves.configs, mapped.leaves),
         native_optimizers=native_optimizers,
         standings=standings,
@@ -62,24 +70,36 @@ def same_value(first: Any, second: Any) -> bool:
     return codec.dumps(first) == codec.dumps(second)
 
 
-def _stored_containers(leaves: Leaves, mapped: Sequence[MappedLeaf]) -> Mapping[str, Sequence[Container]]:
+def _new_names(mapped: Sequence[MappedLeaf]) -> dict[str, list[str]]:
+    new_names: dict[str, list[str]] = {}
+    for leaf in mapped:
+        for state_name in dict.fromkeys(route.state_name for route in leaf.routes):
+            new_names.setdefault(state_name, []).append(leaf.name)
+    return new_names
+
+
+def _stored_containers(
+    leaves: Leaves, mapped: Sequence[MappedLeaf], new_names: Mapping[str, Sequence[str]]
+) -> Mapping[str, Sequence[Container]]:
     """The containers that the rules leave whole.
 
     Any other name with leaves under it gets an empty list. That tells the other ranks of a save that their own record
     of it, if they have one, would lack this rank's keys.
     """
-    new_names: dict[str, list[str]] = {}
-    for leaf in mapped:
-        for state_name in dict.fromkeys(route.state_name for route in leaf.routes):
-            new_names.setdefault(state_name, []).append(leaf.name)
-    if all(names == [old_name] for old_name, names in new_names.items()):
+    if all(list(names) == [old_name] for old_name, names in new_names.items()):
         return leaves.containers
 
     parents = {leaf.name.rpartition(".")[0] for leaf in mapped}
     unknown: dict[str, Sequence[Container]] = {
         name: () for parent in sorted(parents) for name in enclosing_names(parent)
     }
-    return unknown | moved_containers(leaves.containers, new_names)
+    return unknown | moved_containers(leaves.containers, new_names) | moved_hollows(leaves.containers, new_names)
+
+
+def _stored_outlines(leaves: Leaves, new_names: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """No rule can move the state as a whole, even if it renames every leaf."""
+    of_state = {name: text for name, text in leaves.outlines.items() if not name}
+    return of_state | moved_with_most_leaves(leaves.outlines, new_names)
 
 
 def _stored_configs(

@@ -54,6 +54,8 @@ class Leaves:
     """For a save, the text of each model's config files."""
     native_optimizers: Mapping[str, NativeOptimizer] = field(default_factory=dict)
     """For a save, what else the framework's own files hold of each optimizer, by the names of its records."""
+    outlines: Mapping[str, str] = field(default_factory=dict)
+    """For a save, how the framework itself arranges the state of each optimizer."""
     standings: Mapping[str, Standing] = field(default_factory=dict)
     """The optimizers' leaves of which another rank may have a better copy."""
     group_counts: Mapping[str, int] = field(default_factory=dict)

@@ -11,7 +11,7 @@ import numpy as np
 from hyperpar import dtypes
 from hyperpar.layout import Box
 from hyperpar.platform import OptimizerView, ParameterState, Progress, Restored
-from hyperpar_jax import nnx, pytrees
+from hyperpar_jax import nnx, outlines, pytrees
 from hyperpar_jax.arrays import ArrayView, is_array, is_key
 
 _ADAM = {"mu": "exp_avg", "nu": "exp_avg_sq"}
@@ -123,6 +123,17 @@ class OptaxView(OptimizerView):
 
     def counters(self) -> Mapping[str, Any]:
         return {name: self._number(number) for name, number in self._counters.items()}
+
+    def outline(self) -> str:
+        roles = dict.fromkeys(self._counts.values(), "count")
+        for name, slots in self._slots.items():
+            roles |= {number: f"slot:{slot}:{name}" for slot, number in slots.items()}
+        for settings in self._injected:
+            roles |= {number: f"setting:{name}" for name, number in settings.items()}
+        roles |= {number: f"counter:{name}" for name, number in self._counters.items()}
+        roles |= {number: f"shared:{name}" for name, number in self._shared.items()}
+        in_order = [roles[number] for number in range(len(self._leaves))]
+        return outlines.outline_text(self._state, in_order, as_nnx_state=self._owner is not None)
 
     def restore(self, restored: Restored) -> Any:
         arrays = {self._shared[name]: array for name, array in restored.shared.items()}

@@ -53,7 +53,7 @@ def expand_node(node: Any, *, describes_static: bool = False) -> Branch | None:
         return None
     # A Linen box only annotates its value, so it adds nothing to the value's name.
     is_transparent = len(children) == 1 and _is_linen_box(node)
-    keys = [""] if is_transparent else [_plain_key(path[0]) for path in paths]
+    keys = [""] if is_transparent else [plain_key(path[0]) for path in paths]
     if len(set(keys)) != len(keys):
         raise InvalidValueError(f"a {type(node).__name__} flattens to keys that repeat, {keys}; give each its own")
 
@@ -122,7 +122,7 @@ def children_of(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _plain_key(entry: Any) -> Any:
+def plain_key(entry: Any) -> Any:
     """The key, attribute name or index that one entry of a JAX key path stands for."""
     if isinstance(entry, jax.tree_util.DictKey | jax.tree_util.FlattenedIndexKey):
         return entry.key

@@ -29,6 +29,7 @@ def as_leaves(reader: Reader, links: Mapping[str, ParameterLink] | None = None) 
         origins=metadata.origins,
         containers=metadata.containers,
         configs=metadata.configs,
+        outlines=metadata.outlines,
         links=links or {},
         native_optimizers=metadata.native_optimizers,
     )
@@ -62,6 +63,7 @@ class ConvertedReader(Reader):
             origins={name: origin for name, origin in leaves.origins.items() if stored.origins.get(name) is origin},
             containers=leaves.containers,
             configs=leaves.configs,
+            outlines=leaves.outlines,
             native_optimizers=leaves.native_optimizers,
             native_names=native_names_after(stored.native_names, as_leaves(reader), rules),
             optional=stored.optional & {*leaves.tensors, *leaves.values},

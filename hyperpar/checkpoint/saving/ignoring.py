@@ -85,7 +85,8 @@ def without(leaves: Leaves, names: Collection[str]) -> Leaves:
         if name not in emptied
     }
     configs = {name: files for name, files in leaves.configs.items() if name not in emptied}
-    return replace(leaves, containers=containers, configs=configs)
+    outlines = {name: text for name, text in leaves.outlines.items() if name not in emptied}
+    return replace(leaves, containers=containers, configs=configs, outlines=outlines)
 
 
 def _sources(leaves: Leaves, rules: Rules) -> dict[str, list[str]]:

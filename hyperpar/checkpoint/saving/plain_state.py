@@ -42,7 +42,8 @@ def encode_plain_state(leaves: Leaves) -> bytes:
     native_names = {name: native_name for name, native_name in named.items() if native_name != name}
     configs = {name: dict(files) for name, files in leaves.configs.items()}
     native_optimizers = {name: native for name, native in leaves.native_optimizers.items() if name in values}
-    state = PlainState(values, dict(leaves.origins), containers, native_names, configs, native_optimizers)
+    outlines = dict(leaves.outlines)
+    state = PlainState(values, dict(leaves.origins), containers, native_names, configs, native_optimizers, outlines)
     return msgspec.json.encode(_Message(state, dict(leaves.group_counts)))
 
 
@@ -68,7 +69,7 @@ def merge_plain_states(
     messages = list(map(_decode, ranks_by_message))
     join_schedulers([Stage(message.state.values, message.group_counts) for message in messages])
 
-    merged = PlainState({}, {}, {}, {}, {}, {})
+    merged = PlainState({}, {}, {}, {})
     variants_by_name: dict[str, _Variants] = {}
     containers_by_name: dict[str, list[list[Container]]] = {}
     for own, ranks in zip((message.state for message in messages), ranks_by_message.values(), strict=True):
@@ -83,6 +84,8 @@ def merge_plain_states(
             merged.native_optimizers.setdefault(name, native)
         for name, files in own.configs.items():
             merged.configs.setdefault(name, files)
+        for name, text in own.outlines.items():
+            merged.outlines.setdefault(name, text)
         for name, containers in own.containers.items():
             containers_by_name.setdefault(name, []).append(containers)
     for name, described in containers_by_name.items():

@@ -70,7 +70,8 @@ class SaveRequest:
 
 def request_save(state: Captured, writer: Writer, options: SaveOptions) -> SaveRequest:
     leaves = saved_leaves(state)
-    leaves = replace(leaves, configs=find_configs(leaves))
+    outlines = {name: text for name, site in state.sites.items() if (text := site.view.outline()) is not None}
+    leaves = replace(leaves, configs=find_configs(leaves), outlines=outlines)
     origins = minority_origins(state.root, state.dispatcher)
     if origins:
         leaves = replace(leaves, origins={**origins, **leaves.origins})

@@ -62,6 +62,10 @@ class Extension(NamedTuple):
     code: int
 
 
+EMPTY = object()
+"""Stands for a node without leaves, such as Optax's `EmptyState`."""
+
+
 def is_msgpack_tree(file: RangeReader) -> bool:
     """Whether a file starts as a dict with text for its first key does."""
     head = read_ahead(file, 0, min(file.size, 6))
@@ -72,7 +76,7 @@ def is_msgpack_tree(file: RangeReader) -> bool:
 
 
 def read_leaves(file: RangeReader) -> list[tuple[Path, Any]]:
-    """Each leaf with its path. An array is a `FileArray` or a `ChunkedArray`. Empty nodes are left out, as by Orbax."""
+    """Each leaf with its path. An array is a `FileArray` or a `ChunkedArray`, and an empty node is `EMPTY`."""
     parser = _Parser(file)
     tree = parser.value(0)
     if parser.position != file.size:
@@ -83,7 +87,9 @@ def read_leaves(file: RangeReader) -> list[tuple[Path, Any]]:
 def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if isinstance(node, dict) and list(node) == [str(index) for index in range(len(node))]:
         node = list(node.values())  # this is how Flax stores a list or a tuple
-    if isinstance(node, dict):
+    if isinstance(node, list) and not node:
+        yield path, EMPTY
+    elif isinstance(node, dict):
         for key, child in node.items():
             yield from _leaves(child, (*path, ("dict", key)))
     elif isinstance(node, list):

@@ -8,10 +8,11 @@ from functools import partial
 import msgspec
 
 from hyperpar.formats.files import Files
-from hyperpar.formats.flax.msgpack_file import is_msgpack_tree, read_leaves
+from hyperpar.formats.flax.msgpack_file import EMPTY, is_msgpack_tree, read_leaves
 from hyperpar.formats.flax.msgpack_leaves import add_leaf
 from hyperpar.formats.flax.training_views import WithViews, stored_step, training_views
 from hyperpar.formats.optimizers import OPTAX
+from hyperpar.formats.pytree_outlines import OutlineTable, PathKey
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.formats.unread import unread_entries
@@ -59,8 +60,13 @@ def open_files(
 ) -> Reader:
     files = Files(storage)
     table = TileTable(location)
+    outlines = OutlineTable()
     for file in names:
         for path, value in read_leaves(files.open(file)):
+            keys = tuple(PathKey(str(key), kind == "list") for kind, key in path)
+            outlines.add(keys, "Dict" if value is EMPTY else None)
+            if value is EMPTY:
+                continue
             name = ".".join(str(key) for _, key in path)
             add_leaf(table, name, value, file)
             if any(kind == "list" for kind, _ in path):
@@ -74,6 +80,7 @@ def open_files(
         unread=unread,
         notes=notes,
     )
+    reader.metadata = replace(reader.metadata, outlines=outlines.texts(reader.metadata.names))
     if step is None:
         reader.metadata = replace(reader.metadata, step=stored_step(reader))
     return WithViews(reader, partial(training_views, reader))

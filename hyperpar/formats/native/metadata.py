@@ -47,6 +47,7 @@ def metadata_of(manifest: OpenedManifest, location: str) -> Metadata:
         native_names=body.native_names,
         native_optimizers=body.native_optimizers,
         configs=body.configs,
+        outlines=body.outlines,
         tensor_platform=_tensor_platform(body),
         requires=body.requires,
     )

@@ -52,6 +52,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     native_names: dict[str, str] = {}
     native_optimizers: dict[str, NativeOptimizer] = {}
     configs: dict[str, dict[str, str]] = {}
+    outlines: dict[str, str] = {}
     per_rank: dict[str, list[Count]] = {}
     optimizer_conventions: list[str] | None = None
     optional: list[str] = []

@@ -127,6 +127,7 @@ def _manifest(save: Save, files: list[FileEntry | None]) -> Manifest:
         native_names=save.plain_state.native_names,
         native_optimizers=save.plain_state.native_optimizers,
         configs=save.plain_state.configs,
+        outlines=save.plain_state.outlines,
         per_rank={name: list(lengths) for name, lengths in save.record_lengths.items()},
         optimizer_conventions=None if conventions is None else list(conventions),
         optional=sorted(save.optional),

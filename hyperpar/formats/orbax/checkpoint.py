@@ -12,14 +12,22 @@ from hyperpar.formats.orbax.items import (
     JSON_FILE,
     METRICS,
     Item,
-    Kind,
     add_item,
     add_optional_json,
     find_item,
 )
 from hyperpar.formats.orbax.reader import OrbaxReader, OrbaxTable
-from hyperpar.formats.orbax.tree_metadata import CHECKPOINT_FILE, COMMIT_FILE, TREE_FILE, CheckpointMetadata, read_json
+from hyperpar.formats.orbax.source_names import with_source_names
+from hyperpar.formats.orbax.tree_metadata import (
+    CHECKPOINT_FILE,
+    COMMIT_FILE,
+    SOURCE_FILE,
+    TREE_FILE,
+    CheckpointMetadata,
+    read_json,
+)
 from hyperpar.formats.orbax.trees import Tree, is_tree
+from hyperpar.formats.pytree_outlines import Kind
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.formats.unread import unread_entries
@@ -54,14 +62,17 @@ def open_finished(
         tree = Tree(storage, names)
         tree.add_to(table, None)
         table.unread += tree.unread("")
-        add_optional_json(table, CUSTOM_METADATA, tree.metadata.custom_metadata)
+        add_optional_json(table, [CUSTOM_METADATA], tree.metadata.custom_metadata)
+        table.outlines.has_custom_metadata = bool(tree.metadata.custom_metadata)
     else:
         items = _add_items(table, storage, names, description)
-    add_optional_json(table, CUSTOM_METADATA, description.custom_metadata)
+    add_optional_json(table, [CUSTOM_METADATA], description.custom_metadata)
+    table.outlines.folder = storage.location.rstrip("/").rpartition("/")[2]
     reader = OrbaxReader(table, step)
     if step is None:
         reader.metadata = replace(reader.metadata, step=stored_step(reader))
-    return WithViews(reader, partial(_other_views, reader, items))
+    with_views = WithViews(reader, partial(_other_views, reader, items))
+    return with_source_names(with_views, storage) if SOURCE_FILE in names else with_views
 
 
 def _add_items(table: OrbaxTable, storage: Storage, names: Sequence[str], described: CheckpointMetadata) -> list[Item]:
@@ -70,7 +81,8 @@ def _add_items(table: OrbaxTable, storage: Storage, names: Sequence[str], descri
     for name in handlers:
         if name in ("", "..") or "/" in name:
             raise DamagedError(f"{storage.location} refers to {name!r}, which is outside its directory")
-    entries = [name for name in names if name not in (CHECKPOINT_FILE, COMMIT_FILE) and not name.startswith(".")]
+    own_files = (CHECKPOINT_FILE, COMMIT_FILE, SOURCE_FILE)
+    entries = [name for name in names if name not in own_files and not name.startswith(".")]
     found = [find_item(storage, name, str(handlers.get(name) or "")) for name in dict.fromkeys([*entries, *handlers])]
     items = [item for item in found if item.kind not in (Kind.UNKNOWN, Kind.METRICS)]
     if not items:
@@ -83,7 +95,7 @@ def _add_items(table: OrbaxTable, storage: Storage, names: Sequence[str], descri
         add_item(table, item, has_prefix=not _is_unnamed(items))
     for item in found:
         if item.kind is Kind.METRICS:
-            add_optional_json(table, METRICS, read_json(Files(item.storage), METRICS, object))
+            add_optional_json(table, [METRICS], read_json(Files(item.storage), METRICS, object))
     return items
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from hyperpar.dtypes import Array
@@ -12,6 +11,7 @@ from hyperpar.formats.orbax.reader import OrbaxTable
 from hyperpar.formats.orbax.tree_metadata import COMMIT_FILE, TREE_FILE, parse_json, read_json
 from hyperpar.formats.orbax.trees import Tree, is_tree
 from hyperpar.formats.process_states import packed_records, state_values
+from hyperpar.formats.pytree_outlines import ItemOutline, Kind, PathKey, TreePath, name_of
 from hyperpar.formats.tiles import ForeignTile
 from hyperpar.formats.unread import unread_entries
 from hyperpar.layout import Box
@@ -28,16 +28,6 @@ _PROCESS_FILE = re.compile(r"process_(\d{1,9})-of-(\d{1,9})\.json", re.ASCII)
 _LOADER_KEYS = {"last_seen_indices", "last_worker_index", "worker_count"}
 _ELASTIC_KEYS = {"global_next_index"}
 _THREEFRY_WORDS = 2
-
-
-class Kind(Enum):
-    TREE = auto()
-    ARRAY = auto()
-    JSON = auto()
-    METRICS = auto()
-    GRAIN = auto()
-    KEY = auto()
-    UNKNOWN = auto()
 
 
 class Item(NamedTuple):
@@ -79,42 +69,45 @@ def _kind(name: str, folder: Storage, entries: Sequence[str], handler: str) -> K
 
 def add_item(table: OrbaxTable, item: Item, *, has_prefix: bool) -> None:
     """Adds an item that the user chose to save. Only a pytree can go without its name."""
+    outline = table.outlines.items[item.name] = ItemOutline(item.kind, item.handler, has_prefix=has_prefix)
     if item.kind in (Kind.TREE, Kind.ARRAY):
         tree = Tree(item.storage, item.entries)
         tree.add_to(table, item.name if has_prefix else None, is_one_leaf=item.kind is Kind.ARRAY)
         table.unread += tree.unread(item.name)
-        add_optional_json(table, f"{CUSTOM_METADATA}.{item.name}", tree.metadata.custom_metadata)
+        add_optional_json(table, [CUSTOM_METADATA, item.name], tree.metadata.custom_metadata)
+        outline.has_custom_metadata = bool(tree.metadata.custom_metadata)
     elif item.kind is Kind.JSON:
         file = JSON_FILE if JSON_FILE in item.entries else item.entries[0]
-        table.values |= _json_values(item.name, read_json(Files(item.storage), file, object))
+        table.values |= _json_values(table, (PathKey(item.name),), read_json(Files(item.storage), file, object))
+        outline.file = file
         table.unread += unread_entries(item.entries, [file], item.name)
     elif item.kind is Kind.GRAIN:
         _add_iterator(table, item)
     else:
-        _add_random_key(table, item)
+        _add_random_key(table, item, outline)
 
 
-def add_optional_json(table: OrbaxTable, name: str, value: Any) -> None:
+def add_optional_json(table: OrbaxTable, keys: Sequence[str], value: Any) -> None:
     """Adds what describes a checkpoint, and is no part of its state. The state's own names come first."""
     if not value:
         return
-    values = _json_values(name, value)
     own_names = {*table.tensors, *table.values} - table.optional
-    key = name.partition(".")[0]
-    if any(own.partition(".")[0] == key for own in own_names):
-        table.unread.append(f"Orbax's own {name}")
+    if any(own.partition(".")[0] == keys[0] for own in own_names):
+        table.unread.append(f"Orbax's own {'.'.join(keys)}")
     else:
-        table.add_optional_values(values)
+        table.add_optional_values(_json_values(table, tuple(map(PathKey, keys)), value))
 
 
-def _json_values(name: str, value: Any, depth: int = 0) -> dict[str, Any]:
+def _json_values(table: OrbaxTable, path: TreePath, value: Any) -> dict[str, Any]:
+    name = name_of(path)
     if not isinstance(value, dict) or not value:
+        table.outlines.add(path)
         return {name: value}
-    if depth == _MAX_JSON_DEPTH:
+    if len(path) > _MAX_JSON_DEPTH:
         raise DamagedError(f"{name:.80} is nested more than {_MAX_JSON_DEPTH} levels deep")
     values: dict[str, Any] = {}
     for key, child in value.items():
-        values |= _json_values(f"{name}.{key}", child, depth + 1)
+        values |= _json_values(table, (*path, PathKey(key)), child)
     return values
 
 
@@ -160,10 +153,12 @@ def _key_name(entries: Sequence[str]) -> str | None:
     return next((entry for entry in entries if f"{entry}_metadata" in entries), None)
 
 
-def _add_random_key(table: OrbaxTable, item: Item) -> None:
+def _add_random_key(table: OrbaxTable, item: Item, outline: ItemOutline) -> None:
     key_name = _key_name(item.entries)
     assert key_name is not None
     described = read_json(Files(item.storage), f"{key_name}_metadata/{JSON_FILE}", dict[str, Any])
+    outline.file = key_name
+    outline.key_description = described
     folder = item.storage.child(key_name)
     names = folder.names()
     if not is_tree(folder, names):

@@ -9,6 +9,7 @@ from hyperpar.formats.orbax.chunks import ChunkReader, Request
 from hyperpar.formats.orbax.decoding import can_stream
 from hyperpar.formats.orbax.stores import Store
 from hyperpar.formats.orbax.zarr import ZarrArray
+from hyperpar.formats.pytree_outlines import OutlineTable
 from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable
 from hyperpar.layout import Box
 from hyperpar.metadata import ProcessStates, StoredTensor
@@ -32,6 +33,7 @@ class OrbaxTable(TileTable):
         self.stores: list[Store] = []
         self.process_states: dict[str, ProcessStates] = {}
         self.record_lengths: dict[str, Sequence[int]] = {}
+        self.outlines = OutlineTable()
 
     def add_zarr(self, name: str, array: ZarrArray) -> None:
         chunks = self.chunks
@@ -52,7 +54,12 @@ class OrbaxReader(TiledReader):
 
     def __init__(self, table: OrbaxTable, step: int | None) -> None:
         super().__init__(table, format="orbax", optimizer_conventions=ALL_CONVENTIONS, unchecked=_UNCHECKED, step=step)
-        self.metadata = replace(self.metadata, per_rank=table.record_lengths, process_states=table.process_states)
+        self.metadata = replace(
+            self.metadata,
+            per_rank=table.record_lengths,
+            process_states=table.process_states,
+            outlines=table.outlines.texts(self.metadata.names),
+        )
         self._chunks = table.chunks
         self._arrays: Mapping[str, ZarrArray] = table.zarr_arrays
         self._stores = table.stores

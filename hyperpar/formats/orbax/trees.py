@@ -8,7 +8,7 @@ import numpy as np
 from hyperpar import dtypes
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
-from hyperpar.formats.flax.msgpack_file import is_msgpack_tree, read_leaves
+from hyperpar.formats.flax.msgpack_file import EMPTY, is_msgpack_tree, read_leaves
 from hyperpar.formats.flax.msgpack_leaves import add_leaf
 from hyperpar.formats.orbax.chunks import Request
 from hyperpar.formats.orbax.reader import OrbaxTable
@@ -28,6 +28,7 @@ from hyperpar.formats.orbax.tree_metadata import (
     read_json,
 )
 from hyperpar.formats.orbax.zarr import ZarrArray, open_array
+from hyperpar.formats.pytree_outlines import PathKey
 from hyperpar.formats.unread import unread_entries
 from hyperpar.layout import Box
 from hyperpar.metadata import Origin
@@ -77,6 +78,8 @@ class Tree:
             keys = [*([] if item is None else [Key(item)]), *([] if is_one_leaf else leaf.key_metadata)]
             name = ".".join(str(key.key) for key in keys)
             value_type = leaf.value_metadata.value_type
+            path = tuple(PathKey(str(key.key), key.level[0] == "list") for key in keys)
+            table.outlines.add(path, value_type if value_type in _EMPTY_TYPES else None)
             if any(key.key_type == SEQUENCE_KEY for key in keys) and leaf.name not in key_algorithms:
                 table.origins[name] = Origin([key.level for key in keys])
             if leaf.name in strings:
@@ -141,11 +144,12 @@ class Tree:
         self._aggregated = {}
         described = {}
         for path, value in read_leaves(self._files.open(AGGREGATE_FILE)):
-            if value is None:  # it also stood for any node without leaves
-                continue
             keys = [Key(str(key), SEQUENCE_KEY) if kind == "list" else Key(str(key)) for kind, key in path]
             is_apart = isinstance(value, str) and value.startswith(_PLACEHOLDER)
-            leaf = LeafMetadata(keys, ValueMetadata("np.ndarray", skip_deserialize=not is_apart))
+            is_empty = value is None or value is EMPTY  # None also stood for any node without leaves
+            leaf = LeafMetadata(
+                keys, ValueMetadata("None" if is_empty else "np.ndarray", skip_deserialize=not is_apart)
+            )
             described[leaf.name] = leaf
             self._aggregated[leaf.name] = value
         return TreeMetadata(described)

@@ -58,7 +58,7 @@ def test_a_missing_chunk_is_not_read_as_zeros(tmp_path):
 
 
 def test_orbax_opens_an_export(tmp_path, monkeypatch):
-    for module in ("tiles", "orbax.writing"):
+    for module in ("tiles", "orbax.export.writing"):
         monkeypatch.setattr(f"hyperpar.formats.{module}.SLAB_BYTES", 48)
     saved, target = ({**state(seed, *axes), "optimizer": {"zeros": jnp.zeros(2)}} for seed, axes in ((1, "x"), (0, ())))
     hp.save(tmp_path / "own", saved)

@@ -1,0 +1,1 @@
+"""Exports to Orbax. `planning` is the place to start reading."""
