@@ -15,11 +15,13 @@ _OLDER_ENDINGS = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
 }
-_BUFFER = re.compile(
+# Published files may hold these, and transformers does without them.
+_OPTIONAL = re.compile(
     r"(^|\.)(masked_bias|causal_mask|position_ids|token_type_ids|inv_freq|num_batches_tracked|masked_spec_embed)$"
-    r"|(^|\.)(attn|attention|crossattention)\.bias$|^(\w+\.)?pooler\.|^mtp\."
+    r"|(^|\.)(attn|attention|crossattention)\.bias$|^(\w+\.)?pooler\.|^mtp\.|EncDecAttention\.relative_attention_bias"
 )
 _OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.weight")
+_NO_BASE_PREFIX = ("h.", "layers.", "encoder.", "decoder.")
 
 
 class Prefix(NamedTuple):
@@ -45,7 +47,7 @@ def enclosing_key(names: Iterable[str], expected: Collection[str]) -> str | None
     for name in names:
         key, _, rest = name.partition(".")
         groups.setdefault(key, []).append(rest)
-    wanted = {_spelling(name) for name in expected if not _BUFFER.search(name)}
+    wanted = {_spelling(name) for name in expected if not _OPTIONAL.search(name)}
     keys = []
     for key, group in groups.items():
         change = best_prefix(group, expected)
@@ -65,8 +67,8 @@ def mismatches(tensors: Tensors, expected: Tensors, *, is_tied: bool, has_own_na
             its weights under others.
     """
     change = best_prefix(tensors, expected)
-    own = {_spelling(change.apply(name)): name for name in tensors if not _BUFFER.search(name)}
-    theirs = {_spelling(name): name for name in expected if not _BUFFER.search(name)}
+    own = {_spelling(change.apply(name)): name for name in tensors if not _OPTIONAL.search(name)}
+    theirs = {_spelling(name): name for name in expected if not _OPTIONAL.search(name)}
     reshaped = [
         f"{own[name]} is {list(tensors[own[name]].shape)} and not {list(expected[theirs[name]].shape)}"
         for name in own
@@ -75,28 +77,37 @@ def mismatches(tensors: Tensors, expected: Tensors, *, is_tied: bool, has_own_na
     if reshaped:
         yield some_names(reshaped)
 
-    unknown = [name for name in own if name not in theirs]
-    missing = [name for name in theirs if name not in own]
-    if any(".experts." in name for name in unknown) and any(".experts." in name for name in missing):
-        # transformers joins the experts in memory, and may rename the block that holds them.
-        blocks = tuple(name.partition("experts.")[0] for name in (*unknown, *missing) if ".experts." in name)
-        unknown = [name for name in unknown if not name.startswith(blocks)]
-        missing = [name for name in missing if not name.startswith(blocks)]
+    unknown, missing = _without_experts(
+        [name for name in own if name not in theirs], [name for name in theirs if name not in own]
+    )
     base = _commonest_prefix(theirs)
-    has_base_prefix = any(name.startswith(base) for name in own) and not change.dropped
-    unknown_in_base = [name for name in unknown if name.startswith(base)]
-    if has_base_prefix and base.rstrip(".") not in ("h", "layers", "encoder", "decoder"):
-        # Beside the base model are heads, and the export may be for another task.
-        needs_output_layer = not (is_tied or unknown or change.added)
+    has_heads = base not in _NO_BASE_PREFIX and not change.dropped and any(name.startswith(base) for name in own)
+    if has_heads:  # the export may be for another task, or be the base model alone
+        needs_output_layer = not (unknown or change.added)
         missing = [
             name for name in missing if name.startswith(base) or (needs_output_layer and _OUTPUT_LAYER.fullmatch(name))
         ]
     if is_tied:
         missing = [name for name in missing if not _OUTPUT_LAYER.fullmatch(name)]
-    if missing and not (has_own_names and unknown):
-        instead = [own[name] for name in unknown_in_base or unknown]
-        found = f", and has {some_names(instead)}" if instead else ""
-        yield f"the export lacks {some_names([theirs[name] for name in missing])}{found}"
+    lacking = f"the export lacks {some_names([theirs[name] for name in missing])}"
+    if missing and not unknown:
+        yield lacking
+    elif missing and not has_own_names:
+        found = some_names([own[name] for name in unknown])
+        yield f"{lacking}, and has {found}, which will do only if transformers calls them so in memory"
+
+
+def _without_experts(unknown: list[str], missing: list[str]) -> tuple[list[str], list[str]]:
+    """transformers joins the experts in memory, and may rename the block that holds them. It opens either form."""
+    unknown_blocks, missing_blocks = (
+        tuple({name.partition("experts.")[0] for name in names if ".experts." in name}) for names in (unknown, missing)
+    )
+    if not unknown_blocks or not missing_blocks:
+        return unknown, missing
+    return (
+        [name for name in unknown if not name.startswith(unknown_blocks)],
+        [name for name in missing if not name.startswith(missing_blocks)],
+    )
 
 
 def _spelling(name: str) -> str:

@@ -19,8 +19,8 @@ _TOKEN_EMBEDDING = re.compile(r"(\w+\.)?(embed_tokens|wte|embed_in|shared|embedd
 _LAYER = re.compile(r"(?:\w+\.)?(?:layers|h|encoder\.layer)\.(\d{1,6})\.")
 _CLASSIFIERS = ("classifier.weight", "score.weight", "classifier.out_proj.weight")
 _DEFAULT_LABEL_COUNT = 2
-# A model may add a few rows for tokens of its own, such as a padding or an image token.
-_SPARE_ROWS = {"moshi": 1}
+# These repeat their layers, add rows to their embedding, or wrap a whole model, so the signs would mislead.
+_UNUSUAL_FAMILIES = re.compile(r"(dory|hrm|mllama|molmo2|moshi|kyutai|shieldgemma2).*")
 
 
 def wrapper_sign(tensors: Tensors) -> str | None:
@@ -35,13 +35,14 @@ def wrapper_sign(tensors: Tensors) -> str | None:
 def name_signs(tensors: Tensors, config: Config) -> Iterator[str]:
     """Each sign that the names or the layout are not transformers', with its remedy."""
     foreign = [name for name in tensors if _OTHER_FRAMEWORKS.fullmatch(name)]
-    own = [name for name in tensors if name.endswith(".weight")]
-    if tensors and (len(foreign) > len(own) or not own or any(name.endswith("_table") for name in foreign[:1])):
+    own = [name for name in tensors if ".weight" in name]
+    is_mindspores = any(name.endswith(".embedding_table") for name in foreign)
+    if tensors and (len(foreign) > len(own) or not own or is_mindspores):
         yield (
             f"names such as {(foreign or list(tensors))[0]} are not transformers', which end in weight or bias; "
             "pass the rules with which the model was loaded, as --rules"
         )
-    key = None if config.get("auto_map") else _outer_key(tensors)
+    key = None if _is_unusual(config) else _outer_key(tensors)
     if key is not None:
         yield f"every name starts with {key!r}, which is no part of the model; pass --select {key}, after any other key"
     if config.get("model_type") in _CONV1D_FAMILIES:
@@ -50,12 +51,13 @@ def name_signs(tensors: Tensors, config: Config) -> Iterator[str]:
 
 def size_signs(tensors: Tensors, config: Config) -> Iterator[str]:
     """Each size in the config that the weights contradict."""
-    if config.get("quantization_config") or config.get("auto_map"):
-        return
+    yield from _label_sign(tensors, config)
     vocabulary = config.get("vocab_size")
+    has_parts = any(key.endswith("_config") and isinstance(value, dict) for key, value in config.items())
+    if type(vocabulary) is not int or has_parts or _is_unusual(config):
+        return
     rows = _rows(tensors, [name for name in tensors if _TOKEN_EMBEDDING.fullmatch(name)])
-    spare = _SPARE_ROWS.get(str(config.get("model_type")), 0)
-    if type(vocabulary) is int and rows and rows.isdisjoint((vocabulary, vocabulary + spare)):
+    if rows and vocabulary not in rows:
         yield f"vocab_size is {vocabulary}, but the embedding has {min(rows)} rows"
 
     layer_count = config.get("num_hidden_layers", config.get("n_layer"))
@@ -64,12 +66,19 @@ def size_signs(tensors: Tensors, config: Config) -> Iterator[str]:
     if type(layer_count) is int and found_count and found_count != layer_count and not has_extra_layers:
         yield f"it has {layer_count} layers, but the weights have {found_count}"
 
+
+def _label_sign(tensors: Tensors, config: Config) -> Iterator[str]:
     labels = config.get("id2label")
     label_count = len(labels) if isinstance(labels, dict) else config.get("num_labels", _DEFAULT_LABEL_COUNT)
     rows = _rows(tensors, [name for name in _CLASSIFIERS if name in tensors])
     # A choice among answers has one score.
     if type(label_count) is int and rows and rows.isdisjoint((label_count, 1)):
         yield f"it has {label_count} labels, but the classifier has {min(rows)}"
+
+
+def _is_unusual(config: Config) -> bool:
+    """A model with code of its own may be built in any way."""
+    return bool(config.get("auto_map") or _UNUSUAL_FAMILIES.fullmatch(str(config.get("model_type"))))
 
 
 def _rows(tensors: Tensors, names: list[str]) -> set[int]:

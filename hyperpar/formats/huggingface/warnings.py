@@ -64,7 +64,7 @@ def _whole_state(model: Metadata, expected: Expected | None) -> Iterator[str]:
 def _misfits(model: Metadata, config: Config, expected: Expected | None) -> Iterator[str]:
     is_own = has_own_names(model, "")
     is_for_transformers = "model_type" in config
-    signs = list(name_signs(model.tensors, config)) if is_for_transformers and not is_own else []
+    signs = list(name_signs(model.tensors, config)) if is_for_transformers else []
     differences = []
     if expected is not None:
         is_tied = ties_embeddings(config)

@@ -84,6 +84,8 @@ def is_pytorchs(files: Files, name: str) -> bool:
 def joined(table: TileTable, parts: Sequence[Flat], details: Mapping[str, str | int]) -> Flat:
     """Finishes a table that has been filled from these files."""
     readers = [part.reader for part in parts]
+    for own in readers:
+        table.add_annotations(own.metadata)
     reader = TiledReader(
         table,
         format="mindspore",
