@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from hyperpar.checkpoint.converting.assets import find_assets, left_behind, with_agreeing_dtype
+from hyperpar.checkpoint.converting.assets import Like, find_assets, left_behind, with_agreeing_dtype
 from hyperpar.checkpoint.converting.converted import ConvertedReader, as_leaves
 from hyperpar.checkpoint.converting.destination import check_is_free, leftovers, moved_into_place
 from hyperpar.checkpoint.converting.native import native_contents, plan_native, save_native
@@ -125,7 +125,8 @@ def convert(
 
     opened = view_to_convert(open_checkpoint(source), select, ignored, given_rules, new_format.name)
     opened.check_files()
-    found_assets = find_assets(source, opened.metadata, assets, like, new_format.name)
+    like_model = None if like is None or template is None else Like(like, template.metadata)
+    found_assets = find_assets(source, opened.metadata, assets, like_model, new_format.name)
     joined = opened.joined(given_rules, is_unwanted)
     chosen, on_optimizers = prepare_optimizers(selected(joined, select, ignored), new_format.name, like is not None)
     stored = None if template is None else template.metadata

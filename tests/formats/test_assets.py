@@ -104,8 +104,8 @@ def test_two_tokenizers_are_not_mixed(model, tmp_path):
 
 def test_the_config_agrees_with_a_cast(model, tmp_path):
     config = {"torch_dtype": "bfloat16", "text_config": {"dtype": "bfloat16"}, "quantization_config": None, "n": 1e999}
-    text = b"\xef\xbb\xbf" + json.dumps(config).encode()
-    (model / "config.json").write_bytes(text)
+    text = json.dumps(config).encode()
+    (model / "config.json").write_bytes(b"\xef\xbb\xbf" + text)
     hp.convert(model, tmp_path / "same", to="hf")
     assert (tmp_path / "same/config.json").read_bytes() == text
     result = hp.convert(model, tmp_path / "cast", to="hf", rules=[Cast("*", "float16")])

@@ -33,6 +33,7 @@ CONFIGS = {
     "tokens": lambda: lora(trainable_token_indices=[1, 2]),
     "biases": lambda: lora(bias="all", lora_bias=True, target_modules="all-linear"),
     "own biases": lambda: lora(bias="lora_only", task_type=None),
+    "variant": lambda: lora(monteclora_config={}),
     "ia3": lambda: peft.IA3Config(task_type="CAUSAL_LM"),
     "loha": lambda: peft.LoHaConfig(r=2, **TARGETS),
     "lokr": lambda: peft.LoKrConfig(r=2, **TARGETS),
@@ -143,10 +144,11 @@ def test_alpha_is_never_guessed(base, tmp_path):
     model.peft_config["mine"].save_pretrained(tmp_path / "config/mine")
     hp.convert(tmp_path / "own", tmp_path / "out", to="peft", assets=tmp_path / "config")
     hp.convert(tmp_path / "own", tmp_path / "like", like=tmp_path / "out")
-    for folder in ("out", "like"):
+    hp.save(tmp_path / "recorded", model)
+    hp.convert(tmp_path / "own", tmp_path / "like-saved", to="peft", like=tmp_path / "recorded")
+    for folder in ("out", "like", "like-saved"):
         assert torch.equal(logits(opened(base, tmp_path / folder)), logits(model))
 
-    hp.save(tmp_path / "recorded", model)
     lora(lora_alpha=99).save_pretrained(tmp_path / "wrong")
     result = hp.convert(tmp_path / "recorded", tmp_path / "right", to="peft", assets=tmp_path / "wrong")
     assert "differs in lora_alpha" in str(result.notes)

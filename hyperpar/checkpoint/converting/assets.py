@@ -6,12 +6,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hyperpar.errors import HyperparError, NotFoundError
 from hyperpar.formats.files import Files
-from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, WEIGHTS, FolderAssets, read_assets
+from hyperpar.formats.huggingface.assets import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    WEIGHTS,
+    FolderAssets,
+    read_assets,
+)
 from hyperpar.formats.huggingface.configs import main_dtype, with_dtype_of
-from hyperpar.formats.huggingface.models import only_model_key, weights_of
+from hyperpar.formats.huggingface.models import only_model_key, recorded_configs, weights_of
 from hyperpar.formats.huggingface.reading import open_model_weights, shown_annotations
 from hyperpar.formats.native.directory import is_own_file
 from hyperpar.formats.native.manifest import MANIFEST_NAME
@@ -48,16 +56,22 @@ class Assets:
 
     def read(self, source: Metadata, name: str) -> bytes | None:
         """A file among these, or else one that the save of the source's only model recorded."""
-        recorded = source.configs.get(only_model_key(source) or "", {}) if source.configs else {}
+        recorded = recorded_configs(source)
         return self.files.get(name) or (recorded[name].encode() if name in recorded else None)
 
 
-def find_assets(source: Location, opened: Metadata, given: Location | None, like: Location | None, to: str) -> Assets:
+class Like(NamedTuple):
+    """The checkpoint that an export is to be like."""
+
+    location: Location
+    metadata: Metadata
+
+
+def find_assets(source: Location, opened: Metadata, given: Location | None, like: Like | None, to: str) -> Assets:
     """Takes each file from `given`, or else from `like` in an export of a model, or else from the source."""
-    places = [open_storage(place) for place in (given, like if to in MODEL_FORMATS else None) if place is not None]
-    chosen = [read_assets(place) for place in places]
-    if given is not None and all(map(DOCUMENT.fullmatch, chosen[0].files)):
-        raise NotFoundError(f"there are no config or tokenizer files in {chosen[0].location}")
+    chosen = [] if given is None else [_given_folder(given)]
+    if like is not None and to in MODEL_FORMATS:
+        chosen.append(_likes_folder(like))
     notes = [note for folder in chosen for note in _on_left_out(folder, _beside_model(folder))]
 
     own, *around = _source_folders(open_storage(source), opened, are_needed=given is None)
@@ -68,7 +82,7 @@ def find_assets(source: Location, opened: Metadata, given: Location | None, like
         notes += _on_left_out(folder, _beside_steps(folder))
 
     files = _merged(own, around, chosen, notes)
-    with_config = next((place for place, folder in zip(places, chosen, strict=True) if CONFIG in folder.files), None)
+    with_config = next((folder.storage for folder in chosen if CONFIG in folder.files), None)
     return Assets(
         files=files,
         notes=notes,
@@ -111,6 +125,22 @@ def _model_weights(metadata: Metadata) -> list[StoredTensor]:
     return [tensor for name, tensor in weights_of(metadata).items() if is_under(name, key)]
 
 
+def _given_folder(location: Location) -> FolderAssets:
+    folder = read_assets(open_storage(location))
+    if all(map(DOCUMENT.fullmatch, folder.files)):
+        raise NotFoundError(f"there are no config or tokenizer files in {folder.storage.location}")
+    return folder
+
+
+def _likes_folder(like: Like) -> FolderAssets:
+    """If `hp.save` wrote it, its configs are in its manifest."""
+    folder = read_assets(open_storage(like.location))
+    for name, text in recorded_configs(like.metadata).items():
+        if name in (CONFIG, GENERATION_CONFIG) or name.rpartition("/")[2] == ADAPTER_CONFIG:
+            folder.files.setdefault(name, text.encode())
+    return folder
+
+
 def _source_folders(storage: Storage, opened: Metadata, are_needed: bool) -> list[FolderAssets]:
     """The checkpoint's own directory, and then the others that belong to it, such as its run's."""
     folders = [storage]
@@ -138,7 +168,9 @@ def _merged(
             if not (has_tokenizer and _TOKENIZER.fullmatch(name)):
                 files.setdefault(name, data)
         if replaced := [name for name, data in folder.files.items() if files.get(name) != data]:
-            notes.append(f"in {folder.location}, these give way to another directory's files: {_listed(replaced)}")
+            notes.append(
+                f"in {folder.storage.location}, these give way to another directory's files: {_listed(replaced)}"
+            )
     return dict(sorted(files.items()))
 
 
@@ -165,10 +197,10 @@ def _beside_steps(folder: FolderAssets) -> list[str]:
 
 
 def _on_left_out(folder: FolderAssets, others: Sequence[str]) -> list[str]:
-    notes = [f"in {folder.location}, {name} is left out: {reason}" for name, reason in folder.failures.items()]
+    notes = [f"in {folder.storage.location}, {name} is left out: {reason}" for name, reason in folder.failures.items()]
     if others:
         notes.append(
-            f"in {folder.location}, these are not known as a model's files, and are left out: {_listed(others)}"
+            f"in {folder.storage.location}, these are not known as a model's files, and are left out: {_listed(others)}"
         )
     return notes
 

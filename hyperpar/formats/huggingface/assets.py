@@ -35,7 +35,7 @@ _LEFT_BY_MACOS = re.compile(r"\._.*|\.DS_Store")
 class FolderAssets:
     """What a directory holds, by paths within it."""
 
-    location: str
+    storage: Storage
     are_needed: bool
     """Whether a config or a tokenizer that cannot be read is an error."""
     files: dict[str, bytes] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class FolderAssets:
 
 def read_assets(storage: Storage, are_needed: bool = True) -> FolderAssets:
     """Reads a directory's assets, and those of its folders that hold no weights. A file's path has none."""
-    found = FolderAssets(storage.location, are_needed)
+    found = FolderAssets(storage, are_needed)
     if storage.kind() == "directory":
         names = storage.names()
         _add_folder(found, storage, "", names, _is_models(storage, names))

@@ -1,6 +1,7 @@
 """Finds the models of transformers and PEFT in a checkpoint that may hold a whole training state."""
 
 import re
+from collections.abc import Mapping
 
 from hyperpar.formats.saved_optimizers import find_optimizers
 from hyperpar.metadata import Metadata, StoredTensor, is_under
@@ -24,6 +25,11 @@ def only_model_key(metadata: Metadata) -> str | None:
     (key,) = keys
     has_other_layers = any(name.endswith(".weight") and not is_under(name, key) for name in weights_of(metadata))
     return None if has_other_layers else key
+
+
+def recorded_configs(metadata: Metadata) -> Mapping[str, str]:
+    """The config files that a save recorded, if it did so for just one model."""
+    return next(iter(metadata.configs.values())) if len(metadata.configs) == 1 else {}
 
 
 def has_own_names(metadata: Metadata, key: str) -> bool:

@@ -1,5 +1,6 @@
 """Plans an export of a model, as `save_pretrained` would write it."""
 
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -95,6 +96,8 @@ def _with_configs(given: Mapping[str, bytes], model: Metadata) -> tuple[dict[str
     """
     # Beside an adapter's config, transformers would look for the adapter.
     assets = {name: data for name, data in given.items() if name.rpartition("/")[2] != ADAPTER_CONFIG}
+    if CONFIG in assets:  # an editor may have added this mark, which transformers refuses
+        assets[CONFIG] = assets[CONFIG].removeprefix(BOM_UTF8)
     recorded = model.configs.get("", {})
     if GENERATION_CONFIG in recorded:
         assets.setdefault(GENERATION_CONFIG, recorded[GENERATION_CONFIG].encode())

@@ -74,7 +74,7 @@ def _problems(config: Config, tensors: Mapping[str, StoredTensor]) -> Iterator[s
     targets = config.get("target_modules")
     for module, tensor in modules.items():
         if tensor.shape[:1] and tensor.shape[0] not in ranks:
-            yield f"r is {ranks[0]}, but {module} has the rank {tensor.shape[0]}"
+            yield f"r is {ranks[0]!r:.20}, but {module} has the rank {tensor.shape[0]}"
         # An attention layer's adapter, and a tied layer's, bring others with them.
         is_implied = ".base_layer." in module or config.get("ensure_weight_tying")
         if isinstance(targets, list) and not is_implied and not any(module.endswith(f".{own}") for own in targets):

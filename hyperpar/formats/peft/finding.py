@@ -63,9 +63,10 @@ def find_adapted(metadata: Metadata) -> Adapted:
     }
     # `add_adapter` puts the layers into the model itself, but their file has the same names as a PeftModel's.
     prefix = "" if metadata.format == "peft" or any(map(_START_OF_MODEL.match, names)) else MODEL_PREFIX
+    adapters = {found.adapter for name in names if (found := in_file(prefix + name))}
     adapted = Adapted(key, {}, {})
     for name, stored in names.items():
-        found = in_file(prefix + name)
+        found = in_file(prefix + name, adapters)
         if found is None:
             adapted.others[prefix + name] = stored
         else:

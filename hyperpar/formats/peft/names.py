@@ -1,7 +1,7 @@
 """What an adapter's tensors are called in its model, and in its file, which leaves the adapter's name out."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 DEFAULT_ADAPTER = "default"
@@ -23,6 +23,7 @@ _FILE_NAMES = (
     (re.compile(rf"(?P<outer>.*?)\.modules_to_save\.{_ADAPTER}(?P<inner>\..+)"), r"\g<outer>\g<inner>"),
     (re.compile(rf"prompt_encoder\.{_ADAPTER}\.embedding\.weight"), PROMPT),
 )
+_OF_VARIANT = re.compile(rf"(?P<outer>.*\.lora_\w+)\.{_ADAPTER}(?P<inner>(\..+)?)")
 
 
 class InFile(NamedTuple):
@@ -30,13 +31,20 @@ class InFile(NamedTuple):
     name: str
 
 
-def in_file(name: str) -> InFile | None:
-    """For a name in a model; None if it is no adapter's tensor, or is a file's name already."""
+def in_file(name: str, adapters: Collection[str] = ()) -> InFile | None:
+    """For a name in a model; None if it is no adapter's tensor, or is a file's name already.
+
+    The tensors that LoRA's variants add are recognised only for the adapters that are named here.
+    """
     for pattern, template in _FILE_NAMES:
         match = pattern.fullmatch(name)
         if match is not None:
             return InFile(match["adapter"], match.expand(template))
-    return None
+    match = _OF_VARIANT.fullmatch(name)
+    if match is None or match["adapter"] not in adapters:
+        return None
+    is_nested = match["inner"].count(".") > 1  # PEFT takes the adapter's name only from the last two parts
+    return InFile(match["adapter"], name if is_nested else match["outer"] + match["inner"])
 
 
 def is_adapter_tensor(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Plans an export of a model's adapters, as a `PeftModel`'s `save_pretrained` would write them."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -67,7 +68,7 @@ def _plan(request: ExportRequest, is_for_transformers: bool) -> ExportPlan:
         is_at_top = len(adapters) == 1 or adapter.name == DEFAULT_ADAPTER
         folder = "" if is_at_top else f"{adapter.name}/"
         config = _with_base(adapter.config, request, is_for_transformers)
-        given = request.assets.get(folder + ADAPTER_CONFIG, b"")
+        given = request.assets.get(folder + ADAPTER_CONFIG, b"").removeprefix(BOM_UTF8)
         assets[folder + ADAPTER_CONFIG] = given if parse_config(given) == config else config_bytes(config)
         header = shown_annotations(stored)
         if is_at_top and adapter.name != DEFAULT_ADAPTER:
