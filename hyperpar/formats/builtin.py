@@ -1,7 +1,9 @@
 """The formats that come with hyperpar, in the order in which they are tried."""
 
 from hyperpar.formats.cosmos.reading import open_cosmos
+from hyperpar.formats.dcp_export import plan_dcp
 from hyperpar.formats.dcp_runs import open_dcp_with_views
+from hyperpar.formats.deepspeed.planning import plan_deepspeed
 from hyperpar.formats.deepspeed.reading import open_deepspeed
 from hyperpar.formats.flax.reading import open_flax
 from hyperpar.formats.huggingface import reading as huggingface_reading
@@ -15,7 +17,6 @@ from hyperpar.formats.orbax import reading as orbax_reading
 from hyperpar.formats.orbax.export.planning import plan_orbax
 from hyperpar.formats.peft.reading import open_peft
 from hyperpar.formats.peft.writing import plan_adapters, plan_model_or_adapter
-from hyperpar.formats.pytorch import dcp_writing
 from hyperpar.formats.rank_files import open_rank_files
 from hyperpar.formats.registry import NATIVE_NAME, Format, NativeFormat
 from hyperpar.formats.trainer.reading import open_trainer
@@ -29,9 +30,9 @@ FORMATS = [
     Format("verl", open_verl),
     Format("megatron", open_megatron),
     Format("hyper-parallel", open_hyper_parallel),
-    Format("dcp", open_dcp_with_views, dcp_writing.write, dcp_writing.cannot_store),
+    Format("dcp", open_dcp_with_views, plan_export=plan_dcp),
     Format("orbax", orbax_reading.open_orbax, plan_export=plan_orbax),
-    Format("deepspeed", open_deepspeed),
+    Format("deepspeed", open_deepspeed, plan_export=plan_deepspeed),
     Format("per-rank", open_rank_files),
     Format("mindspore", open_mindspore, is_one_file=True, plan_export=mindspore_planning.plan_export),
     Format("peft", open_peft, plan_export=plan_adapters),

@@ -11,6 +11,7 @@ from hyperpar.formats.found_steps import FoundStep
 from hyperpar.formats.hyper_parallel import metadata_files, open_hyper_parallel
 from hyperpar.formats.megatron.reading import open_megatron
 from hyperpar.formats.pytorch.dcp_reading import open_dcp
+from hyperpar.formats.pytorch.exports.source_view import with_source_view
 from hyperpar.formats.pytorch.names import DCP_METADATA_FILE
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
@@ -22,9 +23,11 @@ _SEED_FOLDER = "step-0"  # torchtitan's initial weights, with no optimizer
 
 
 def open_dcp_with_views(storage: Storage, file: str | None) -> Reader | None:
-    reader = open_dcp(storage, file)
-    is_torchtitans = reader is not None and torchtitan.has_flat_optimizer(reader)
-    return _WithRunView(reader) if reader is not None and is_torchtitans else reader
+    dcp = open_dcp(storage, file)
+    if dcp is None:
+        return None
+    reader = _WithRunView(dcp) if torchtitan.has_flat_optimizer(dcp) else dcp
+    return reader if dcp.source is None else with_source_view(reader, dcp.source)
 
 
 def find_dcp_steps(storage: Storage, names: Sequence[str]) -> Iterator[FoundStep]:

@@ -125,6 +125,7 @@ class TorchOptimizer(OptimizerView):
     def progress(self, position: int) -> Progress:
         tensor = self._tensors[position]
         details = slot_forms.describe(tensor, self.parameters[position].slots)
+        details |= hyperparameters.implementation(self._group_of(position))
         if id(tensor) in self._optimizer.rewritten:
             details[_REWRITTEN] = True
         state = self._saved_state_of(tensor)

@@ -16,12 +16,16 @@ HERE = Path(__file__).parent
 TAG = f"global_step{SAVED_STEP}"
 
 
-@cache  # pytest makes a separate fixture for each module that imports it
-def write_runs(root):
+def run_job(name, root, rank_count, *arguments):
     (root / "home").mkdir(parents=True)
     # DeepSpeed and its compilers keep their caches under the home directory.
     environment = {"DS_ACCELERATOR": "cpu", "HOME": str(root / "home"), "PYTHONWARNINGS": "ignore"}
-    run_ranks([sys.executable, HERE / "job_deepspeed_runs.py", root], 3, timeout=280, env=environment)
+    run_ranks([sys.executable, HERE / name, root, *arguments], rank_count, timeout=280, env=environment)
+
+
+@cache  # pytest makes a separate fixture for each module that imports it
+def write_runs(root):
+    run_job("job_deepspeed_runs.py", root, 3)
     return root
 
 

@@ -172,14 +172,18 @@ def to_universal(root, name):
     shutil.copy(root / f"{name}.pt", root / f"{name}_universal.pt")
 
 
-def main():
-    root = Path(sys.argv[1])
+def join(root):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
     # DeepSpeed asks for fast float16 kernels, which not every processor has. PyTorch's slow ones do here.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     # PyTorch's usual store listens on every interface, and asks the name server who its clients are.
     ranks = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     deepspeed.init_distributed("gloo", init_method=(root / "store").as_uri(), **ranks)
+
+
+def main():
+    root = Path(sys.argv[1])
+    join(root)
     for name, config in RUNS.items():
         write_run(root, name, config)
     write_split_runs(root)

@@ -32,7 +32,8 @@ class _Fit(NamedTuple):
     may_have_optimizer: int
     """Under its tool's own names, which only the load can match."""
     minus_unused: int
-    same_moment_dtypes: int
+    same_moment_dtypes: float
+    """As a share of the view's moments, since an export's own tool may have been given more of them."""
 
 
 class _Wanted(NamedTuple):
@@ -106,5 +107,5 @@ def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
     may_have_optimizer = wanted.has_optimizer and bool(metadata.optimizer_conventions)
     moment_prefixes = tuple(f"{prefix}{key}." for prefix in wanted.optimizer_prefixes for key in _MOMENTS)
     moments = [tensor for name, tensor in metadata.tensors.items() if name.startswith(moment_prefixes)]
-    same_moments = sum(tensor.dtype in wanted.moment_dtypes for tensor in moments)
+    same_moments = sum(tensor.dtype in wanted.moment_dtypes for tensor in moments) / max(len(moments), 1)
     return _Fit(len(used), same_dtypes, int(bool(of_optimizers)), int(may_have_optimizer), -unused_count, same_moments)

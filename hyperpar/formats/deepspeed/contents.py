@@ -17,7 +17,7 @@ from hyperpar.formats.pytorch.saved_file import as_damage
 
 State = Mapping[str, Any]
 
-_MODEL_FILE = "mp_rank_00_model_states.pt"
+MODEL_FILE = "mp_rank_00_model_states.pt"
 _STAGE_3_MODEL_FILE = "zero_pp_rank_0_mp_rank_00_model_states.pt"
 _FIRST_OPTIMIZER_FILE = "zero_pp_rank_0_mp_rank_00_optim_states.pt"
 _TO_UNIVERSAL = (
@@ -104,7 +104,7 @@ def _first_model_file(tag: TagFiles) -> RankFile:
     firsts = [file for file in tag.model_files if not file.rank and not file.model_rank]
     if not firsts:
         is_stage_3 = any(file.rank for file in tag.model_files)
-        expected = [_STAGE_3_MODEL_FILE] if is_stage_3 else [_MODEL_FILE]
+        expected = [_STAGE_3_MODEL_FILE] if is_stage_3 else [MODEL_FILE]
         hint = "" if tag.model_files else f"In stage 3, that file is called {_STAGE_3_MODEL_FILE}. "
         raise tag.missing_error(expected, hint)
     if len(firsts) > 1:

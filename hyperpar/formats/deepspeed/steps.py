@@ -97,7 +97,7 @@ def _open(storage: Storage, step: int, tags: Sequence[str], notes: Sequence[str]
             if not tag.is_checkpoint:
                 raise DamagedError(f"{tag.storage.location} has none of DeepSpeed's files; restore it from a copy")
             passed_over = [f"passed over {tags[0]} for {name}: {errors[0]}"] if errors else []
-            return _with_step(open_tag(tag, needs_optimizer=True, notes=[*notes, *passed_over]), step)
+            return _with_step(open_tag(tag, needs_optimizer=True, notes=[*notes, *passed_over]).main_view, step)
         except (DamagedError, UnsupportedFormatError) as error:
             errors.append(error)
     raise errors[0]

@@ -14,9 +14,10 @@ from hyperpar.formats.pytorch.small_reads import plain_number
 from hyperpar.formats.unread import unread_entries
 from hyperpar.layout import Shape
 
-_COMMON_FILE = "optimizer_state.pt"
-_MASTER = "fp32"
+COMMON_FILE = "optimizer_state.pt"
+MASTER = "fp32"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_OTHER_SLOTS = ("max_exp_avg_sq", "momentum_buffer")
 _STEP = "step"
 
 
@@ -28,7 +29,7 @@ def read_universal(tag: TagFiles, model_states: Sequence[Mapping[str, Any]], is_
         model_states: The model file of each tensor-parallel rank and pipeline stage.
         is_sliced: Whether the shapes in those are the shapes of tensor-parallel slices.
     """
-    common = tag.parse(f"{UNIVERSAL_FOLDER}/{_COMMON_FILE}")
+    common = tag.parse(f"{UNIVERSAL_FOLDER}/{COMMON_FILE}")
     buffers = [shapes for state in model_states for shapes in state["param_shapes"]]
     shapes = {name: as_shape(shape) for members in buffers for name, shape in members.items()}
     rank_count = common["partition_count"] if "fp32_flat_groups" in common else 1
@@ -45,7 +46,7 @@ def read_universal(tag: TagFiles, model_states: Sequence[Mapping[str, Any]], is_
     # The other folders of the model's names hold copies of what the model's file has.
     copies = () if is_sliced else model_states[0]["module"] or ()
     entries = tag.storage.child(UNIVERSAL_FOLDER).names()
-    training.unread += unread_entries(entries, {_COMMON_FILE, *training.masters, *copies}, UNIVERSAL_FOLDER)
+    training.unread += unread_entries(entries, {COMMON_FILE, *training.masters, *copies}, UNIVERSAL_FOLDER)
     tag.read.add(UNIVERSAL_FOLDER)
     return training
 
@@ -74,16 +75,17 @@ def _add_group(tag: TagFiles, training: Training, shapes: Mapping[str, Shape | N
     """A group that has been updated has the same slots for all its parameters."""
     listings = {name: tag.storage.child(_folder(tag, name)).names() for name in shapes}
     files = {file for listing in listings.values() for file in listing}
-    keys = [_MASTER]
+    keys = [MASTER]
     if any(f"{key}.pt" in files for key in (*_MOMENTS, _STEP)):
         keys += _MOMENTS
+    keys += [key for key in _OTHER_SLOTS if f"{key}.pt" in files]
     for name, shape in shapes.items():
         folder = _folder(tag, name)
         slots: dict[str, Any] = {key: _tensor(tag, f"{folder}/{key}.pt", shape) for key in keys}
         if f"{_STEP}.pt" in files:
             slots[_STEP] = plain_number(tag.parse(f"{folder}/{_STEP}.pt"))
         training.unread += unread_entries(listings[name], [f"{key}.pt" for key in slots], folder)
-        training.masters[name] = slots.pop(_MASTER)
+        training.masters[name] = slots.pop(MASTER)
         training.slots[name] = slots
 
 

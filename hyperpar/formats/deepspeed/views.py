@@ -15,6 +15,7 @@ from hyperpar.formats.deepspeed.training import Training, named_group
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.lightning_state import GLOBAL_STEP, SCHEDULERS, VERSION, one_or_several, position
 from hyperpar.formats.optimizers import DEEPSPEED, TORCH
+from hyperpar.formats.pytorch.exports.source_view import SOURCE_KEY, with_source_view
 from hyperpar.formats.pytorch.optimizers import add_records, slot_name
 from hyperpar.formats.pytorch.reading import add_subtree
 from hyperpar.formats.pytorch.saved_file import as_damage
@@ -44,14 +45,21 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_forward_module"}
 _SHAPED_LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 _ALL_BUT_WEIGHTS = "the rest of the run (its optimizer, scheduler and step)"
 _UNLESS_NONE = {"optimizer", "data_sampler", "random_ltd"}
+ENGINE_KEYS = _SHOWN_ELSEWHERE | _LAYOUT | _UNLESS_NONE
+"""The keys of the model's file that a `client_state` cannot have."""
 
 
-class _CheckingReader(TiledReader):
-    """Its search for damage goes on to what the view does not show."""
+class RunReader(TiledReader):
+    """Its search for damage goes on to what the view does not show.
+
+    Attributes:
+        main_view: This reader, unless hyperpar exported the checkpoint, and so can show its source's names too.
+    """
 
     def __init__(self, table: TileTable, find_more_damage: Callable[[], Iterator[str]], **fields: Any) -> None:
         super().__init__(table, **fields)
         self._find_more_damage = find_more_damage
+        self.main_view: Reader = self
 
     def find_damage(self) -> Iterator[str]:
         return chain(super().find_damage(), self._find_more_damage())
@@ -63,7 +71,7 @@ def run_reader(
     unread: Sequence[str],
     notes: Sequence[str],
     as_lone_file: Callable[[], Reader | None],
-) -> TiledReader:
+) -> RunReader:
     """Shows the run with its master weights as the model, and offers the other views.
 
     Args:
@@ -79,8 +87,8 @@ def run_reader(
     step = state.get(GLOBAL_STEP if VERSION in state else "global_steps")
     details = {"layout": training.kind, "ranks": state.get("dp_world_size"), "DeepSpeed": state.get("ds_version")}
 
-    def reader(table: TileTable, left_out: Sequence[str], other_views: Callable[[], Sequence[Reader]]) -> TiledReader:
-        return _CheckingReader(
+    def reader(table: TileTable, left_out: Sequence[str], other_views: Callable[[], Sequence[Reader]]) -> RunReader:
+        return RunReader(
             table,
             partial(_faults_in_copies, tag, contents),
             format="deepspeed",
@@ -104,7 +112,12 @@ def run_reader(
 
     with as_damage(tag.storage.path(contents.file)):
         first, *others = precisions(contents.weights, training.masters)
-        return reader(_run_table(location, contents, first), training.unread, other_views)
+        run = reader(_run_table(location, contents, first), training.unread, other_views)
+        if SOURCE_KEY in training.wrapper:
+            table = _run_table(location, contents, Precision(contents.weights.tensors, has_masters=False))
+            as_written = reader(table, training.unread, tuple)
+            run.main_view = with_source_view(run, training.wrapper[SOURCE_KEY], as_written)
+        return run
 
 
 def _faults_in_copies(tag: TagFiles, contents: Contents) -> Iterator[str]:
@@ -127,7 +140,7 @@ def _run_table(location: str, contents: Contents, precision: Precision) -> TileT
     table = _weights_table(location, contents, precision, f"{MODEL}.")
     if not precision.has_masters:
         for name, master in training.masters.items():
-            master.add_to(table, slot_name(MASTER_COPY, _unwrapped(name)))
+            master.add_to(table, slot_name(MASTER_COPY, unwrapped(name)))
         table.make_optional(f"{OPTIMIZER}.{MASTER_COPY}")
 
     for key, tree in _trees(contents).items():
@@ -141,7 +154,7 @@ def _run_table(location: str, contents: Contents, precision: Precision) -> TileT
         table.add_optional_values(position(table.values, f"{TRAINER}."))
     table.add_optional_values(scaler_values(training.wrapper))
     table.notes += training.notes
-    client_keys = contents.state.keys() - _SHOWN_ELSEWHERE - _LAYOUT - _UNLESS_NONE - _BOOKKEEPING
+    client_keys = contents.state.keys() - ENGINE_KEYS - _BOOKKEEPING
     if contents.other_files and (client_keys or contents.weights.buffers):
         table.notes.append("each rank saved its own buffers and client_state, and those of rank 0 are shown")
     return table
@@ -152,11 +165,11 @@ def _weights_table(location: str, contents: Contents, precision: Precision, pref
     table = TileTable(location)
     table.notes += precision.notes
     for name, tensor in precision.tensors.items():
-        tensor.add_to(table, prefix + _unwrapped(name))
+        tensor.add_to(table, prefix + unwrapped(name))
     for alias, name in weights.ties.items():
-        table.add_tie(prefix + _unwrapped(alias), prefix + _unwrapped(name))
+        table.add_tie(prefix + unwrapped(alias), prefix + unwrapped(name))
     for name, value in weights.extra_state.items():
-        add_subtree(table, prefix + _unwrapped(name), value, contents.file)
+        add_subtree(table, prefix + unwrapped(name), value, contents.file)
     return table
 
 
@@ -165,18 +178,18 @@ def _add_optimizer(table: TileTable, training: Training, slot_dtype: str | None)
     for parameter, slots in training.slots.items():
         keys |= dict.fromkeys(slots)
         for key, value in slots.items():
-            name = slot_name(key, _unwrapped(parameter))
+            name = slot_name(key, unwrapped(parameter))
             if not isinstance(value, Tensor):
                 table.values[name] = value
             elif slot_dtype is not None and key in _SHAPED_LIKE_PARAMETER:
                 value.as_dtype(slot_dtype).add_to(table, name)
             else:
                 value.add_to(table, name)
-    groups = [named_group(group, map(_unwrapped, group["params"])) for group in training.groups]
+    groups = [named_group(group, map(unwrapped, group["params"])) for group in training.groups]
     add_records(table, groups, keys, is_guess=training.is_guess)
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 

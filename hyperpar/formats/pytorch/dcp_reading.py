@@ -10,12 +10,12 @@ from hyperpar.errors import DamagedError, UnsupportedFormatError
 from hyperpar.formats.file_arrays import FileArray
 from hyperpar.formats.files import Files, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
+from hyperpar.formats.pytorch.exports.source_view import SOURCE_KEY
 from hyperpar.formats.pytorch.inert import Inert
 from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DTYPES
 from hyperpar.formats.pytorch.reading import add_tree
 from hyperpar.formats.pytorch.saved_file import SavedFile, as_damage
 from hyperpar.formats.pytorch.unpickling import unpickle
-from hyperpar.formats.reader import Reader
 from hyperpar.formats.safetensors_file import is_safetensors
 from hyperpar.formats.tiles import ForeignTile, TiledReader, TileTable
 from hyperpar.garbage_collection import garbage_collection_paused
@@ -38,7 +38,7 @@ class _Archive(NamedTuple):
     length: int
 
 
-def open_dcp(storage: Storage, file: str | None) -> Reader | None:
+def open_dcp(storage: Storage, file: str | None) -> "DcpReader | None":
     if file is not None:
         return None
     metadata_path = storage.path(DCP_METADATA_FILE)
@@ -58,6 +58,7 @@ class DcpReader(TiledReader):
     Attributes:
         value_names: The entries that are not tensors.
         megatron_data: What Megatron has added to the metadata, by entry.
+        source: If hyperpar exported it under other names, its description of the source.
     """
 
     def __init__(self, storage: Storage) -> None:
@@ -73,6 +74,7 @@ class DcpReader(TiledReader):
 
         self.value_names = [name for name, offset in self._archives if offset is None]
         self.megatron_data = dcp_metadata.get("mcore_data") or {}
+        self.source = dcp_metadata.get(SOURCE_KEY)
         table = TileTable(storage.location)
         paths = dcp_metadata.get("planner_data") or {}
         ordered_paths = []

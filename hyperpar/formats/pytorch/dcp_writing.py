@@ -1,79 +1,79 @@
 """Writes a PyTorch distributed checkpoint, as one rank would."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import IO, Any
 
-from hyperpar.errors import UnsupportedFormatError
-from hyperpar.formats.export_dtypes import check_dtypes
-from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO, DTYPES
+from hyperpar.formats.pytorch.dcp_entries import Item
+from hyperpar.formats.pytorch.exports.contents import Stored
+from hyperpar.formats.pytorch.exports.source_view import SOURCE_KEY
+from hyperpar.formats.pytorch.exports.values import as_pickled, pickled_entry, pickled_tree
+from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO
 from hyperpar.formats.pytorch.pickling import Call, Items, Name, Pickler, Tensor, torch_save
-from hyperpar.formats.reader import Reader, read_box
-from hyperpar.formats.registry import Export
-from hyperpar.formats.source import Source
 from hyperpar.formats.tiles import slabs_of
 from hyperpar.layout import Box, Shape
-from hyperpar.metadata import Metadata
-from hyperpar.state.order import saved_order
-from hyperpar.state.paths import stored_path
+from hyperpar.metadata import StoredTensor
 
 _DATA_FILE = "__0_0.distcp"
 
-Keys = tuple[Any, ...]
+_Chunks = list[tuple[Box, Call]]
+"""Each part of a tensor, and DCP's note of where it is."""
 
 
-def cannot_store(source: Source) -> list[str]:
-    return [name for name, value in source.values.items() if not _is_storable(value)]
-
-
-def write(export: Export) -> None:
-    reader = export.reader
-    metadata = reader.metadata
-    check_dtypes(metadata, lambda dtype: dtype in DTYPES.values(), "PyTorch has no")
+def write_dcp(items: Mapping[str, Item], source: str | None, path: Path) -> None:
+    """Writes the items into a directory. `source` is what `describe_source` gave, if the export has other names."""
     entries = {}
-    keys_by_name = {}
     archives: list[tuple[Call, Call]] = []
-    with open(export.path / _DATA_FILE, "xb") as file:
-        for stored_name in saved_order(metadata):
-            if stored_name in metadata.tensors:
-                entries[stored_name] = _write_tensor(reader, stored_name, file, archives)
-                keys_by_name[stored_name] = _keys(metadata, stored_name)
-                continue
-            for keys, value in _flattened(_keys(metadata, stored_name), metadata.values[stored_name]):
-                name = ".".join(map(str, keys))
-                archives.append((_dcp_object("MetadataIndex", fqn=name, index=None), _append(file, value)))
+    chunks_by_identity: dict[str, _Chunks] = {}  # tied tensors share their data
+    with open(path / _DATA_FILE, "xb") as file:
+        for name, item in items.items():
+            if item.tensor is None:
+                archives.append((_dcp_object("MetadataIndex", fqn=name, index=None), _append(file, _value(item))))
                 entries[name] = _dcp_object("BytesStorageMetadata")
-                keys_by_name[name] = keys
+                continue
+            content = item.entries[0].content
+            identity = content.identity if isinstance(content, Stored) else f"own {name}"
+            if identity not in chunks_by_identity:
+                chunks_by_identity[identity] = list(_write_tensor(content, item.tensor, file))
+            chunks = chunks_by_identity[identity]
+            entries[name] = _tensor_entry(item.tensor, chunks)
+            for number, (box, place) in enumerate(chunks):
+                index = _dcp_object("MetadataIndex", fqn=name, index=number, offset=_torch_size(box.offset))
+                archives.append((index, place))
     dcp_metadata = _dcp_object(
         "Metadata",
         state_dict_metadata=entries,
-        planner_data=keys_by_name,
+        planner_data={name: item.keys for name, item in items.items()},
         storage_data=Items(archives),
         storage_meta=None,
+        **({} if source is None else {SOURCE_KEY: source}),
     )
-    (export.path / DCP_METADATA_FILE).write_bytes(Pickler().dumps(dcp_metadata))
+    (path / DCP_METADATA_FILE).write_bytes(Pickler().dumps(dcp_metadata))
 
 
-def _is_storable(value: Any) -> bool:
-    try:
-        Pickler().dumps(value)
-    except UnsupportedFormatError:
-        return False
-    return True
+def _value(item: Item) -> Any:
+    if not item.entries[0].path:
+        return pickled_entry(item.entries[0])
+    return pickled_tree({str(number): entry for number, entry in enumerate(item.entries)})
 
 
-def _write_tensor(reader: Reader, name: str, file: IO[bytes], archives: list[tuple[Call, Call]]) -> Call:
-    """Appends each slab as a chunk, notes it in `archives`, and returns the tensor's entry."""
-    tensor = reader.metadata.tensors[name]
-    whole = Box.whole(tensor.shape)
-    slabs = slabs_of(reader, name) if tensor.nbytes else [(whole, read_box(reader, name, whole))]
-    chunks: list[Call] = []
-    for box, array in slabs:
-        index = _dcp_object("MetadataIndex", fqn=name, index=len(chunks), offset=_torch_size(box.offset))
-        archives.append((index, _append(file, Tensor(name, box.size, tensor.dtype, [array]))))
-        chunks.append(_dcp_object("ChunkStorageMetadata", offsets=_torch_size(box.offset), sizes=_torch_size(box.size)))
+def _write_tensor(content: Any, tensor: StoredTensor, file: IO[bytes]) -> Iterator[tuple[Box, Call]]:
+    """Appends each slab as a chunk."""
+    if not isinstance(content, Stored) or not tensor.nbytes:
+        yield Box.whole(tensor.shape), _append(file, as_pickled(content))
+        return
+    for box, slab in slabs_of(content.reader, content.name):
+        yield box, _append(file, Tensor(content.name, box.size, tensor.dtype, [slab]))
+
+
+def _tensor_entry(tensor: StoredTensor, chunks: _Chunks) -> Call:
+    boxes = [
+        _dcp_object("ChunkStorageMetadata", offsets=_torch_size(box.offset), sizes=_torch_size(box.size))
+        for box, _ in chunks
+    ]
     return _dcp_object(
-        "TensorStorageMetadata", properties=_properties(tensor.dtype), size=_torch_size(tensor.shape), chunks=chunks
+        "TensorStorageMetadata", properties=_properties(tensor.dtype), size=_torch_size(tensor.shape), chunks=boxes
     )
 
 
@@ -93,24 +93,6 @@ def _append(file: IO[bytes], value: Any) -> Call:
     offset = file.tell()
     length = file.write(archive.getbuffer())
     return Call(DCP_STORAGE_INFO, state={"relative_path": _DATA_FILE, "offset": offset, "length": length}, is_bare=True)
-
-
-def _keys(metadata: Metadata, name: str) -> Keys:
-    if name in metadata.tensors and name not in metadata.origins:  # its dots may be a state_dict's own
-        return (name,)
-    return tuple(str(key) if kind == "dict" else key for kind, key in stored_path(metadata, name))
-
-
-def _flattened(keys: Keys, value: Any) -> Iterator[tuple[Keys, Any]]:
-    """DCP takes apart every dict, and the lists that hold one."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flattened((*keys, str(key)), item)
-    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        for index, item in enumerate(value):
-            yield from _flattened((*keys, index), item)
-    else:
-        yield keys, value
 
 
 def _dcp_object(class_name: str, /, **state: Any) -> Call:

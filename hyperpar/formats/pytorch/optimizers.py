@@ -65,7 +65,7 @@ def add_records(
     """
     schedules = stored_schedules(table.values if optimizer == OPTIMIZER else {}, len(groups))
     for number, group in enumerate(groups):
-        settings = _settings(group)
+        settings = group_settings(group)
         for position, parameter in enumerate(group["params"]):
             names = {_SLOT_KEYS.get(key, key): slot_name(key, parameter, optimizer) for key in keys}
             found = {key: name for key, name in names.items() if name in table.tensors or name in table.values}
@@ -95,7 +95,7 @@ def find_torch_optimizer(query: OptimizerQuery) -> ForeignOptimizer | None:
     slots: dict[str, str] = {}
     records = {}
     for group, parameters, own_schedules in zip(groups, naming, schedules, strict=True):
-        settings = _settings(group)
+        settings = group_settings(group)
         kind = query.site.view.kind if _is_own_kind(query.site.view, settings) else UNNAMED_KIND
         for torch_key, parameter in zip(group["params"], parameters, strict=True):
             own_slots = slots_by_parameter.get(str(torch_key), {})
@@ -177,7 +177,7 @@ def _parameter_names(
     return [next(own_groups) if names else [] for names in stored], []
 
 
-def _settings(group: Group) -> dict[str, Any]:
+def group_settings(group: Group) -> dict[str, Any]:
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
     betas = settings.pop("betas", ())
     return settings | dict(zip(("beta1", "beta2"), betas, strict=False))

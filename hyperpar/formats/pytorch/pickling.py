@@ -53,6 +53,8 @@ class Tensor(NamedTuple):
     dtype: str
     slabs: Iterable[Array]
     """Its data, which is not read until the tensor is written."""
+    is_repeated: bool = False
+    """Whether the data is one element, which stands for all of them."""
 
 
 class Pickler:
@@ -111,15 +113,17 @@ class Pickler:
         storage_offset = 0
         requires_grad = False
         hooks = Call("collections.OrderedDict")
-        arguments = [storage_offset, tensor.shape, row_major_strides(tensor.shape), requires_grad, hooks]
+        strides = (0,) * len(tensor.shape) if tensor.is_repeated else row_major_strides(tensor.shape)
+        element_count = 1 if tensor.is_repeated else prod(tensor.shape)
+        arguments = [storage_offset, tensor.shape, strides, requires_grad, hooks]
         if tensor.dtype in _STORAGE_NAMES:
             rebuild = "torch._utils._rebuild_tensor_v2"
             storage_type = _STORAGE_NAMES[tensor.dtype]
-            storage_length = prod(tensor.shape)
+            storage_length = element_count
         else:  # newer dtypes have no storage type of their own
             rebuild = "torch._utils._rebuild_tensor_v3"
             storage_type = UNTYPED_STORAGE
-            storage_length = prod(tensor.shape) * dtypes.itemsize(tensor.dtype)
+            storage_length = element_count * dtypes.itemsize(tensor.dtype)
             arguments.append(Name(f"torch.{tensor.dtype}"))
 
         storage_id = ("storage", Name(storage_type), str(number), "cpu", storage_length)

@@ -9,8 +9,8 @@ import torch
 from hyperpar_torch.optimizer_state import methods
 
 # These choose an implementation for the hardware at hand, so a load leaves them alone.
-_IMPLEMENTATION_CHOICES = frozenset({"foreach", "fused", "capturable", "differentiable"})
-_NOT_HYPERPARAMETERS = _IMPLEMENTATION_CHOICES | {"params", "param_names"}
+_DEFAULT_IMPLEMENTATION = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+_NOT_HYPERPARAMETERS = frozenset({*_DEFAULT_IMPLEMENTATION, "params", "param_names"})
 
 # PyTorch's pair `betas` is stored under the two names that every framework uses.
 _BETA_NAMES = ("beta1", "beta2")
@@ -29,6 +29,12 @@ def read(group: Mapping[str, Any]) -> dict[str, Any]:
         betas = values.pop("betas")
         values.update(zip(_BETA_NAMES, betas, strict=True))
     return values
+
+
+def implementation(group: Mapping[str, Any]) -> dict[str, bool]:
+    """The choices that are not the default. An export needs them, since DCP's load overwrites the program's."""
+    chosen = {key: group.get(key) for key in _DEFAULT_IMPLEMENTATION}
+    return {key: own for key, own in chosen.items() if type(own) is bool and own is not _DEFAULT_IMPLEMENTATION[key]}
 
 
 def write(group: dict[str, Any], stored: Mapping[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""What the exports to DCP and to DeepSpeed share: a checkpoint in PyTorch's terms."""
