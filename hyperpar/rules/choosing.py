@@ -1,6 +1,7 @@
 """Replaces `"auto"` with the rules that the plugins propose."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from hyperpar.hooks.plugins import declared_by_name
@@ -9,7 +10,7 @@ from hyperpar.rules.auto import AUTO, Auto
 from hyperpar.rules.base import Rule
 from hyperpar.rules.mapping import apply_rules, name_leaf, tensor_leaf, unmapped_leaves
 from hyperpar.rules.parsing import Rules, as_rules
-from hyperpar.rules.providers import RuleProvider, RuleRequest
+from hyperpar.rules.providers import Proposal, RuleProvider, RuleRequest
 from hyperpar.rules.routes import MappedLeaf
 from hyperpar.state.leaves import Leaves
 
@@ -21,6 +22,7 @@ class Situation(NamedTuple):
     """Is called only if there is something to choose."""
     stored: Metadata | None = None
     read_file: Callable[[str], bytes | None] = lambda name: None
+    is_conversion: bool = False
 
 
 class Choice(NamedTuple):
@@ -28,6 +30,11 @@ class Choice(NamedTuple):
     """The user's rules, with the chosen ones in their places."""
     chosen: Rules = ()
     notes: tuple[str, ...] = ()
+    # The rest are as in a `Proposal`, but `absent` and `aliases` have the state's own names.
+    spare: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    omitted_ties: Mapping[str, str] = MappingProxyType({})
+    aliases: tuple[str, ...] = ()
 
 
 def choose_rules(rules: Rules, situation: Situation) -> Choice:
@@ -43,11 +50,13 @@ def choose_rules(rules: Rules, situation: Situation) -> Choice:
     first: Rules = ()
     last: Rules = ()
     notes: list[str] = []
+    exceptions = Choice(())
     is_known = False
     for provider in declared_by_name("hyperpar_rule_providers", RuleProvider).values():
         proposal = provider.propose(_request(situation, leaves, mapped, (*before, *first), after))
         if proposal is not None:
             is_known = True
+            exceptions = _with_exceptions(exceptions, proposal, mapped)
             matching, mapped = _those_that_match(as_rules(proposal.rules), mapped)
             first += matching
             last += as_rules(proposal.last_rules)
@@ -56,7 +65,22 @@ def choose_rules(rules: Rules, situation: Situation) -> Choice:
         last, _ = _those_that_match(last, apply_rules(mapped, after).leaves)
     if not is_known:
         notes.append(f"{AUTO!r} finds no model that it knows, and so stands for no rules")
-    return Choice((*before, *first, *after, *last), (*first, *last), tuple(notes))
+    return exceptions._replace(rules=(*before, *first, *after, *last), chosen=(*first, *last), notes=tuple(notes))
+
+
+def _with_exceptions(choice: Choice, proposal: Proposal, mapped: Sequence[MappedLeaf]) -> Choice:
+    """Adds what a proposal says about the names that only one side has."""
+    routes = {leaf.name: leaf.routes for leaf in mapped}
+
+    def state_names(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(route.state_name for name in names for route in routes.get(name, ()))
+
+    return choice._replace(
+        spare=(*choice.spare, *proposal.spare),
+        absent=choice.absent + state_names(proposal.absent),
+        omitted_ties={**choice.omitted_ties, **proposal.omitted_ties},
+        aliases=choice.aliases + state_names(proposal.aliases),
+    )
 
 
 def _those_that_match(rules: Rules, leaves: list[MappedLeaf]) -> tuple[Rules, list[MappedLeaf]]:
@@ -82,7 +106,7 @@ def _request(
                 outcome[route.state_name].update(_tensors([leaf]))
         return outcome
 
-    new_names = _renamed({*leaves.containers, *(name for name, _ in leaves.objects)}, before)
+    new_names = _renamed({*leaves.containers, *leaves.configs, *(name for name, _ in leaves.objects)}, before)
     class_names = {
         new_names[name]: [container.type_name for container in containers if container.type_name]
         for name, containers in leaves.containers.items()
@@ -90,7 +114,9 @@ def _request(
     return RuleRequest(
         tensors=tensors,
         objects=[(new_names[name], value) for name, value in leaves.objects],
+        is_conversion=situation.is_conversion,
         class_names=class_names,
+        configs={new_names[name]: files for name, files in leaves.configs.items()},
         stored=situation.stored,
         read_file=situation.read_file,
         try_rules=try_rules,

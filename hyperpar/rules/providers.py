@@ -1,7 +1,7 @@
 """How a plugin says which rules `"auto"` stands for."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.rules.base import Rule
@@ -16,7 +16,9 @@ class RuleRequest:
     Args:
         tensors: The shape and dtype of each tensor, apart from optimizers' slots.
         objects: The state's objects, such as its models, each with its name, outermost first. A conversion has none.
+        is_conversion: Whether the tensors are those of a conversion's source.
         class_names: The dotted names of the classes of the objects at each name, outermost first, if they are known.
+        configs: In a conversion, the text of each config file that the source recorded, by the name of its model.
         stored: The checkpoint that is being loaded, or the one that a conversion is to be like. A save has none.
         read_file: Gives the contents of a file beside that checkpoint, or among a conversion's assets, such as
             `config.json`. It returns None if there is no such file.
@@ -26,7 +28,9 @@ class RuleRequest:
 
     tensors: Mapping[str, StoredTensor]
     objects: Sequence[tuple[str, object]]
+    is_conversion: bool
     class_names: Mapping[str, Sequence[str]]
+    configs: Mapping[str, Mapping[str, str]]
     stored: Metadata | None
     read_file: Callable[[str], bytes | None]
     try_rules: Callable[[Sequence[Rule]], Mapping[str, Mapping[str, StoredTensor]]]
@@ -40,11 +44,19 @@ class Proposal:
         rules: They take the place of `"auto"`.
         last_rules: They come after all the user's rules, and so go by the names that are stored.
         notes: A sentence on each thing that was guessed.
+        spare: For a load, the stored names that a strict load need not take. The report lists them as unused.
+        absent: For a load, the names in `tensors` that the checkpoint rightly lacks. They are left as they are.
+        omitted_ties: For a load, each stored name that the checkpoint omits, with the one that has its data.
+        aliases: For a save, the names in `tensors` to leave out, in order, if their tensor is saved under another.
     """
 
     rules: Sequence[Rule] = ()
     last_rules: Sequence[Rule] = ()
     notes: Sequence[str] = ()
+    spare: Sequence[str] = ()
+    absent: Sequence[str] = ()
+    omitted_ties: Mapping[str, str] = field(default_factory=dict)
+    aliases: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

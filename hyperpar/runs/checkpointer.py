@@ -33,10 +33,10 @@ from hyperpar.runs.schedule import News, Schedule, Status, confer
 from hyperpar.runs.standing import Standing
 from hyperpar.runs.starting import (
     StartingPoint,
-    check_start_has_rules,
     report_lost_start,
     report_unused_start,
     start_from,
+    with_start_rules,
 )
 from hyperpar.runs.step_commit import StepCommit
 from hyperpar.state.names import NameFilter
@@ -359,8 +359,7 @@ class Checkpointer:
         resumed = Resumed(None, state, LoadReport())
         warning = from_rank_0(ranks, lambda: check_fresh_start(self._run, start), str)
         if start is not None:
-            check_start_has_rules(start, self._rules)
-            resumed = start_from(ranks, self._run, start, state)
+            resumed = start_from(ranks, self._run, with_start_rules(start, self._rules), state)
         note_footing(self._storage, outcome)
         self._standing.claim_number = outcome.claim_number
         self._schedule.note_own_step(None)

@@ -24,6 +24,7 @@ from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.dispatch import Dispatcher
 from hyperpar.platform.lifecycle import slow_work
 from hyperpar.rules import Rules, RulesLike, as_rules
+from hyperpar.rules.auto import Auto
 from hyperpar.runs.resuming import Loader, Resumed, with_warning
 from hyperpar.runs.run import Run
 from hyperpar.runs.standing import Standing
@@ -46,7 +47,7 @@ class StartingPoint:
         weights: The name of the weights in the state, such as `"model"` or `"state.params"`.
         strict: As for `load`.
         ignore: As for `load`.
-        rules: As for `load`.
+        rules: As for `load`. If the run's rules are just `"auto"`, that is the default.
     """
 
     path: str | os.PathLike[str]
@@ -73,12 +74,16 @@ def start_from(ranks: Collectives, run: Run, start: StartingPoint, state: State)
     return loader.conclude(resumed, None)
 
 
-def check_start_has_rules(start: StartingPoint, run_rules: Rules) -> None:
+def with_start_rules(start: StartingPoint, run_rules: Rules) -> StartingPoint:
+    """Only `"auto"` carries over from the run, since it goes by what the files hold."""
+    if start.rules is None and run_rules == (Auto(),):
+        return replace(start, rules=run_rules)
     if run_rules and start.rules is None:
         raise InvalidValueError(
             f"this run has rules, and whether {os.fspath(start.path)} was saved with them cannot be told; "
             "pass start=StartingPoint(path, rules=...), with the same rules, others, or []"
         )
+    return start
 
 
 def report_unused_start(ranks: Collectives, run: Run, start: StartingPoint, resumed: Resumed[State]) -> Resumed[State]:

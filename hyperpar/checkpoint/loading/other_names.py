@@ -25,7 +25,19 @@ def with_other_names(adapted: Adapted, rules: Rules) -> Adapted:
     untied = _wrong_guesses(metadata, wanted)
     if not new_names and not untied:
         return adapted
-    stored_names = {new_names.get(name, name): name for name in metadata.names if name not in untied}
+    return _shown_as(adapted, {new_names.get(name, name): name for name in metadata.names if name not in untied})
+
+
+def with_omitted_ties(adapted: Adapted, ties: Mapping[str, str]) -> Adapted:
+    """Shows a tied tensor under the names that its files leave out, too."""
+    metadata = adapted.reader.metadata
+    added = {alias: name for alias, name in ties.items() if alias not in metadata and name in metadata.tensors}
+    if not added:
+        return adapted
+    return _shown_as(adapted, {name: name for name in metadata.names} | added)
+
+
+def _shown_as(adapted: Adapted, stored_names: Mapping[str, str]) -> Adapted:
     originals = adapted.original_names
     if originals is not None:
         originals = {name: originals[stored] for name, stored in stored_names.items() if stored in originals}

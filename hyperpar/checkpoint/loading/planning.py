@@ -6,7 +6,7 @@ from typing import Any
 
 from hyperpar.checkpoint.loading.adapting import Adapted, adapt
 from hyperpar.checkpoint.loading.checking import check_data
-from hyperpar.checkpoint.loading.other_names import with_other_names
+from hyperpar.checkpoint.loading.other_names import with_omitted_ties, with_other_names
 from hyperpar.checkpoint.loading.per_rank import RecordLoad, match_per_rank
 from hyperpar.checkpoint.loading.process_states import with_process_states
 from hyperpar.checkpoint.loading.request import LoadRequest, choose_load_rules
@@ -18,6 +18,7 @@ from hyperpar.reshard.translation import translate
 from hyperpar.rules import Rules
 from hyperpar.state.capture import outline_leaves
 from hyperpar.state.completion import Completed, complete
+from hyperpar.state.names import some_names
 from hyperpar.state.optimizers.notes import optimizer_notes
 from hyperpar.state.static import notes_on_static
 
@@ -40,6 +41,8 @@ class RankLoad:
     notes: Sequence[str]
     chosen_rules: Rules
     """Those that `"auto"` stood for."""
+    spare: Sequence[str]
+    """The stored names that `"auto"` allows to go unused."""
 
 
 def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collection[str] | None = None) -> RankLoad:
@@ -48,6 +51,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
     options = replace(request.options, rules=choice.rules)
     adapted = adapt(replace(request, options=options))
     adapted = with_other_names(adapted, options.rules)
+    adapted = with_omitted_ties(adapted, choice.omitted_ties)
     adapted = with_process_states(adapted, options, rank, world_size)
     reader = adapted.reader
     translated = _under_state_names(adapted, options.rules)
@@ -61,6 +65,10 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
     record_names = {stored for name in state.leaves.per_rank.keys() - ignored for stored in matched.stored_names(name)}
     on_optimizers = [note for plan in state.optimizer_plans for note in optimizer_notes(plan, checked.values)]
     on_static = notes_on_static(state.leaves.containers, translated.metadata.containers, options.ignore)
+    absent = [name for name in matched.missing if name in choice.absent]
+    on_absent = (
+        [f"{some_names(absent)}: left as built, since such a model's files need not have them"] if absent else []
+    )
     return RankLoad(
         request=request,
         reader=reader,
@@ -70,10 +78,11 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
         values=checked.values,
         record_loads=per_rank.loads,
         used=adapted.originals(matched.used | record_names),
-        missing=[*matched.missing, *per_rank.missing],
+        missing=[*(name for name in matched.missing if name not in absent), *per_rank.missing],
         problems=[*matched.problems, *checked.problems, *per_rank.problems],
         notes=[
             *choice.notes,
+            *on_absent,
             *per_rank.notes,
             *on_optimizers,
             *state.notes,
@@ -82,6 +91,7 @@ def plan_load(request: LoadRequest, rank: int, world_size: int, unasked: Collect
             *on_static,
         ],
         chosen_rules=choice.chosen,
+        spare=choice.spare,
     )
 
 

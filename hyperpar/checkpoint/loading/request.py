@@ -5,13 +5,17 @@ from functools import partial
 from typing import Any
 
 from hyperpar.formats.files import Files
+from hyperpar.formats.optimizers import TRAINER
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.run_names import OPTIMIZER
 from hyperpar.metadata import Metadata
 from hyperpar.platform.collectives import Collectives
-from hyperpar.rules import Rules
+from hyperpar.rules import Rename, Rules
 from hyperpar.rules.choosing import Choice, Situation, choose_rules
+from hyperpar.rules.weights_only import WeightsOnly
 from hyperpar.state.capture import Captured, capture
 from hyperpar.state.names import NO_NAMES, NamePredicate
+from hyperpar.state.optimizers.record import RECORD
 from hyperpar.storage import open_storage
 
 
@@ -50,7 +54,20 @@ def captured(state: Any, options: LoadOptions) -> Captured:
 def choose_load_rules(state: Captured, stored: Metadata, options: LoadOptions) -> Choice:
     """The rules for loading this checkpoint into this state, with those that `"auto"` stands for."""
     situation = Situation(lambda: state.leaves, stored, partial(_read_beside, stored.location))
-    return choose_rules(options.rules, situation)
+    choice = choose_rules(options.rules, situation)
+    if choice.chosen and TRAINER in stored.optimizer_conventions:
+        return _for_unconverted_optimizer(choice, stored)
+    return choice
+
+
+def _for_unconverted_optimizer(choice: Choice, stored: Metadata) -> Choice:
+    """The Trainer converts the weights as it saves them, but not the optimizer, whose tensors stay as in memory.
+
+    If the reader has named the optimizer's entries, then it took those names from the weights.
+    """
+    has_names = any(name.startswith(f"{OPTIMIZER}.{RECORD}.") for name in stored.values)
+    unfollowed = {rule for rule in choice.chosen if not (has_names and isinstance(rule, Rename))}
+    return choice._replace(rules=tuple(WeightsOnly(rule) if rule in unfollowed else rule for rule in choice.rules))
 
 
 def _read_beside(location: str, name: str) -> bytes | None:

@@ -30,6 +30,8 @@ class Findings(msgspec.Struct, frozen=True, array_like=True):
     """The stored names of ignored leaves, where rules make them differ."""
     missing_as: dict[str, str]
     """The stored name of each missing leaf, where rules make it differ."""
+    spare: list[str]
+    """The stored names that `"auto"` allows to go unused."""
 
 
 class Verdict(NamedTuple):
@@ -55,6 +57,7 @@ def findings_of(load: RankLoad) -> Findings:
         rule_usage=load.match.rule_usage,
         ignored_as=ignored_as,
         missing_as=missing_as,
+        spare=list(load.spare),
     )
 
 
@@ -70,7 +73,7 @@ def names_for_a_second_try(
     is_used = _pooled_use(all_findings, metadata)
     ignored = {name for findings in all_findings for name in findings.ignored_as}
     unasked = (metadata.names[index] for index in np.flatnonzero(~is_used))
-    may_stay_unused = ignored | metadata.optional
+    may_stay_unused = ignored | _optional(all_findings, metadata)
     spare = {name for name in unasked if name not in may_stay_unused and not options.skips(name)}
     has_faults = any(findings.missing or findings.problems for findings in all_findings)
     return spare if spare or has_faults else None
@@ -88,7 +91,8 @@ def judge(all_findings: Sequence[Findings], metadata: Metadata, options: LoadOpt
     problems = list(dict.fromkeys(problem for findings in all_findings for problem in findings.problems))
     rule_notes = idle_rule_notes(findings.rule_usage for findings in all_findings)
 
-    required = [name for name in unused if name not in metadata.optional]
+    optional = _optional(all_findings, metadata)
+    required = [name for name in unused if name not in optional]
     names_differ = bool(missing or required)
     nothing_matches = names_differ and not is_used.any()
     names_are_refused = nothing_matches or (names_differ and options.strict)
@@ -105,6 +109,11 @@ def judge(all_findings: Sequence[Findings], metadata: Metadata, options: LoadOpt
         message += "\nRename with rules=, leave names out with ignore=, or load what matches with strict=False"
         message += _how_to_make_room(required, metadata)
     raise MismatchError(message)
+
+
+def _optional(all_findings: Sequence[Findings], metadata: Metadata) -> frozenset[str]:
+    """The stored names that a strict load need not take."""
+    return metadata.optional.union(*(findings.spare for findings in all_findings))
 
 
 def _pooled_use(all_findings: Sequence[Findings], metadata: Metadata) -> Array:

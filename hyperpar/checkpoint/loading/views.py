@@ -12,7 +12,8 @@ from hyperpar.metadata import Metadata
 from hyperpar.platform.collectives import Collectives
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM
 from hyperpar.platform.registry import unwrap_name
-from hyperpar.rules import Rules
+from hyperpar.rules import Cast, Rules
+from hyperpar.rules.choosing import Choice
 from hyperpar.rules.mapping import apply_rules, name_leaf, unmapped_leaves
 from hyperpar.rules.routes import MappedLeaf
 from hyperpar.state.capture import Captured
@@ -31,6 +32,9 @@ class _Fit(NamedTuple):
     finds_optimizer: int
     may_have_optimizer: int
     """Under its tool's own names, which only the load can match."""
+    minus_moved: int
+    """Without regard to keys, `"auto"` may fit a model to several views. The one that needs the least is meant."""
+    minus_chosen_rules: int
     minus_unused: int
     same_moment_dtypes: float
     """As a share of the view's moments, since an export's own tool may have been given more of them."""
@@ -62,8 +66,10 @@ def choose_view(ranks: Collectives, list_views: ListViews, state: Any, options: 
             return (views, state), b""
         target = captured(state, options)
         wanted = cache(partial(_wanted, target, options))
-        rules_by_view = [choose_load_rules(target, view.metadata, options).rules for view in views]
-        fits = [_fit(view.metadata, wanted(rules), options) for view, rules in zip(views, rules_by_view, strict=True)]
+        fits = []
+        for view in views:
+            choice = _without_chosen_casts(choose_load_rules(target, view.metadata, options))
+            fits.append(_fit(view.metadata, wanted(choice.rules), choice, options))
         return (views, target), msgspec.msgpack.encode(fits)
 
     (views, target), messages = ranks.exchange(measure)
@@ -73,6 +79,13 @@ def choose_view(ranks: Collectives, list_views: ListViews, state: Any, options: 
         return views[0], target
     totals = [tuple(map(sum, zip(*fits, strict=True))) for fits in zip(*fits_by_rank, strict=True)]
     return views[totals.index(max(totals))], target
+
+
+def _without_chosen_casts(choice: Choice) -> Choice:
+    """A view that has the state's own dtypes is more exact than one that `"auto"` would widen."""
+    casts = {rule for rule in choice.chosen if isinstance(rule, Cast)}
+    rules = tuple(rule for rule in choice.rules if rule not in casts)
+    return choice._replace(rules=rules, chosen=tuple(rule for rule in choice.chosen if rule not in casts))
 
 
 def _wanted(target: Captured, options: LoadOptions, rules: Rules) -> _Wanted:
@@ -92,7 +105,7 @@ def _moment_dtypes(site: OptimizerSite) -> Iterator[str]:
             yield view.dtype
 
 
-def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
+def _fit(metadata: Metadata, wanted: _Wanted, choice: Choice, options: LoadOptions) -> _Fit:
     stored_names = {unwrap_name(name): name for name in metadata.names}
     of_optimizers = {name for name in metadata.names if name.startswith(wanted.optimizer_prefixes)}
     used = set()
@@ -108,4 +121,17 @@ def _fit(metadata: Metadata, wanted: _Wanted, options: LoadOptions) -> _Fit:
     moment_prefixes = tuple(f"{prefix}{key}." for prefix in wanted.optimizer_prefixes for key in _MOMENTS)
     moments = [tensor for name, tensor in metadata.tensors.items() if name.startswith(moment_prefixes)]
     same_moments = sum(tensor.dtype in wanted.moment_dtypes for tensor in moments) / max(len(moments), 1)
-    return _Fit(len(used), same_dtypes, int(bool(of_optimizers)), int(may_have_optimizer), -unused_count, same_moments)
+    return _Fit(
+        same_names=len(used),
+        same_dtypes=same_dtypes,
+        finds_optimizer=int(bool(of_optimizers)),
+        may_have_optimizer=int(may_have_optimizer),
+        minus_moved=-sum(map(_leaves_its_key, wanted.leaves)) if choice.chosen else 0,
+        minus_chosen_rules=-len(choice.chosen),
+        minus_unused=-unused_count,
+        same_moment_dtypes=same_moments,
+    )
+
+
+def _leaves_its_key(leaf: MappedLeaf) -> bool:
+    return leaf.name.partition(".")[0] != leaf.routes[0].state_name.partition(".")[0]

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from hyperpar.checkpoint.saving.aliases import without_aliases
 from hyperpar.checkpoint.saving.configs import find_configs
-from hyperpar.checkpoint.saving.ignoring import Ignore
+from hyperpar.checkpoint.saving.ignoring import Ignore, find_omitted
 from hyperpar.formats.run_record import StepFacts
 from hyperpar.formats.writer import Writer
 from hyperpar.rules import Rules
@@ -78,4 +79,7 @@ def request_save(state: Captured, writer: Writer, options: SaveOptions) -> SaveR
     choice = choose_rules(options.rules, Situation(lambda: leaves))
     for note in (*choice.notes, *(f"chosen rule: {rule!r}" for rule in choice.chosen)):
         _log.info("%s", note)
+    if choice.aliases:
+        ignored = find_omitted(leaves, choice.rules, options.ignore).state_names
+        leaves = without_aliases(leaves, choice.aliases, ignored)
     return SaveRequest(leaves, writer, replace(options, rules=choice.rules), state.platform_name())
