@@ -76,13 +76,13 @@ def test_doctor_lists_both(outside):
 
 def test_imports_pull_in_no_framework(tmp_path):
     # Stand-ins make even a guarded import visible where the frameworks are not installed.
-    frameworks = {"torch", "jax", "jaxlib", "flax", "mindspore"}
+    frameworks = {"torch", "jax", "jaxlib", "flax", "mindspore", "transformers"}
     for name in frameworks:
         (tmp_path / f"{name}.py").touch()
     script = """
 import sys, hyperpar
 print(*sys.modules)
-import hyperpar.cli, hyperpar.testing, hyperpar_jax, hyperpar_mindspore, hyperpar_torch
+import hyperpar.cli, hyperpar.testing, hyperpar_jax, hyperpar_mindspore, hyperpar_torch, hyperpar_transformers.provider
 from hyperpar.platform.registry import backends
 print(*backends())
 print(*sys.modules)

@@ -20,6 +20,7 @@ from tests.support.runs import command
 from tests.support.their_runs import check_left_untouched, names_read_without_frameworks
 from tests.tools import module_orders
 from tests.tools.small_llama import SAVED_STEP, make_model, make_optimizer, make_scheduler, make_trainer
+from tests.tools.tiny_models import assert_same_weights, tiny
 
 STEP = f"checkpoint-{SAVED_STEP}"
 
@@ -327,14 +328,31 @@ def test_an_adapter_that_comes_with_frozen_embeddings(tmp_path):
     torch.testing.assert_close(model.state_dict(), trained_model.state_dict(), rtol=0, atol=0)
 
 
-def test_experts_that_were_split_as_they_were_saved(tmp_path):
-    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2)
-    moments = train(transformers.MixtralForCausalLM(config), tmp_path)
+@pytest.mark.parametrize("family", ["MixtralForCausalLM", "Qwen3MoeForCausalLM", "GPTNeoXForCausalLM"])
+def test_weights_that_were_converted_as_they_were_saved(family, tmp_path):
+    trained_model = tiny(family)
+    moments = train(trained_model, tmp_path)
+    model = tiny(family, seed=1)
+    state = reversed_state(model)
+    with pytest.raises(MismatchError, match='rules="auto"'):
+        hp.Checkpointer(tmp_path).resume(state)
+    checkpoints = hp.Checkpointer(tmp_path, rules="auto")
+    assert checkpoints.resume(state).step == SAVED_STEP
+    assert moments_of(model, state["optimizer"]) == moments
+    assert_same_weights(model, trained_model)
+    assert_same_weights(hp.load(tmp_path / STEP, tiny(family, seed=2), rules="auto"), trained_model)
+
+    checkpoints.save(SAVED_STEP + 1, state)
+    checkpoints.wait()
+    state = reversed_state(tiny(family, seed=2))
+    assert hp.Checkpointer(tmp_path, rules="auto").resume(state).step == SAVED_STEP + 1
+    assert moments_of(state["model"], state["optimizer"]) == moments
+
+
+def test_converted_weights_also_load_with_from_pretrained(tmp_path):
+    moments = train(tiny("MixtralForCausalLM"), tmp_path)
     model = transformers.MixtralForCausalLM.from_pretrained(tmp_path / STEP)
     state = reversed_state(model)
-    with pytest.raises(MismatchError, match="load those with from_pretrained"):
-        hp.Checkpointer(tmp_path).resume(state)
     start = hp.StartingPoint(tmp_path / STEP, everything=True, ignore=["model"])
     assert hp.Checkpointer(tmp_path / "new").resume(state, start=start).step == SAVED_STEP
     assert moments_of(model, state["optimizer"]) == moments

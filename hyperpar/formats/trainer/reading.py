@@ -122,10 +122,7 @@ def _add_optimizer(
     if naming is None:
         outcome = "the files alone do not say which is which, so only a load into the PyTorch model can name them"
     if naming is None and family.name is not None:
-        outcome += (
-            ". If transformers renamed or split its weights as it saved them, load those with from_pretrained, and the "
-            "rest in a new run, with start=StartingPoint(path, everything=True, ignore=['model'])"
-        )
+        outcome += '. If transformers renamed or split its weights as it saved them, load it with rules="auto"'
     if naming is None and may_have_had_other_order(family):
         outcome += (
             f". transformers {family.release} saved it, and the order of {family.name}'s modules has changed between "

@@ -1,0 +1,92 @@
+"""A conversion has no objects, so its models are built from their configs, and found by their keys."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hyperpar.checkpoint.rules import Proposal, Rule, RuleRequest
+from hyperpar.errors import InvalidValueError
+from hyperpar.layout import Shape
+from hyperpar.metadata import is_under
+from hyperpar_transformers.building import build_models, parse_config
+from hyperpar_transformers.fitting import Files, best_fit
+from hyperpar_transformers.models import Model, bare_path, count_prefixes, own_shapes, tensors_under
+from hyperpar_transformers.pairings import INDEX, Pairing
+from hyperpar_transformers.saving import as_rules, in_state
+from hyperpar_transformers.tables import table_of
+
+_CONFIG = "config.json"
+_OTHER_FRAMEWORKS = ("flax.", "equinox.", "mindspore.", "mindformers.")
+
+
+def propose_for_converting(request: RuleRequest) -> Iterator[Proposal]:
+    class_names = [name for names in request.class_names.values() for name in names]
+    is_other_framework = any(name.startswith(_OTHER_FRAMEWORKS) for name in class_names)
+    if is_other_framework or not any(name.endswith(".weight") for name in request.tensors):
+        return
+    texts = _config_texts(request)
+    if not texts and any(name.startswith("transformers.models.") for name in class_names):
+        raise InvalidValueError(
+            f'"auto" needs the {_CONFIG} of this model of transformers, and the source has none; give a directory '
+            "that has it with --assets"
+        )
+    for place, text in texts.items():
+        config = parse_config(text)
+        if config is not None:
+            yield from _propose_for_config(config, place, request)
+
+
+def _config_texts(request: RuleRequest) -> Mapping[str, str | bytes]:
+    """Each config, by the name under which its model lies. Only what a save has recorded can tell several apart."""
+    recorded = {place: files[_CONFIG] for place, files in request.configs.items() if _CONFIG in files}
+    given = None if len(recorded) > 1 else request.read_file(_CONFIG)
+    return recorded if given is None else {"": given}
+
+
+def _propose_for_config(config: dict[str, Any], place: str, request: RuleRequest) -> Iterator[Proposal]:
+    names = [name for name in request.tensors if is_under(name, place)]
+    class_names = [
+        name.rpartition(".")[2] for own, found in request.class_names.items() if is_under(own, place) for name in found
+    ]
+    is_known = False
+    for module in build_models(config, class_names):
+        is_known = True
+        shapes = own_shapes(module)
+        pairings = table_of(module).published(shapes)
+        in_memory = count_prefixes(names, {pairing.keys[0] for pairing in pairings})
+        as_published = count_prefixes(names, {pairing.stored_keys[0].replace(INDEX, "0") for pairing in pairings})
+        most = max(in_memory.values(), default=0)
+        most_as_published = max(as_published.values(), default=0)
+        if most_as_published > most:
+            yield Proposal()  # it has the published names already
+            return
+        for prefix in (prefix for prefix, count in in_memory.items() if count == most):
+            tensors = tensors_under(request.tensors, prefix)
+            model = Model(module, prefix, tensors, {bare_path(own): own for own in tensors if bare_path(own) in shapes})
+            rules = _rules_for(model, pairings, request)
+            yield Proposal(rules) if most > most_as_published else _if_as_in_memory(model, pairings, shapes, rules)
+        if most:
+            return
+    if not is_known:
+        yield Proposal(notes=[f"{_CONFIG} is for a model with code of its own, which is not run, so the names stay"])
+
+
+def _rules_for(model: Model, published: Sequence[Pairing], request: RuleRequest) -> Sequence[Rule]:
+    if request.stored is None:
+        return as_rules(model, published, stored={})
+    return best_fit(model, table_of(model.module), Files(request.stored), request, may_move=False).rules
+
+
+def _if_as_in_memory(
+    model: Model, published: Sequence[Pairing], shapes: Mapping[str, Shape], rules: Sequence[Rule]
+) -> Proposal:
+    """For a source whose names are both the published ones and those in memory. Only its shapes may tell."""
+    converted = [key for pairing in in_state(model, published) if pairing.operations for key in pairing.keys]
+    if any(model.tensors[model.names[key]].shape != shapes[key] for key in converted):
+        return Proposal()
+    if not converted or not rules:
+        return Proposal(rules)
+    note = (
+        f"{type(model.module).__name__} has the same names in its published files as in memory. The source is taken to "
+        'be as in memory; if it is as published already, convert it without "auto"'
+    )
+    return Proposal(rules, notes=[note])
