@@ -51,7 +51,8 @@ class ConvertedReader(Reader):
         self._inner = reader
         self._on_read = on_read
         stored = reader.metadata
-        leaves, usage = stored_leaves(as_leaves(reader, _links_for(reader, rules)), rules)
+        before = as_leaves(reader, _links_for(reader, rules))
+        leaves, usage = stored_leaves(before, rules)
         self._views = leaves.tensors
         self.notes = idle_rule_notes([usage])
         self.metadata = replace(
@@ -65,7 +66,7 @@ class ConvertedReader(Reader):
             configs=leaves.configs,
             outlines=leaves.outlines,
             native_optimizers=leaves.native_optimizers,
-            native_names=native_names_after(stored.native_names, as_leaves(reader), rules),
+            native_names=native_names_after(stored.native_names, before, rules),
             optional=stored.optional & {*leaves.tensors, *leaves.values},
             sharded=frozenset(),
         )

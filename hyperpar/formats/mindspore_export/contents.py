@@ -26,7 +26,6 @@ from hyperpar.platform import codec
 from hyperpar.state.names import some_names
 
 USUAL_MODEL_KEYS = ("model", "net", "network", "params")
-_UNNAMED_PARAMETER = "Parameter"
 _WORKED_OUT_BY_READER = (run_names.STEP, run_names.EPOCH, run_names.BATCHES, run_names.SAMPLES)
 _BYTES_PER_CHARACTER = 4
 
@@ -86,9 +85,8 @@ class _Namer:
             self._models = {own.model_prefix.removesuffix(".") for own in optimizers} or _usual_models(metadata)
 
     def name(self, name: str) -> str:
-        native = self._metadata.native_names.get(name, _UNNAMED_PARAMETER)
-        if native != _UNNAMED_PARAMETER:
-            return native
+        if name in self._metadata.native_names:
+            return self._metadata.native_names[name]
         owner = self._owner(name)
         return name.removeprefix(f"{owner}.") if owner in self._models else name
 

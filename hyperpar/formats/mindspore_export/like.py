@@ -127,8 +127,8 @@ class _Filler:
     def _compare(self, source: OptimizerFacts, like: OptimizerFacts, shown: str) -> None:
         if source.kind != like.kind or like.kind == UNNAMED_KIND:
             self._notes.append(
-                f"the state of {source.kind or 'an unknown optimizer'} goes into {like.kind}, which keeps its own "
-                "update rule and the settings that are built into it"
+                f"the state of {source.kind or 'an unknown optimizer'} goes into the optimizer of --like, which "
+                "keeps its own update rule and the settings that are built into it"
             )
         differing: dict[str, str] = {}
         for name, settings in like.settings.items():

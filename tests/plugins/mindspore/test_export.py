@@ -158,6 +158,13 @@ def test_a_scheduler_is_restored_as_the_note_says(tmp_path):
     np.testing.assert_array_equal(steps(resumed, range(3, 6)), steps(original, range(3, 6)))
 
 
+def test_a_long_list_of_rates_is_left_to_the_program(tmp_path):
+    hp.save(tmp_path / "own", state := built(lambda weights: nn.Adam(weights, ms.Tensor(np.ones(140_000, "f"))), 0))
+    loaded, result = exported(tmp_path / "own", tmp_path / "a.ckpt")
+    assert "learning_rate was not recorded" in result.notes[0]
+    assert ms.load_param_into_net(state["optimizer"], loaded)[0] == ["learning_rate"]
+
+
 def test_a_programs_own_optimizer(tmp_path):
     class Averaging(nn.Optimizer):
         def __init__(self, weights):
@@ -231,8 +238,8 @@ def test_select_and_rules(tmp_path):
     load_into(loaded | alone, optimizer)
 
     ms.save_checkpoint(nn.TrainOneStepCell(model, optimizer), str(tmp_path / "theirs.ckpt"))
-    for source in ("own", "theirs.ckpt"):
-        renamed, _ = exported(tmp_path / source, tmp_path / f"{source}-renamed.ckpt", rules=[Rename("norm", "bn")])
+    for source, rule in (("own", Rename("^model.norm", "model.bn")), ("theirs.ckpt", Rename("norm", "bn"))):
+        renamed, _ = exported(tmp_path / source, tmp_path / f"{source}-renamed.ckpt", rules=[rule])
         assert renamed.keys() == {name.replace("norm", "bn") for name in loaded | alone}
 
 
