@@ -112,6 +112,18 @@ def test_two_models_that_fit_are_refused(tmp_path):
     np.testing.assert_array_equal(ms.load_checkpoint(str(tmp_path / "a.ckpt"))["bias"].asnumpy(), arrays(1)["bias"])
 
 
+def test_a_model_and_its_average_keep_their_parts(tmp_path):
+    original = Torch("adam", 0)
+    original.update(arrays(5))
+    hp.save(tmp_path / "source", {"ema": arrays(1)} | original.state)
+    target = MindSpore("adam", 2)
+    like = {"ema_net": MindSpore("adam", 3).model, "net": target.model, "optim": target.state["optimizer"]}
+    hp.save(tmp_path / "like", like)
+    hp.convert(tmp_path / "source", path := tmp_path / "a.ckpt", to="mindspore", like=tmp_path / "like")
+    np.testing.assert_array_equal(ms.load_checkpoint(str(path))["bias@ema_net"].asnumpy(), arrays(1)["bias"])
+    check_continues(original, target, path)
+
+
 @pytest.mark.parametrize(("rule", "slot", "key"), [("adam", "moment2", "exp_avg_sq"), ("sgd", "moments", "momentum")])
 def test_format_1_needs_no_like_if_names_are_paths(tmp_path, rule, slot, key):
     source = RELEASED / f"{rule}_saved_by_mindspore"

@@ -6,6 +6,7 @@ from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.formats.mindspore_export.clashes import MARK
 from hyperpar.formats.mindspore_export.contents import USUAL_MODEL_KEYS, has_native_names
 from hyperpar.formats.mindspore_export.entries import Contents, Entry, Role
+from hyperpar.formats.saved_optimizers import names_a_copy
 from hyperpar.metadata import Metadata
 from hyperpar.platform.registry import unwrap_name
 from hyperpar.state.names import some_names
@@ -24,7 +25,8 @@ def pair_weights(
     """
     candidates = [own for own in source.entries if own.role in (Role.WEIGHT, Role.OTHER)]
     available = {name: own for own in candidates for name in own.sources if name in metadata.tensors}
-    trained = {name for own in source.entries if own.role is Role.SLOT for name in own.parameters}
+    trained = _trained(source)
+    trained_in_like = _trained(like)
     models: dict[str, list[Entry]] = {}
     for entry in like.entries:
         if entry.role is Role.WEIGHT:
@@ -34,7 +36,10 @@ def pair_weights(
     for owner, weights in models.items():
         unclaimed = _unclaimed(available, found)
         ways = _ways(weights, unclaimed, has_native_names(metadata), bool(like_metadata.containers))
-        found |= max((_under_best_prefix(wanted, offered, owner, trained) for wanted, offered in ways), key=len)
+        is_trained = not trained_in_like or any(trained_in_like.intersection(entry.sources) for entry in weights)
+        pairings = [_under_best_prefix(wanted, offered, owner, is_trained, trained) for wanted, offered in ways]
+        fullest = max(pairings, key=len)
+        found |= fullest
 
     weights = [entry for own in models.values() for entry in own]
     is_in_order = not like_metadata.location.endswith(".safetensors")  # those are sorted by dtype and name
@@ -46,6 +51,10 @@ def pair_weights(
     found |= guessed
     _check(weights, found, metadata, list(_unclaimed(available, found)), like_metadata.location)
     return found
+
+
+def _trained(contents: Contents) -> set[str]:
+    return {name for entry in contents.entries if entry.role is Role.SLOT for name in entry.parameters}
 
 
 def _unclaimed(available: Mapping[str, Entry], found: _Found) -> dict[str, Entry]:
@@ -66,7 +75,10 @@ def _ways(
     yield by_name, paths
 
 
-def _under_best_prefix(wanted: Mapping[str, str], offered: Mapping[str, str], owner: str, trained: set[str]) -> _Found:
+def _under_best_prefix(
+    wanted: Mapping[str, str], offered: Mapping[str, str], owner: str, is_trained: bool, trained: set[str]
+) -> _Found:
+    """Finds the source's model that has most of the names. A model and its running average have the same."""
     by_prefix: dict[str, _Found] = {}
     for spelling, name in offered.items():
         rest = spelling
@@ -75,10 +87,13 @@ def _under_best_prefix(wanted: Mapping[str, str], offered: Mapping[str, str], ow
                 by_prefix.setdefault(spelling.removesuffix(rest), {}).setdefault(wanted[rest], name)
             rest = rest.partition(".")[2]
 
-    def preference(prefix: str) -> tuple[int, bool, bool, bool]:
+    def preference(prefix: str) -> tuple[int, bool, bool, bool, bool]:
         found = by_prefix[prefix]
         key = prefix.removesuffix(".").rpartition(".")[2]
-        return len(found), bool(owner) and key == owner, not trained.isdisjoint(found.values()), key in USUAL_MODEL_KEYS
+        has_same_key = bool(owner) and key == owner
+        agrees_on_copy = names_a_copy(prefix) == names_a_copy(owner)
+        agrees_on_training = any(name in trained for name in found.values()) == is_trained
+        return len(found), has_same_key, agrees_on_copy, agrees_on_training, key in USUAL_MODEL_KEYS
 
     best = max(map(preference, by_prefix), default=None)
     prefixes = [prefix for prefix in by_prefix if preference(prefix) == best]
@@ -86,7 +101,7 @@ def _under_best_prefix(wanted: Mapping[str, str], offered: Mapping[str, str], ow
         keys = [prefix.removesuffix(".") for prefix in prefixes]
         raise MismatchError(
             f"expected one model in the source with the names of --like, found {some_names(keys)}; leave out the "
-            "others and their optimizers with --ignore"
+            "others and their optimizers with --ignore, or give each the key that it has in --like with a rule"
         )
     return by_prefix[prefixes[0]] if prefixes else {}
 

@@ -80,6 +80,24 @@ def check_sharded_checkpoint(platform, groups, directory):
     np.testing.assert_array_equal(target.weight.asnumpy(), FULL[4 * tp + 2 * dp :][:2])
 
 
+def check_export_of_shards(platform, groups, directory):
+    def build(weight):
+        cell = nn.Cell()
+        cell.matrix = ms.Parameter(ms.Tensor(weight.copy()), name="kernel")
+        return {"net": cell, "optim": nn.Adam(cell.trainable_params(), [0.5, 0.25])}
+
+    shard = np.split(FULL, 2, axis=1)[platform.get_rank() % 2]
+    state = build(shard)
+    state["net"].matrix.layout = groups.mesh("None", "tp")
+    state["optim"].moment1[0].set_data(ms.Tensor(-shard))
+    hp.save(directory / "to_export", state)
+    if platform.get_rank() == 0:
+        hp.convert(directory / "to_export", directory / "export.ckpt", to="mindspore")
+        optimizer = build(np.zeros_like(FULL))["optim"]
+        assert ms.load_param_into_net(optimizer, ms.load_checkpoint(str(directory / "export.ckpt"))) == ([], [])
+        np.testing.assert_array_equal(optimizer.moment1[0].asnumpy(), -FULL)
+
+
 def main(scenario, directory):
     if scenario == "adopt":
         communication.init()
@@ -101,6 +119,7 @@ def main(scenario, directory):
         check_halves_checkpoint_apart(platform, groups, directory)
         check_platform(platform, directory / "conformance")
         check_sharded_checkpoint(platform, groups, directory)
+        check_export_of_shards(platform, groups, directory)
         platform.barrier()
         platform.stop()
         with pytest.raises(hp.HyperparError, match="only once"):

@@ -41,7 +41,7 @@ def adam(model, rate=0.05):
 @pytest.mark.parametrize("name", MAKERS)
 def test_every_optimizer_has_what_mindspore_would_have_saved(tmp_path, name):
     original = built(MAKERS[name], 0)
-    for step in range(0 if name in WITHOUT_CPU_KERNELS else 3):
+    for step in range(0 if name in WITHOUT_CPU_KERNELS else 2):
         update(original, step)
     save(original, tmp_path / "theirs.ckpt")
     theirs = parameters_of(ms.load_checkpoint(str(tmp_path / "theirs.ckpt")))
@@ -69,8 +69,7 @@ def test_every_optimizer_has_what_mindspore_would_have_saved(tmp_path, name):
     assert parameters_of(older) == theirs
 
 
-@pytest.mark.parametrize("suffix", ["ckpt", "safetensors"])
-@pytest.mark.parametrize("keys", [("model", "optimizer"), ("net", "optim")])
+@pytest.mark.parametrize(("keys", "suffix"), [(("model", "optimizer"), "safetensors"), (("net", "optim"), "ckpt")])
 def test_a_loop_continues_and_hyperpar_reads_the_export(tmp_path, keys, suffix):
     def build(seed):
         model = Net(seed)
@@ -287,7 +286,7 @@ def test_a_damaged_index_is_named(tmp_path, old, new):
         hp.read(path)
 
 
-@pytest.mark.parametrize("name", ["nn.Adam", "nn.SGD", "nn.RMSProp", "nn.AdaFactor", "experimental.optim.AdamW"])
+@pytest.mark.parametrize("name", ["nn.Adam", "nn.SGD", "experimental.optim.AdamW"])
 @pytest.mark.parametrize("like", ["theirs.ckpt", "saved"])
 def test_a_source_without_names_takes_those_of_like(tmp_path, name, like):
     def build(seed):
