@@ -7,7 +7,7 @@ from typing import Any
 from hyperpar.formats.files import Files
 from hyperpar.formats.optimizers import TRAINER
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.run_names import OPTIMIZER
+from hyperpar.formats.run_names import MODEL, OPTIMIZER
 from hyperpar.metadata import Metadata
 from hyperpar.platform.collectives import Collectives
 from hyperpar.rules import Rename, Rules
@@ -63,10 +63,12 @@ def choose_load_rules(state: Captured, stored: Metadata, options: LoadOptions) -
 def _for_unconverted_optimizer(choice: Choice, stored: Metadata) -> Choice:
     """The Trainer converts the weights as it saves them, but not the optimizer, whose tensors stay as in memory.
 
-    If the reader has named the optimizer's entries, then it took those names from the weights.
+    Its entries may still have the weights' names, if the reader took them from there.
     """
-    has_names = any(name.startswith(f"{OPTIMIZER}.{RECORD}.") for name in stored.values)
-    unfollowed = {rule for rule in choice.chosen if not (has_names and isinstance(rule, Rename))}
+    prefix = f"{OPTIMIZER}.{RECORD}."
+    parameters = [name.removeprefix(prefix) for name in stored.values if name.startswith(prefix)]
+    has_their_names = bool(parameters) and all(f"{MODEL}.{name}" in stored.tensors for name in parameters)
+    unfollowed = {rule for rule in choice.chosen if not (has_their_names and isinstance(rule, Rename))}
     return choice._replace(rules=tuple(WeightsOnly(rule) if rule in unfollowed else rule for rule in choice.rules))
 
 
