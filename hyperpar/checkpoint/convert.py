@@ -1,7 +1,7 @@
 """Streams a checkpoint from one format into another."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from hyperpar.checkpoint.converting.optimizers import prepare_optimizers
 from hyperpar.checkpoint.converting.signals import fatal_signals_as_exit
 from hyperpar.checkpoint.converting.source import selected, view_to_convert, without
 from hyperpar.checkpoint.locate import open_checkpoint
+from hyperpar.checkpoint.saving.aliases import needless_aliases
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.reader import Reader
@@ -134,7 +135,8 @@ def convert(
     situation = Situation(lambda: as_leaves(chosen, parameter_links(chosen.metadata)), stored, read_file)
     choice = choose_rules(given_rules, situation._replace(is_conversion=True))
     lost_ties = _guessed_ties_to_drop(chosen, choice.rules, new_format)
-    converted = ConvertedReader(without(chosen, set(lost_ties)), choice.rules, progress.advance)
+    aliases = _aliases_to_drop(chosen, choice.aliases, new_format)
+    converted = ConvertedReader(without(chosen, {*lost_ties, *aliases}), choice.rules, progress.advance)
 
     offered = converted if is_native else without(converted, converted.metadata.per_rank)
     found_assets = with_agreeing_dtype(found_assets, chosen.metadata, converted.metadata)
@@ -158,6 +160,7 @@ def convert(
 
     unread = left_behind(found_assets, joined.metadata, plan.assets, new_format.name)
     unread += [f"{name} is left out, since its shape is not known" for name in lost_ties]
+    unread += [f"{name} is left out, as in the model's own files, since it is tied to another" for name in aliases]
     return Conversion(
         source_format=opened.metadata.format,
         tensors={name: (tensor.shape, tensor.dtype) for name, tensor in plan.tensors.items()},
@@ -212,6 +215,14 @@ def _check_destination(target: Storage, new_format: Format) -> None:
         raise InvalidValueError(
             f"{new_format.name} is written only to a local path, found {target.location}; copy it after"
         )
+
+
+def _aliases_to_drop(reader: Reader, aliases: Sequence[str], new_format: Format) -> list[str]:
+    """Only the model's own library ties them again as it loads."""
+    sure_ties = {
+        alias: name for alias, name in reader.metadata.ties.items() if alias not in reader.metadata.guessed_ties
+    }
+    return sorted(needless_aliases(sure_ties, aliases)) if new_format.name == "hf" else []
 
 
 def _guessed_ties_to_drop(reader: Reader, rules: Rules, new_format: Format) -> list[str]:

@@ -47,7 +47,8 @@ class Proposal:
         spare: For a load, the stored names that a strict load need not take. The report lists them as unused.
         absent: For a load, the names in `tensors` that the checkpoint rightly lacks. They are left as they are.
         omitted_ties: For a load, each stored name that the checkpoint omits, with the one that has its data.
-        aliases: For a save, the names in `tensors` to leave out, in order, if their tensor is saved under another.
+        aliases: For a save or an export to `hf`, the names in `tensors` to leave out, in order, if their tensor is
+            saved under another.
     """
 
     rules: Sequence[Rule] = ()

@@ -1,6 +1,7 @@
 """A conversion has no objects, so its models are built from their configs, and found by their keys."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hyperpar.checkpoint.rules import Proposal, Rule, RuleRequest
@@ -11,7 +12,7 @@ from hyperpar_transformers.building import build_models, parse_config
 from hyperpar_transformers.fitting import Files, best_fit
 from hyperpar_transformers.models import Model, bare_path, count_prefixes, own_shapes, tensors_under
 from hyperpar_transformers.pairings import INDEX, Pairing
-from hyperpar_transformers.saving import as_rules, in_state
+from hyperpar_transformers.saving import aliases_of, as_rules, in_state
 from hyperpar_transformers.tables import table_of
 
 _CONFIG = "config.json"
@@ -63,7 +64,9 @@ def _propose_for_config(config: dict[str, Any], place: str, request: RuleRequest
             tensors = tensors_under(request.tensors, prefix)
             model = Model(module, prefix, tensors, {bare_path(own): own for own in tensors if bare_path(own) in shapes})
             rules = _rules_for(model, pairings, request)
-            yield Proposal(rules) if most > most_as_published else _if_as_in_memory(model, pairings, shapes, rules)
+            is_sure = most > most_as_published
+            proposal = Proposal(rules) if is_sure else _if_as_in_memory(model, pairings, shapes, rules)
+            yield replace(proposal, aliases=aliases_of(model))
         if most:
             return
     if not is_known:

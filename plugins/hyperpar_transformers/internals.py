@@ -104,6 +104,13 @@ def spare_patterns(model: Any) -> list[str]:
     """Expressions for the stored keys that `from_pretrained` passes over without a word."""
     buffers = [name for name, _ in model.named_buffers()]
     former = [pattern for end, pattern in _FORMER_BUFFERS.items() if any(name.endswith(end) for name in buffers)]
+    unsaved = [
+        f"{path}.{name}".removeprefix(".").removeprefix(f"{model.base_model_prefix}.")
+        for path, module in model.named_modules()
+        for name in module._non_persistent_buffers_set
+    ]
+    # transformers 4 also passes over any buffer that the model no longer saves.
+    former += [] if has_tables() else [rf"(^|\.){re.escape(key)}$" for key in unsaved]
     return [*(model._keys_to_ignore_on_load_unexpected or ()), *former]
 
 

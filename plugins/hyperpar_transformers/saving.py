@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from hyperpar.checkpoint.rules import Proposal, Rule
 from hyperpar.metadata import StoredTensor
 from hyperpar_transformers import internals
-from hyperpar_transformers.models import Model
+from hyperpar_transformers.models import Model, bare_path
 from hyperpar_transformers.operations import add_steps
 from hyperpar_transformers.pairings import Pairing
 from hyperpar_transformers.patterns import rules_for
@@ -21,14 +21,35 @@ _last_proposals: "WeakKeyDictionary[Any, tuple[object, Proposal]]" = WeakKeyDict
 
 def propose_for_saving(model: Model) -> Proposal:
     table = table_of(model.module)
-    inputs = (model.prefix, model.tensors, table.signature())
+    unchanged = _keys_of_adapter(model)
+    inputs = (model.prefix, model.tensors, unchanged, table.signature())
     last_inputs, proposal = _last_proposals.get(model.module, (None, Proposal()))
     if inputs != last_inputs:
-        rules = as_rules(model, table.published(model.all_keys), stored={})
-        aliases = matching(model.names, internals.alias_patterns(model.module))
-        proposal = Proposal(rules, aliases=[model.prefix + model.names[key] for key in sorted(aliases)])
+        pairings = [pairing for pairing in table.published(model.all_keys) if unchanged.isdisjoint(pairing.keys)]
+        rules = as_rules(model, pairings, stored={})
+        proposal = Proposal(rules, aliases=aliases_of(model))
         _last_proposals[model.module] = (inputs, proposal)
     return proposal
+
+
+def aliases_of(model: Model) -> list[str]:
+    """The names that `save_pretrained` leaves out if they are tied, in the order in which it does."""
+    keys = matching(model.names, internals.alias_patterns(model.module))
+    return [model.prefix + model.names[key] for key in sorted(keys) if key == model.names[key]]
+
+
+def _keys_of_adapter(model: Model) -> set[str]:
+    """The base weights that PEFT saves with an adapter: those that train, and adapted embeddings.
+
+    They keep their names, since PEFT would pass over any others in an export.
+    """
+    if not getattr(model.module, "peft_config", None) or len(model.names) == len(model.tensors):
+        return set()
+    vocabulary = getattr(model.module.config.get_text_config(), "vocab_size", None)
+    embeddings = {
+        key for key, name in model.names.items() if key != name and model.tensors[name].shape[:1] == (vocabulary,)
+    }
+    return embeddings | {bare_path(name) for name, own in model.module.named_parameters() if own.requires_grad}
 
 
 def as_rules(model: Model, pairings: Iterable[Pairing], stored: Mapping[str, StoredTensor]) -> list[Rule]:

@@ -115,6 +115,17 @@ def test_peft(published, tmp_path):
     assert_same_weights(fresh, model)
 
 
+def test_base_weights_that_train_beside_an_adapter_reach_its_export(tmp_path):
+    model = with_lora(tiny(MIXTRAL))
+    router = model.get_base_model().model.layers[0].mlp.gate.weight
+    router.data.neg_()
+    router.requires_grad_()
+    hp.save(tmp_path / "saved", model, rules="auto")
+    assert_same_weights(hp.load(tmp_path / "saved", with_lora(tiny(MIXTRAL, seed=1)), rules="auto"), model)
+    hp.convert(tmp_path / "saved", tmp_path / "adapter", to="peft")
+    assert_same_weights(peft.PeftModel.from_pretrained(tiny(MIXTRAL), tmp_path / "adapter"), model)
+
+
 @pytest.mark.parametrize("saved_with", ["auto", None])
 def test_a_run_resumes_with_its_optimizer(saved_with, published, tmp_path):
     state = training_state(seed=1)
@@ -266,6 +277,24 @@ def test_a_conversion_gives_the_published_names(saved_with, published, tmp_path)
     assert published_contents(tmp_path / "hf") == published_contents(published)
     assert bool(conversion.rules) == (saved_with is None)
     assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), state["net"])
+
+
+def test_tied_weights_have_one_name_and_keep_their_optimizer(tmp_path):
+    def state(seed):
+        model = tiny("BartForConditionalGeneration", seed)
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.01)}
+
+    unbroken = state(seed=0)
+    train_step(*unbroken.values())
+    unbroken["model"].save_pretrained(tmp_path / "published")
+    hp.save(tmp_path / "plain", unbroken)
+    hp.convert(tmp_path / "plain", tmp_path / "hf", to="hf", rules="auto")
+    assert published_contents(tmp_path / "hf") == published_contents(tmp_path / "published")
+
+    hp.save(tmp_path / "saved", unbroken, rules="auto")
+    resumed = hp.load(tmp_path / "saved", state(seed=1))
+    for _ in range(2):
+        assert train_step(*resumed.values()) == train_step(*unbroken.values())
 
 
 def test_a_conversion_moves_the_optimizer_too(tmp_path):
