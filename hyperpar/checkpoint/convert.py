@@ -133,7 +133,7 @@ def convert(
     stored = None if template is None else template.metadata
     read_file = partial(found_assets.read, chosen.metadata)
     situation = Situation(lambda: as_leaves(chosen, parameter_links(chosen.metadata)), stored, read_file)
-    choice = choose_rules(given_rules, situation._replace(is_conversion=True))
+    choice = choose_rules(given_rules, situation._replace(source=chosen.metadata))
     lost_ties = _guessed_ties_to_drop(chosen, choice.rules, new_format)
     aliases = _aliases_to_drop(chosen, choice.aliases, new_format)
     converted = ConvertedReader(without(chosen, {*lost_ties, *aliases}), choice.rules, progress.advance)

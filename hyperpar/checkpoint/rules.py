@@ -16,7 +16,7 @@ from hyperpar.rules import (
     Transpose,
     Unstack,
 )
-from hyperpar.rules.providers import Proposal, RuleProvider, RuleRequest
+from hyperpar.rules.providers import Proposal, RuleProvider, RuleRequest, TensorSource, Trial
 
 __all__ = [
     "Cast",
@@ -34,6 +34,8 @@ __all__ = [
     "RuleRequest",
     "Split",
     "Stack",
+    "TensorSource",
     "Transpose",
+    "Trial",
     "Unstack",
 ]

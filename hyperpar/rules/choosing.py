@@ -12,6 +12,7 @@ from hyperpar.rules.mapping import apply_rules, name_leaf, tensor_leaf, unmapped
 from hyperpar.rules.parsing import Rules, as_rules
 from hyperpar.rules.providers import Proposal, RuleProvider, RuleRequest
 from hyperpar.rules.routes import MappedLeaf
+from hyperpar.rules.tracing import SourceFinder, other_names, trace_rules
 from hyperpar.state.leaves import Leaves
 
 
@@ -22,7 +23,8 @@ class Situation(NamedTuple):
     """Is called only if there is something to choose."""
     stored: Metadata | None = None
     read_file: Callable[[str], bytes | None] = lambda name: None
-    is_conversion: bool = False
+    source: Metadata | None = None
+    """The checkpoint that is being converted."""
 
 
 class Choice(NamedTuple):
@@ -114,12 +116,15 @@ def _request(
     return RuleRequest(
         tensors=tensors,
         objects=[(new_names[name], value) for name, value in leaves.objects],
-        is_conversion=situation.is_conversion,
+        is_conversion=situation.source is not None,
         class_names=class_names,
         configs={new_names[name]: files for name, files in leaves.configs.items()},
         stored=situation.stored,
         read_file=situation.read_file,
         try_rules=try_rules,
+        trace_rules=lambda rules: trace_rules(tensors, as_rules(rules), after),
+        source_of=SourceFinder(leaves, before, situation.source).find,
+        other_names=other_names(leaves, before),
     )
 
 

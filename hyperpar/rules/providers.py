@@ -1,10 +1,42 @@
 """How a plugin says which rules `"auto"` stands for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.rules.base import Rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorSource:
+    """What a tensor was before the rules that precede `"auto"`. If they joined several, this is the first.
+
+    Args:
+        name: Its name in the state, or in the source of a conversion.
+        maker: The name of its platform, if that is known. A conversion gives the source's format otherwise.
+        holder: The innermost object around it that was taken apart, with that object's name in the state.
+        class_names: The dotted names of the classes of the objects that it lies directly in, if they are known.
+        rules: Those of the preceding rules that apply to it.
+    """
+
+    name: str
+    maker: str | None
+    holder: tuple[str, object] | None
+    class_names: Sequence[str]
+    rules: Sequence[Rule]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What would become of one tensor under some proposed rules, and then the user's later ones.
+
+    Args:
+        stored: The tensors that would be stored for it, by name.
+        rules: Those of the user's later rules that apply to it.
+    """
+
+    stored: Mapping[str, StoredTensor]
+    rules: Sequence[Rule]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +56,9 @@ class RuleRequest:
             `config.json`. It returns None if there is no such file.
         try_rules: Takes rules that might be proposed, and follows them with the user's later ones. For each name in
             `tensors`, it returns the tensors that would then be stored, by name.
+        trace_rules: Does the same, but also says which of the user's rules apply, and passes over any that do not fit.
+        source_of: Takes a name in `tensors`, and says where that tensor comes from.
+        other_names: The names of the plain values, the optimizers and their slots.
     """
 
     tensors: Mapping[str, StoredTensor]
@@ -34,6 +69,9 @@ class RuleRequest:
     stored: Metadata | None
     read_file: Callable[[str], bytes | None]
     try_rules: Callable[[Sequence[Rule]], Mapping[str, Mapping[str, StoredTensor]]]
+    trace_rules: Callable[[Sequence[Rule]], Mapping[str, Trial]]
+    source_of: Callable[[str], TensorSource]
+    other_names: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -45,7 +83,7 @@ class Proposal:
         last_rules: They come after all the user's rules, and so go by the names that are stored.
         notes: A sentence on each thing that was guessed.
         spare: For a load, the stored names that a strict load need not take. The report lists them as unused.
-        absent: For a load, the names in `tensors` that the checkpoint rightly lacks. They are left as they are.
+        absent: For a load, the tensors and values that the checkpoint may rightly lack. They are then left as they are.
         omitted_ties: For a load, each stored name that the checkpoint omits, with the one that has its data.
         aliases: For a save or an export to `hf`, the names in `tensors` to leave out, in order, if their tensor is
             saved under another.

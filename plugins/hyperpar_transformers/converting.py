@@ -17,12 +17,16 @@ from hyperpar_transformers.tables import table_of
 
 _CONFIG = "config.json"
 _OTHER_FRAMEWORKS = ("flax.", "equinox.", "mindspore.", "mindformers.")
+_OTHER_MAKERS = ("jax", "orbax", "flax", "mindspore")
 
 
 def propose_for_converting(request: RuleRequest) -> Iterator[Proposal]:
     class_names = [name for names in request.class_names.values() for name in names]
     is_other_framework = any(name.startswith(_OTHER_FRAMEWORKS) for name in class_names)
-    if is_other_framework or not any(name.endswith(".weight") for name in request.tensors):
+    # Another framework's layers may have been given PyTorch's names by now.
+    sources = map(request.source_of, request.tensors)
+    has_weights = any(own.name.endswith(".weight") and own.maker not in _OTHER_MAKERS for own in sources)
+    if is_other_framework or not has_weights:
         return
     texts = _config_texts(request)
     if not texts and any(name.startswith("transformers.models.") for name in class_names):

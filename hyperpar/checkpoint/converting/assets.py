@@ -57,7 +57,7 @@ class Assets:
     def read(self, source: Metadata, name: str) -> bytes | None:
         """A file among these, or else one that the save of the source's only model recorded."""
         recorded = recorded_configs(source)
-        return self.files.get(name) or (recorded[name].encode() if name in recorded else None)
+        return self.files.get(name, recorded[name].encode() if name in recorded else None)
 
 
 class Like(NamedTuple):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Protocol
 
 from hyperpar.checkpoint.saving.aliases import without_aliases
@@ -77,9 +78,17 @@ def request_save(state: Captured, writer: Writer, options: SaveOptions) -> SaveR
     if origins:
         leaves = replace(leaves, origins={**origins, **leaves.origins})
     choice = choose_rules(options.rules, Situation(lambda: leaves))
-    for note in (*choice.notes, *(f"chosen rule: {rule!r}" for rule in choice.chosen)):
-        _log.info("%s", note)
+    for note in choice.notes:
+        _warn_once(note)
+    for rule in choice.chosen:
+        _log.info("chosen rule: %r", rule)
     if choice.aliases:
         ignored = find_omitted(leaves, choice.rules, options.ignore).state_names
         leaves = without_aliases(leaves, choice.aliases, ignored)
     return SaveRequest(leaves, writer, replace(options, rules=choice.rules), state.platform_name())
+
+
+@lru_cache(maxsize=256)
+def _warn_once(note: str) -> None:
+    """A save has no report to hold a guess, and a run makes the same one at every step."""
+    _log.warning("%s", note)
