@@ -1,6 +1,7 @@
 """hyperpar's JAX backend. Importing this module does not import JAX."""
 
 import re
+from typing import Any
 
 import hyperpar_gloo
 from hyperpar.platform import Backend, Platform, hookimpl
@@ -28,6 +29,14 @@ def hyperpar_backend() -> Backend:
         device_list_variables=("CUDA_VISIBLE_DEVICES",),
         has_had_sigterm=_has_had_sigterm,
     )
+
+
+@hookimpl
+def hyperpar_rule_providers() -> list[Any]:
+    """Declares the rules for Flax's standard layers."""
+    from hyperpar_jax.layers.provider import PROVIDER
+
+    return [PROVIDER]
 
 
 def _create() -> Platform:

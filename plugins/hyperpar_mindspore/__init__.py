@@ -24,6 +24,14 @@ def hyperpar_backend() -> Backend:
     )
 
 
+@hookimpl
+def hyperpar_rule_providers() -> list[Any]:
+    """Declares the rules for MindSpore's standard layers."""
+    from hyperpar_mindspore.layers import PROVIDER
+
+    return [PROVIDER]
+
+
 def _create() -> Platform:
     from hyperpar_mindspore.platform import MindSporePlatform
 

@@ -46,6 +46,13 @@ def tensors_of(root: Any) -> dict[str, Any]:
     return _tensors_by_path(list(_walk(root, "")))
 
 
+def cells_of(root: Any) -> dict[str, Any]:
+    """A Cell and those inside it, by path; nothing for any other object. A wrapper gives way to what it wraps."""
+    if not isinstance(root, nn.Cell):
+        return {}
+    return {placed.prefix.removesuffix("."): placed.cell for placed in _walk(root, "")}
+
+
 def expand(root: Any, rank: int, world_size: int) -> Branch:
     """Takes a Cell apart.
 

@@ -23,7 +23,7 @@ def command(*arguments, status=0):
 
 
 assert not any(map(find_spec, FRAMEWORKS)), "this check needs an environment with no framework"
-for package in ("hyperpar", "hyperpar_gloo", "hyperpar_transformers", *(f"hyperpar_{name}" for name in FRAMEWORKS)):
+for package in ("hyperpar", *(f"hyperpar_{name}" for name in ("gloo", "layers", "transformers", *FRAMEWORKS))):
     folder = Path(find_spec(package).origin).parent
     assert folder.is_relative_to(sys.prefix), f"{package} comes from {folder}"
     assert (folder / "py.typed").exists(), f"{package} lacks py.typed"
