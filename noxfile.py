@@ -87,6 +87,12 @@ def carry(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def round_trip(session: nox.Session) -> None:
+    """Load distilgpt2 into stock Flax layers, train it, and hand it back to transformers. Takes `-- OUT`."""
+    session.run(python_with_frameworks(session), "examples/round_trip.py", *session.posargs)
+
+
+@nox.session(python=False)
 def benchmark(session: nox.Session) -> None:
     """Checkpoint speed against DCP, Orbax, MindSpore and the floor. See `-- --help`."""
     session.run(python_with_frameworks(session), "benchmarks/run.py", *session.posargs)
