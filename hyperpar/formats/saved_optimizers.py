@@ -52,11 +52,17 @@ def find_optimizers(metadata: Metadata) -> list[SavedOptimizer]:
     for prefix, parameter in _unrecorded_parameters(metadata):
         records_by_prefix.setdefault(prefix, {}).setdefault(parameter, None)
 
+    entries_by_prefix = {prefix: _entries(metadata, prefix, records) for prefix, records in records_by_prefix.items()}
+    # Another optimizer's slots, and a copy that an optimizer keeps, have the parameters' names too.
+    slots = {name for entries in entries_by_prefix.values() for own in entries.values() for name in own.values()}
+    shared = tuple(f"{prefix}{SHARED}." for prefix in records_by_prefix if prefix)
+    no_weights = slots | {name for name in metadata.tensors if name.startswith(shared)}
+
     optimizers = []
     for prefix, records in records_by_prefix.items():
-        entries = _entries(metadata, prefix, records)
+        entries = entries_by_prefix[prefix]
         parameters = {name: SavedParameter(record, entries[name]) for name, record in records.items()}
-        optimizers.append(SavedOptimizer(prefix, _model_prefix(metadata, prefix, parameters), parameters))
+        optimizers.append(SavedOptimizer(prefix, _model_prefix(metadata, prefix, parameters, no_weights), parameters))
     return optimizers
 
 
@@ -121,14 +127,15 @@ def _entries(metadata: Metadata, prefix: str, parameters: Collection[str]) -> di
     return entries
 
 
-def _model_prefix(metadata: Metadata, optimizer_prefix: str, parameters: Mapping[str, SavedParameter]) -> str:
+def _model_prefix(
+    metadata: Metadata, optimizer_prefix: str, parameters: Mapping[str, SavedParameter], no_weights: Collection[str]
+) -> str:
     """The prefix under which the checkpoint has most of these parameters, with their slots' shapes."""
-    own_names = {name for parameter in parameters.values() for name in parameter.entries.values()}
     shapes = {name: _shape_from_slots(metadata, parameter) for name, parameter in parameters.items()}
     found: Counter[str] = Counter()
     same_shapes: Counter[str] = Counter()
     for name, tensor in metadata.tensors.items():
-        rest = "" if name in own_names else name
+        rest = "" if name in no_weights else name
         while rest:
             if rest in parameters:
                 found[name.removesuffix(rest)] += 1

@@ -4,7 +4,7 @@ An export has Orbax's names, and Optax has no place for another optimizer's sett
 the difference, so that the export still loads wherever its source did.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from hyperpar.formats.files import Files
 from hyperpar.formats.flax.training_views import WithViews
 from hyperpar.formats.orbax.tree_metadata import SOURCE_FILE, read_json
 from hyperpar.formats.pytree_outlines import Outline, outlines_of
-from hyperpar.formats.reader import Reader
+from hyperpar.formats.reader import Reader, read_tensor
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.metadata import Container, Metadata, Origin, renamed
 from hyperpar.platform import codec
@@ -35,11 +35,15 @@ class SourceNames(msgspec.Struct, omit_defaults=True):
     """Whether the export has the structure of another checkpoint, whose names then come first."""
 
 
-def describe_source(source: Metadata, carried: Mapping[str, str], *, is_like_another: bool) -> SourceNames:
-    kept = renamed(source, {name: name for name in carried})
+def describe_source(
+    source: Reader, carried: Mapping[str, str], counts: Collection[str], *, is_like_another: bool
+) -> SourceNames:
+    """Describes what is carried. Those of `counts` that are tensors are in no tree, so they are kept here as values."""
+    kept = renamed(source.metadata, {name: name for name in carried})
+    values = {**kept.values, **{name: read_tensor(source, name) for name in kept.tensors if name in counts}}
     return SourceNames(
-        tensors={name: carried[name] for name in kept.tensors},
-        values={name: codec.encode(value) for name, value in kept.values.items()},
+        tensors={name: carried[name] for name in kept.tensors if name not in counts},
+        values={name: codec.encode(value) for name, value in values.items()},
         origins={name: Origin(origin.path) for name, origin in kept.origins.items()},
         containers={name: list(own) for name, own in kept.containers.items() if own},
         outlines=dict(kept.outlines),

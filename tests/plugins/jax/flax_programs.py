@@ -1,5 +1,6 @@
 """Small Flax programs, for the tests of exports to Orbax."""
 
+from functools import cache
 from typing import Any
 
 import flax.linen as nn
@@ -31,6 +32,16 @@ CHAINS = {
         {"fast": optax.adam(RATE), "slow": optax.adamw(0.01), "frozen": optax.set_to_zero()}, by_layer
     ),
     "guarded": optax.apply_if_finite(optax.chain(optax.add_noise(0.1, 0.5, 0), optax.rmsprop(0.1, momentum=0.5)), 3),
+    "masked": optax.masked(optax.adam(0.1), lambda params: jax.tree.map(lambda array: array.ndim > 1, params)),
+    "averaged": optax.contrib.schedule_free_adamw(0.1),
+    "injected_groups": optax.multi_transform(
+        {
+            "fast": optax.inject_hyperparams(optax.adam)(0.1),
+            "slow": optax.inject_hyperparams(optax.sgd)(0.01),
+            "frozen": optax.set_to_zero(),
+        },
+        by_layer,
+    ),
     "adafactor": optax.adafactor(0.1),
 }
 
@@ -52,27 +63,52 @@ class TrainState(train_state.TrainState):
     average: Any = None
 
 
+@cache
+def abstract_state(chain, is_boxed=True):
+    def create():
+        net = Net(is_boxed)
+        variables = net.init(jax.random.key(0), INPUTS)
+        return TrainState.create(apply_fn=net.apply, tx=CHAINS[chain], rng=jax.random.key(0), **variables)
+
+    return jax.eval_shape(create)
+
+
+def filled(tree, seed):
+    """Gives each leaf contents of its own, so that a mix-up of two counts shows."""
+    generator = np.random.default_rng(seed)
+
+    def fill(leaf):
+        if isinstance(leaf, int):
+            return leaf + seed
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.key(generator.integers(1000))
+        scale = 1 if leaf.dtype.kind == "f" else 100
+        return jax.device_put(np.asarray(generator.random(leaf.shape) * scale).astype(leaf.dtype))
+
+    return jax.tree.map(fill, tree)
+
+
 def linen_state(chain, seed=0, is_boxed=True):
-    net = Net(is_boxed)
-    variables = net.init(jax.random.key(seed), INPUTS)
-    return TrainState.create(apply_fn=net.apply, tx=CHAINS[chain], rng=jax.random.key(seed), **variables)
+    return filled(abstract_state(chain, is_boxed), seed)
 
 
-def train_linen(state, steps):
-    """Returns the new state and the losses."""
-    losses = []
-    for _ in range(steps):
-        rng, dropout = jax.random.split(state.rng)
+@jax.jit
+def linen_step(state):
+    rng, dropout = jax.random.split(state.rng)
 
-        def loss_of(params, state=state, dropout=dropout):
-            variables = {"params": params, "batch_stats": state.batch_stats}
-            outputs, changed = state.apply_fn(variables, INPUTS, rngs={"dropout": dropout}, mutable="batch_stats")
-            return jnp.mean((outputs - 1) ** 2), changed
+    def loss_of(params):
+        variables = {"params": params, "batch_stats": state.batch_stats}
+        outputs, changed = state.apply_fn(variables, INPUTS, rngs={"dropout": dropout}, mutable="batch_stats")
+        return jnp.mean((outputs - 1) ** 2), changed
 
-        (loss, changed), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
-        state = state.apply_gradients(grads=gradients, rng=rng, **changed)
-        losses.append(float(loss))
-    return state, losses
+    (loss, changed), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.params)
+    return state.apply_gradients(grads=gradients, rng=rng, **changed), loss
+
+
+def linen_losses(state):
+    state, first = linen_step(state)
+    state, second = linen_step(state)
+    return first, second, linen_step(state)[1]
 
 
 class Count(nnx.Variable):
@@ -86,6 +122,7 @@ class Stack(nnx.Module):
         self.layers = nnx.List([nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), self.tail])
         self.dropout = nnx.Dropout(0.2, rngs=rngs)
         self.idle = nnx.Dropout(0.0)
+        self.limit = Count(2)
         self.calls = Count(jnp.zeros((), "int32"))
 
     def __call__(self, hidden):
@@ -96,22 +133,25 @@ class Stack(nnx.Module):
 
 
 def nnx_objects(chain, seed=0):
-    model = Stack(seed)
-    tx = CHAINS[chain] if isinstance(chain, str) else chain
-    return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=nnx.Param)}
+    def create():
+        model = Stack(0)
+        return {"model": model, "optimizer": nnx.Optimizer(model, CHAINS[chain], wrt=nnx.Param)}
+
+    objects = nnx.eval_shape(create)
+    for key, state in filled(nnx_states(objects), seed).items():
+        nnx.update(objects[key], state)
+    return objects
 
 
 def nnx_states(objects):
     return {key: nnx.state(own) for key, own in objects.items()}
 
 
-def train_nnx(objects, steps):
-    losses = []
-    for _ in range(steps):
-        loss, gradients = nnx.value_and_grad(lambda model: jnp.mean((model(INPUTS) - 1) ** 2))(objects["model"])
-        objects["optimizer"].update(objects["model"], gradients)
-        losses.append(float(loss))
-    return losses
+@nnx.jit
+def nnx_step(model, optimizer):
+    loss, gradients = nnx.value_and_grad(lambda model: jnp.mean((model(INPUTS) - 1) ** 2))(model)
+    optimizer.update(model, gradients)
+    return loss
 
 
 def orbax_save(path, state, **options):

@@ -1,7 +1,6 @@
 """Orbax's ordinary calls restore an export into the program's own objects."""
 
 import json
-from functools import cache
 
 import flax.serialization
 import jax
@@ -18,22 +17,19 @@ from hyperpar.checkpoint.rules import Cast, Rename
 from hyperpar.errors import DamagedError, MismatchError, UnsupportedFormatError
 from tests.plugins.jax.flax_programs import (
     CHAINS,
+    abstract_state,
     assert_same,
+    filled,
+    linen_losses,
     linen_state,
     nnx_objects,
     nnx_states,
+    nnx_step,
     orbax_save,
     restore,
-    train_linen,
-    train_nnx,
 )
 
 META = {"epoch": 3, "name": "run", "losses": [0.5, 0.25], "by.layer": {"0": None}, "none": {}}
-
-
-@cache
-def trained(chain, is_boxed=True):
-    return train_linen(linen_state(chain, is_boxed=is_boxed), 3)[0]
 
 
 def export(folder, state, name="out", **options):
@@ -52,7 +48,7 @@ def forget(folder, *fields):
 
 @pytest.mark.parametrize("chain", CHAINS)
 def test_a_train_state_restores_with_any_chain(tmp_path, chain):
-    state = trained(chain, is_boxed=chain != "adafactor")
+    state = linen_state(chain, is_boxed=chain != "adafactor")
     fresh = linen_state(chain, seed=1, is_boxed=chain != "adafactor")
     conversion = export(tmp_path, state)
     assert (conversion.left_out, conversion.notes) == ([], [])
@@ -65,16 +61,16 @@ def test_a_train_state_restores_with_any_chain(tmp_path, chain):
 
 
 def test_training_goes_on_from_an_abstract_target(tmp_path):
-    state = {"run": trained("clipped"), "meta": META}
+    state = {"run": linen_state("clipped"), "meta": META}
     (note,) = export(tmp_path, state).notes
     assert "meta.name would be. Restore with PyTreeCheckpointer" in note
     assert ocp.PyTreeCheckpointer().restore(tmp_path / "out", state)["meta"] == META
 
     export(tmp_path, state, "no_strings", ignore=["meta.name"])
     meta = {key: value for key, value in META.items() if key != "name"}
-    restored = restore(tmp_path / "no_strings", {"run": jax.eval_shape(lambda: linen_state("clipped")), "meta": meta})
+    restored = restore(tmp_path / "no_strings", {"run": abstract_state("clipped"), "meta": meta})
     assert restored["meta"] == meta
-    assert train_linen(restored["run"], 2)[1] == train_linen(trained("clipped"), 2)[1]
+    assert linen_losses(restored["run"]) == linen_losses(state["run"])
 
 
 def test_a_sharded_target_gets_its_sharding(tmp_path):
@@ -84,32 +80,39 @@ def test_a_sharded_target_gets_its_sharding(tmp_path):
         spec = PartitionSpec("x") if leaf.shape else PartitionSpec()
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
 
-    export(tmp_path, trained("adam"))
-    restored = restore(tmp_path / "out", jax.tree.map(sharded, jax.eval_shape(lambda: linen_state("adam"))))
-    assert_same(restored, trained("adam"))
+    export(tmp_path, linen_state("adam"))
+    restored = restore(tmp_path / "out", jax.tree.map(sharded, abstract_state("adam")))
+    assert_same(restored, linen_state("adam"))
     assert restored.opt_state[0].mu["Dense_0"]["kernel"].value.sharding.spec == PartitionSpec("x")
 
 
-def only_kernels(params):
-    return jax.tree.map(lambda array: array.ndim > 1, params)
-
-
-@pytest.mark.parametrize("chain", ["sgd", "clipped", "injected", optax.masked(optax.adam(0.1), only_kernels)], ids=str)
+@pytest.mark.parametrize("chain", ["sgd", "clipped", "injected", "masked"])
 def test_nnx_objects_restore_as_their_states(tmp_path, chain):
     objects, fresh = nnx_objects(chain), nnx_objects(chain, seed=1)
-    train_nnx(objects, 2)
     for name, saved in {"objects": objects, "states": nnx_states(objects)}.items():
         assert export(tmp_path, saved, name).left_out == []
         restored = restore(tmp_path / name, nnx_states(fresh))
         assert_same(restored, nnx_states(objects))
-    for key, own in fresh.items():
-        nnx.update(own, restored[key])
-    assert train_nnx(fresh, 2) == train_nnx(objects, 2)
+    assert_same(nnx_states(hp.load(tmp_path / "objects", fresh)), nnx_states(objects))
+
+
+def test_training_goes_on_in_nnx(tmp_path):
+    objects, fresh = nnx_objects("clipped"), nnx_objects("clipped", seed=1)
+    export(tmp_path, objects)
+    for key, state in restore(tmp_path / "out", nnx_states(fresh)).items():
+        nnx.update(fresh[key], state)
+    assert [nnx_step(**fresh) for _ in range(3)] == [nnx_step(**objects) for _ in range(3)]
+
+
+def test_an_optimizer_within_a_module(tmp_path):
+    trainer = nnx.Dict(nnx_objects("clipped"))
+    trainer.chain = nnx.data(CHAINS["clipped"].init(nnx.state(trainer.model, nnx.Param)))
+    export(tmp_path, trainer)
+    assert_same(restore(tmp_path / "out", nnx.state(trainer)), nnx.state(trainer))
 
 
 def test_nnx_state_in_other_forms(tmp_path):
     objects, fresh = nnx_objects("adam"), nnx_objects("adam", seed=1)
-    train_nnx(objects, 1)
     pure, fresh_pure = (
         jax.tree.map(nnx.to_pure_dict, nnx_states(own), is_leaf=lambda node: isinstance(node, nnx.State))
         for own in (objects, fresh)
@@ -120,7 +123,7 @@ def test_nnx_state_in_other_forms(tmp_path):
     assert_same(restore(tmp_path / "like_pure", fresh_pure), pure)
 
     export(tmp_path, objects, "model", select="model")
-    abstract = nnx.state(nnx.eval_shape(lambda: nnx_objects("adam")["model"]))
+    abstract = jax.eval_shape(lambda: nnx.state(fresh["model"]))
     assert_same(restore(tmp_path / "model", abstract), nnx.state(objects["model"]))
     export(tmp_path, hp.Trainable(objects["model"]), "trainable")
     assert_same(
@@ -185,20 +188,20 @@ def renamed(tree):
 
 @pytest.mark.parametrize("chain", ["sgd", "clipped"])
 def test_options_keep_the_structure(tmp_path, chain):
-    state = trained(chain)
+    state = linen_state(chain)
     export(tmp_path, {"state": state, "data": np.ones(2)}, "selected", select="state")
     assert_same(restore(tmp_path / "selected", state), state)
     export(
         tmp_path, {"state": state, "data": np.ones(2)}, "ignored", ignore=["data"], rules=[Cast("kernel", "float16")]
     )
-    assert restore(tmp_path / "ignored", {"state": state})["state"].step == 3
+    assert restore(tmp_path / "ignored", {"state": state})["state"].step == state.step
 
     export(tmp_path, state, "renamed", rules=[Rename("Dense_1", "head")])
     assert_same(restore(tmp_path / "renamed", renamed(state)), renamed(state))
 
 
 def test_a_msgpack_file_restores(tmp_path):
-    state = trained("clipped", is_boxed=False).replace(rng=jax.random.PRNGKey(0))
+    state = linen_state("clipped", is_boxed=False).replace(rng=jax.random.PRNGKey(0))
     (tmp_path / "state.msgpack").write_bytes(flax.serialization.to_bytes(state))
     assert hp.convert(tmp_path / "state.msgpack", tmp_path / "out", to="orbax").left_out == []
     assert_same(restore(tmp_path / "out", state), state)
@@ -206,7 +209,7 @@ def test_a_msgpack_file_restores(tmp_path):
 
 @pytest.mark.parametrize("through_hyperpar", [False, True])
 def test_a_managers_run_keeps_its_items(tmp_path, through_hyperpar):
-    state = trained("grouped")
+    state = linen_state("grouped")
     options = ocp.CheckpointManagerOptions(
         step_prefix="at", step_format_fixed_length=4, best_fn=lambda own: own["loss"]
     )
@@ -252,7 +255,7 @@ def test_custom_metadata_is_kept_or_listed(tmp_path):
 
 
 def test_a_numbered_destination_is_a_managers_step(tmp_path):
-    state, fresh = trained("adam"), linen_state("adam", seed=1)
+    state, fresh = linen_state("adam"), linen_state("adam", seed=1)
     with hp.Checkpointer(tmp_path / "own") as checkpoints:
         checkpoints.save(3, {"state": state, "meta": META})
     (note,) = hp.convert(tmp_path / "own", tmp_path / "items/3", to="orbax").notes
@@ -273,29 +276,32 @@ def test_a_numbered_destination_is_a_managers_step(tmp_path):
             assert_same(manager.restore(step, args=ocp.args.StandardRestore(fresh)), state)
 
 
-def test_a_checkpoint_without_an_outline_is_guessed_or_takes_a_like(tmp_path):
-    objects = nnx_objects("adam")
-    train_nnx(objects, 1)
-    for name, saved, target in (("linen", trained("adam"), trained("adam")), ("nnx", objects, nnx_states(objects))):
+@pytest.mark.parametrize("chain", ["adam", "momentum", "injected", "accumulated"])
+def test_a_usual_chain_is_guessed_without_an_outline(tmp_path, chain):
+    state, objects = linen_state(chain), nnx_objects(chain)
+    for name, saved, target in (("linen", state, state), ("nnx", objects, nnx_states(objects))):
         hp.save(tmp_path / name, saved)
         forget(tmp_path / name, "outlines")
         (note,) = hp.convert(tmp_path / name, tmp_path / f"{name}_out", to="orbax").notes
-        assert "optax.adam, with a constant rate" in note
+        assert "another chain will not restore" in note
         assert_same(restore(tmp_path / f"{name}_out", target), target)
 
-    state = trained("accumulated")
+
+def test_a_checkpoint_without_its_structure_takes_a_like(tmp_path):
+    state = linen_state("grouped")
     hp.save(tmp_path / "old", state)
     forget(tmp_path / "old", "outlines", "containers")
     assert "--like" in hp.convert(tmp_path / "old", tmp_path / "plain", to="orbax").notes[0]
-    assert_same(hp.load(tmp_path / "plain", linen_state("accumulated")), state)
-    hp.save(tmp_path / "fresh", linen_state("accumulated", seed=1))
+    assert_same(hp.load(tmp_path / "plain", linen_state("grouped")), state)
+    hp.save(tmp_path / "fresh", linen_state("grouped", seed=1))
     hp.convert(tmp_path / "old", tmp_path / "out", to="orbax", like=tmp_path / "fresh")
     assert_same(restore(tmp_path / "out", state), state)
 
 
 def test_nothing_of_the_like_gets_in_unnamed(tmp_path):
-    state = trained("adam")
-    orbax_save(tmp_path / "like", {"state": train_linen(state, 2)[0]})
+    state = linen_state("adam")
+    state = state.replace(step=state.opt_state[0].count)
+    orbax_save(tmp_path / "like", {"state": linen_state("adam", seed=2)})
     source = {"model": state.params, "batch_stats": state.batch_stats, "optimizer": state.opt_state, "extra": 1}
     conversion = export(tmp_path, source, like=tmp_path / "like")
     assert conversion.left_out == ["extra"]
@@ -312,12 +318,12 @@ def test_nothing_of_the_like_gets_in_unnamed(tmp_path):
     wide = layers | {"Dense_1": {"kernel": jnp.ones((2, 4)), "bias": jnp.ones(2)}}
     assert "Dense_1.kernel: expected float32[4, 2], found float32[2, 4]" in refusal(source | {"model": wide})
     assert "mu.Dense_1.bias: not in the source" in refusal(source | {"optimizer": None})
-    assert "has no exp_avg" in refusal(source | {"optimizer": trained("momentum").opt_state})
+    assert "has no exp_avg" in refusal(source | {"optimizer": linen_state("momentum").opt_state})
     assert "cannot tell" in refusal({"a": state.params, "b": state.params})
 
 
 def test_two_optimizers_find_their_own_models(tmp_path):
-    first, second = trained("adam"), train_linen(trained("adam"), 1)[0]
+    first, second = linen_state("adam"), linen_state("adam", seed=1)
     source = {
         "actor": first.params,
         "critic": second.params,
@@ -330,6 +336,14 @@ def test_two_optimizers_find_their_own_models(tmp_path):
     orbax_save(tmp_path / "like", jax.tree.map(jnp.zeros_like, expected))
     export(tmp_path, source, like=tmp_path / "like")
     assert_same(restore(tmp_path / "out", expected), expected)
+
+
+def test_a_like_may_hold_its_states_in_a_tuple(tmp_path):
+    first, second = linen_state("adam"), linen_state("adam", seed=1)
+    state = {"pair": (first.params, first.opt_state), "other": second}
+    orbax_save(tmp_path / "like", filled(state, seed=2))
+    assert export(tmp_path, state, like=tmp_path / "like").left_out == []
+    assert_same(restore(tmp_path / "out", state), state)
 
 
 def test_a_damaged_record_of_names_says_what_to_do(tmp_path):

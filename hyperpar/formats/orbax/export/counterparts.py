@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hyperpar.errors import MismatchError
-from hyperpar.formats.orbax.export.leaves import Tensor, Tree, unboxed
+from hyperpar.formats.orbax.export.leaves import Tensor, Tree, unboxed, unboxed_name
 from hyperpar.formats.orbax.export.pairing import MODEL_KEYS, words
 from hyperpar.formats.pytree_outlines import TreePath, name_of
 from hyperpar.formats.reader import Reader
@@ -39,7 +39,8 @@ def find_counterpart(
     ranked = []
     for optimizer in optimizers:
         if model is None:  # the checkpoint has an optimizer without its model
-            found = {name: name for name in names if name in optimizer.parameters}
+            own_names = {unboxed_name(name): name for name in optimizer.parameters}
+            found = {name: own_names[name] for name in names if name in own_names}
         else:
             full_names = {optimizer.model_prefix + name: name for name in optimizer.parameters}
             by_data = {ties.get(full, full): name for full, name in full_names.items()}

@@ -1,5 +1,6 @@
 """A pytree that is to be written, as a table from each leaf's path to its contents."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ BOX_KEY = PathKey("value")
 KEY_DATA = ".key_data"
 KEY_IMPL = ".key_impl"
 EMPTY_TYPES = {type(None): "None", dict: "Dict", list: "List", tuple: "Tuple"}
+
+_BOXES = re.compile(r"(\.value)+$")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ def unboxed(path: TreePath) -> TreePath:
     while len(path) > 1 and path[-1] == BOX_KEY:
         path = path[:-1]
     return path
+
+
+def unboxed_name(name: str) -> str:
+    return _BOXES.sub("", name)
 
 
 def subtree(tree: Tree, root: TreePath) -> Tree:

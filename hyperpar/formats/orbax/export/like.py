@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from hyperpar.errors import MismatchError, bullet_list
-from hyperpar.formats.orbax.export.leaves import Leaf, Tensor, Tree, Value, is_empty, pieces, unboxed
+from hyperpar.formats.orbax.export.leaves import Leaf, Tensor, Tree, Value, is_empty, pieces, unboxed, unboxed_name
 from hyperpar.formats.orbax.export.like_optimizers import OptimizerFiller
 from hyperpar.formats.orbax.export.like_states import find_states
 from hyperpar.formats.orbax.export.optax_names import steps_of
@@ -17,7 +17,6 @@ from hyperpar.formats.reader import Reader, read_tensor
 from hyperpar.formats.saved_optimizers import SavedOptimizer, find_optimizers
 from hyperpar.state.names import some_names
 
-_BOXES = re.compile(r"(\.value)+$")
 _GENERATOR_WORDS = re.compile(r"rng|key|seed", re.IGNORECASE)
 _MAX_FILLED_BYTES = 1 << 20
 _SHOWN_NAMES = 20
@@ -52,6 +51,13 @@ def tree_like(reader: Reader, aside: Collection[str], like: Reader, model: Arran
     models = {optimizer.model_prefix: True for optimizer in optimizers if optimizer.model_prefix}
     wanted = [name for name, path in paths.items() if not is_empty(model.tree[path]) or name in offered]
     pairing = pair_names(wanted, offered, tensors, models)
+
+    # An empty node says nothing about which keys belong together, but it follows those that do.
+    for name in paths.keys() - set(wanted):
+        moved = (other + name.removeprefix(own) for own, other in pairing.prefixes if name.startswith(own))
+        for other in moved:
+            if other in offered and is_empty(offered[other]):
+                pairing.sources[name] = other
 
     filler = _Filler(reader, like, model.tree, _update_count(reader, optimizers, step))
     for name, path in paths.items():
@@ -158,7 +164,7 @@ def _offered(reader: Reader, aside: Collection[str], optimizers: list[SavedOptim
         name for own in optimizers for parameter in own.parameters.values() for name in parameter.entries.values()
     }
     leaves = named_leaves(reader, Structure(metadata, outlines_of(metadata)), {*aside, *entries})
-    offered = {_BOXES.sub("", name): leaf for name, leaf in leaves.items()}
+    offered = {unboxed_name(name): leaf for name, leaf in leaves.items()}
     for name, leaf in list(offered.items()):
         if isinstance(leaf, Value):
             items = {name_of(path): Value(piece) for path, piece in pieces(leaf.value, (PathKey(name),))}

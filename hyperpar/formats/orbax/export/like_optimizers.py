@@ -22,7 +22,7 @@ from hyperpar.formats.orbax.export.optax_states import note_on_steps
 from hyperpar.formats.orbax.export.own_tree import Arranged, bookkeeping
 from hyperpar.formats.orbax.export.pairing import words
 from hyperpar.formats.orbax.export.writing import array_of
-from hyperpar.formats.pytree_outlines import TreePath, name_of
+from hyperpar.formats.pytree_outlines import PathKey, TreePath, name_of
 from hyperpar.formats.reader import Reader, read_tensor
 from hyperpar.formats.saved_optimizers import SavedOptimizer
 from hyperpar.state.names import some_names
@@ -53,6 +53,7 @@ class OptimizerFiller:
         self._states = states
         self._arranged = arranged
         self._step = step
+        self._slot_keys = {optimizer.prefix: slot_keys(optimizer) for optimizer in optimizers}
         self._problems: list[str] = []
         self._remarks: dict[str, list[str]] = {}
         self._counterparts = {
@@ -93,7 +94,7 @@ class OptimizerFiller:
     def _fill_slot(self, state: TreePath, path: TreePath) -> None:
         optimizer = self._counterparts[state].optimizer
         parameter = self._counterparts[state].parameters.get(parameter_name(state, path))
-        stored_keys = slot_keys(optimizer)
+        stored_keys = self._slot_keys[optimizer.prefix]
         candidates = self._states.slots[state]
         slots = next((own for own in candidates if stored_keys.issuperset(own.values())), candidates[0])
         key = slots[path[len(state)].text]
@@ -122,7 +123,7 @@ class OptimizerFiller:
     def _is_average(self, state: TreePath) -> bool:
         """An average that follows another optimizer keeps its own count among the counters."""
         counterpart = self._counterparts[state]
-        return "ema" in self._states.slots[state][0] and slot_keys(counterpart.optimizer) != {"ema"}
+        return "ema" in self._states.slots[state][0] and self._slot_keys[counterpart.optimizer.prefix] != {"ema"}
 
     def _nearest(self, path: TreePath) -> Counterpart:
         root = self._states.root_of(path)
@@ -148,12 +149,15 @@ class OptimizerFiller:
         counterpart = self._nearest(path)
         optimizer = counterpart.optimizer
         name = name_of(unboxed(path))
-        if "hyperparams" in (key.text for key in unboxed(path)[-2:-1]):
+        wrapper = unboxed(path)[:-2]
+        is_setting = unboxed(path)[-2:-1] == (PathKey("hyperparams"),)
+        # A record has only the settings of the wrapper around its own parameter's state.
+        if is_setting and any(state[: len(wrapper)] == wrapper for state in self._counterparts):
             return self._setting(path, counterpart, SETTING_NAMES.get(field, field))
         counters = [value for key, value in counters_of(optimizer).items() if key.endswith(f".{field}")]
-        if len(counters) == count:
+        if len(counters) == count and not is_setting:
             return self._number(path, counters[position])
-        shared = self._shared(path, optimizer, field)
+        shared = self._shared(path, optimizer)
         if shared is not None:
             return shared
         if field in _STEP_FIELDS:
@@ -177,7 +181,7 @@ class OptimizerFiller:
             self._remark("these settings differ from the source's", f"{key} is {leaf.value:g}, not {settings[key]:g}")
         return leaf
 
-    def _shared(self, path: TreePath, optimizer: SavedOptimizer, field: str) -> Tensor | None:
+    def _shared(self, path: TreePath, optimizer: SavedOptimizer) -> Tensor | None:
         """The source names such an array after its state's class, and then by its path within that state."""
         own = self._model[path]
         prefix = f"{optimizer.prefix}{SHARED}."
@@ -207,14 +211,13 @@ class OptimizerFiller:
     def _absorb(self) -> None:
         """A parameter's step and record go with its slots, and say what is lost when only some of those are taken."""
         written = {leaf.name for leaf in self._arranged.tree.values() if isinstance(leaf, Tensor)}
-        values = self._reader.metadata.values
         for optimizer in {own.optimizer.prefix: own.optimizer for own in self._counterparts.values()}.values():
             whole = [
                 name
                 for name, parameter in optimizer.parameters.items()
                 if all(stored in written for key, stored in parameter.entries.items() if key not in (STEP, RECORD))
             ]
-            self._arranged.absorbed |= bookkeeping(optimizer, whole) & values.keys()
+            self._arranged.absorbed |= bookkeeping(optimizer, whole)
             if not first_record(optimizer, optimizer.parameters).optimizer.startswith(OPTAX_KIND):
                 self._remark(
                     "Optax will use the program's own rate and other settings, and not those of", optimizer.name

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hyperpar.formats.orbax.export.leaves import Tree, is_empty, unboxed
 from hyperpar.formats.orbax.export.optax_names import slots_of_state
 from hyperpar.formats.orbax.export.pairing import MODEL_KEYS
-from hyperpar.formats.pytree_outlines import TreePath, name_of
+from hyperpar.formats.pytree_outlines import PathKey, TreePath, name_of
 
 _INNER_KEYS = ("inner_state", "inner_states", "inner_opt_state")
 _OPTIMIZER_KEY = "opt_state"
@@ -40,9 +40,9 @@ def find_states(tree: Tree) -> States:
     slots = {node: found for node, found in candidates.items() if not is_in_model[node] and _is_chained(node, fields)}
     within_slots = States(slots, frozenset())
     slots = {node: found for node, found in slots.items() if within_slots.state_of(node) is None}
-    roots = {_root(node, fields) for node in slots}
+    roots = {_root(node, fields, _model_keys(node, slots[node], fields)) for node in slots}
     # A chain without slots may still count, as plain SGD with a schedule does.
-    roots |= {_root(node, fields) for node in fields if node and node[-1].text == _OPTIMIZER_KEY}
+    roots |= {_root(node, fields, None) for node in fields if node and node[-1].text == _OPTIMIZER_KEY}
     return States(slots, frozenset(roots))
 
 
@@ -68,9 +68,17 @@ def _is_chained(node: TreePath, fields: dict[TreePath, set[str]]) -> bool:
     return has_count or is_named
 
 
-def _root(node: TreePath, fields: dict[TreePath, set[str]]) -> TreePath:
+def _model_keys(state: TreePath, slots: list[dict[str, str]], fields: dict[TreePath, set[str]]) -> set[str] | None:
+    return fields.get((*state, PathKey(next(iter(slots[0])))))
+
+
+def _root(node: TreePath, fields: dict[TreePath, set[str]], model_keys: set[str] | None) -> TreePath:
+    """Goes out through chains and wrappers. A tuple such as `(params, opt_state)` is no chain."""
     while node:
         key = node[-1].text
+        siblings = ((*node[:-1], node[-1]._replace(text=other)) for other in fields[node[:-1]] - {key})
+        if key.isdecimal() and model_keys is not None and model_keys in map(fields.get, siblings):
+            break
         is_group = len(node) > 1 and node[-2].text == "inner_states"
         is_in_nnx_optimizer = key == _OPTIMIZER_KEY and fields[node[:-1]] == _NNX_OPTIMIZER
         if not (key.isdecimal() or key in _INNER_KEYS or is_group or is_in_nnx_optimizer):

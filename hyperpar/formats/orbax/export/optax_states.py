@@ -5,27 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from hyperpar.formats.orbax.export.leaves import BOX_KEY, KEY_DATA, KEY_IMPL, Leaf, Tensor, Tree, Value, pieces
+from hyperpar.formats.orbax.export.leaves import KEY_DATA, KEY_IMPL, Leaf, Tensor, Tree, Value, pieces
 from hyperpar.formats.orbax.export.optax_names import (
     FIELD_OF_SLOT,
-    OPTAX_KIND,
     counters_of,
     first_record,
     slot_keys,
     steps_of,
 )
 from hyperpar.formats.orbax.export.structure import Structure
+from hyperpar.formats.orbax.export.usual_states import ALL_SLOTS, usual_state
 from hyperpar.formats.pytree_outlines import PathKey, TreePath
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.saved_optimizers import SavedOptimizer
 from hyperpar.metadata import is_under
-from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM, SECOND_MOMENT
 from hyperpar.state.optimizers.record import SHARED, decode_each
 
 LIKE_REMEDY = "pass --like with a checkpoint of the program that will open the export"
-
-_PLAIN_STATES = {"Optimizer", "ScaleByAdam", "Trace", "ScaleBySchedule"}
-_SCHEDULE_COUNT = "ScaleBySchedule.count"
 
 _Roles = dict[TreePath, str | None]
 """What belongs at each leaf of a state, as an outline says it. None is an empty node."""
@@ -83,33 +79,16 @@ class OptaxBuilder:
         return fitted
 
     def _usual_roles(self) -> _Roles:
-        """The state of `optax.adam`, `adamw`, or `sgd` with momentum."""
-        record = first_record(self._optimizer, self._optimizer.parameters)
-        is_optax = record.optimizer.startswith(OPTAX_KIND)
-        states = set(record.optimizer.removeprefix(OPTAX_KIND).split("+")) if is_optax else set()
-        keys = slot_keys(self._optimizer)
-        is_adam = keys == {FIRST_MOMENT, SECOND_MOMENT}
-        if not (is_adam or keys == {MOMENTUM}) or not states <= _PLAIN_STATES:
+        usual = usual_state(self._reader.metadata, self._optimizer)
+        if usual is None:
             raise _Unfit
-
-        settings = decode_each(record.hyperparameters)
-        is_decoupled = "AdamW" in record.optimizer or bool(settings.get("decoupled_weight_decay"))
-        chain: list[Any] = [{"count": "count"} if is_adam else {}]
-        chain += [None] if is_adam and is_decoupled else []
-        chain += [{"count": f"counter:{_SCHEDULE_COUNT}"} if _SCHEDULE_COUNT in self._counters else None]
-        roles = {path: role for path, role in pieces(chain) if role != {}}
-        moments = (PathKey("0", is_index=True),)
-        if "Optimizer" in states:
-            roles = _as_nnx_optimizer(roles)
-            moments = (PathKey("opt_state"), PathKey("0"))
-        for key in sorted(keys):
-            roles |= self._mirror((*moments, PathKey(FIELD_OF_SLOT[key])), key, is_masked=False)
-
-        function = ("adamw" if is_decoupled else "adam") if is_adam else "sgd with momentum"
-        rate = "a schedule" if _SCHEDULE_COUNT in self._counters else "a constant rate"
+        roles: _Roles = {}
+        for path, role in pieces(usual.outline):
+            is_tree = role is not None and role.startswith(ALL_SLOTS)
+            roles |= self._mirror(path, role.removeprefix(ALL_SLOTS), is_masked=False) if is_tree else {path: role}
         self.notes.append(
-            f"{self._title} is written as the state of optax.{function}, with {rate}, since the source records no "
-            f"Optax chain. The program's own settings will apply, and another chain will not restore; {LIKE_REMEDY}"
+            f"{self._title} is written as the state of {usual.description}, since the source records no Optax chain. "
+            f"The program's own settings will apply, and another chain will not restore; {LIKE_REMEDY}"
         )
         return roles
 
@@ -188,11 +167,3 @@ def _slot_root(path: TreePath, key: str) -> TreePath:
     if field not in path:
         raise _Unfit
     return path[: path.index(field) + 1]
-
-
-def _as_nnx_optimizer(roles: _Roles) -> _Roles:
-    boxed: _Roles = {(PathKey("step"), BOX_KEY): "counter:Optimizer.step"}
-    for path, role in roles.items():
-        if role is not None:
-            boxed[(PathKey("opt_state"), *(PathKey(key.text) for key in path), BOX_KEY)] = role
-    return boxed

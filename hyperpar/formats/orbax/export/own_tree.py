@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.orbax.export.leaves import (
+    BOX_KEY,
     KEY_DATA,
     KEY_IMPL,
     Leaf,
@@ -16,7 +17,7 @@ from hyperpar.formats.orbax.export.leaves import (
 )
 from hyperpar.formats.orbax.export.optax_states import LIKE_REMEDY, OptaxBuilder
 from hyperpar.formats.orbax.export.structure import Structure
-from hyperpar.formats.pytree_outlines import Outline, TreePath, outlines_of
+from hyperpar.formats.pytree_outlines import Outline, PathKey, TreePath, outlines_of
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.saved_optimizers import SavedOptimizer, find_optimizers
 from hyperpar.state.names import some_names
@@ -47,10 +48,9 @@ def own_tree(reader: Reader, left_aside: Collection[str] = ()) -> Arranged:
         arranged.notes += builder.notes
         if state is not None:
             root = structure.path(optimizer.name)
+            state = state if structure.module_around(optimizer.name) is None else _as_within_module(state)
             states |= {root + path: leaf for path, leaf in state.items()}
-            arranged.absorbed |= bookkeeping(optimizer, optimizer.parameters) & metadata.values.keys()
-            # What else the optimizer holds would keep Optax from restoring the state, so it is left out.
-            taken |= {name for name in metadata.names if name.startswith(optimizer.prefix) and optimizer.prefix}
+            arranged.absorbed |= bookkeeping(optimizer, optimizer.parameters)
             taken |= {name for own in optimizer.parameters.values() for name in own.entries.values()}
             taken |= {leaf.name for leaf in state.values() if isinstance(leaf, Tensor)}
 
@@ -95,6 +95,12 @@ def bookkeeping(optimizer: SavedOptimizer, parameters: Collection[str]) -> set[s
 def _add(tree: Tree, path: TreePath, leaf: Leaf, name: str) -> None:
     if tree.setdefault(path, leaf) is not leaf:
         raise UnsupportedFormatError(f"{name} and another name would be one leaf in Orbax; rename one with a rule")
+
+
+def _as_within_module(state: Tree) -> Tree:
+    """`nnx.state` has dicts for lists, and keeps an empty node only within a variable."""
+    kept = {path: leaf for path, leaf in state.items() if not is_empty(leaf) or path[-1] == BOX_KEY}
+    return {tuple(PathKey(key.text) for key in path): leaf for path, leaf in kept.items()}
 
 
 def _shared_variables(reader: Reader, structure: Structure) -> dict[str, str]:

@@ -74,7 +74,8 @@ def pair_names(
 
 
 def words(name: str) -> set[str]:
-    return set(name.replace("_", ".").split(".")) - {""}
+    """Numbers are no words, since one program may count its blocks from 0 and another from 1."""
+    return {word for word in name.replace("_", ".").split(".") if word and not word.isdecimal()}
 
 
 def _by_prefix(names: Collection[str], models: Collection[str]) -> dict[str, list[str]]:

@@ -53,7 +53,7 @@ def plan_orbax(request: ExportRequest) -> ExportPlan:
     check_dtypes(renamed(metadata, {name: name for name in carried}), has_dtype, "Orbax cannot hold")
 
     contents = Contents(layout, trees, _described(metadata, custom_metadata), _described(metadata, metrics))
-    source_names = describe_source(metadata, carried, is_like_another=like is not None)
+    source_names = describe_source(reader, carried, arranged.absorbed, is_like_another=like is not None)
     return ExportPlan(
         tensors=_tensors(metadata, written),
         carried=carried,
@@ -101,9 +101,13 @@ def _notes_on_structure(metadata: Metadata) -> list[str]:
 
 def _notes_on_strings(contents: Contents) -> list[str]:
     items = contents.layout.items
-    pytrees = (tree for name, tree in contents.trees.items() if not items or items[name].kind is Kind.TREE)
-    leaves = (entry for tree in pytrees for entry in orbax_leaves(tree))
-    names = [name_of(path) for path, leaf in leaves if isinstance(leaf, Value) and isinstance(leaf.value, str)]
+    names = [
+        name_of(_prefix(contents.layout, item) + path)
+        for item, tree in contents.trees.items()
+        if not items or items[item].kind is Kind.TREE
+        for path, leaf in orbax_leaves(tree)
+        if isinstance(leaf, Value) and isinstance(leaf.value, str)
+    ]
     if not names:
         return []
     return [

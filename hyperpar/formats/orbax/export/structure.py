@@ -157,7 +157,8 @@ class Structure:
             return False
         if container.keys == _KEY_PARTS:
             return self.is_random_key(name)
-        holds_array = name in self._metadata.tensors or innermost.keys == _KEY_PARTS
+        holds_number = isinstance(self._metadata.values.get(name), int | float)
+        holds_array = name in self._metadata.tensors or innermost.keys == _KEY_PARTS or holds_number
         return container.keys == [""] and not self._is_foreign and (holds_array or class_name.startswith("flax."))
 
     @cached_property
