@@ -1,6 +1,6 @@
 """The shape of an Optax state as JSON. A save stores the state by parameter, and an export to Orbax needs the chain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,10 @@ import msgspec
 from hyperpar_jax.pytrees import plain_key
 
 _BOXED = jax.tree_util.GetAttrKey("value")
+_MAX_REMEMBERED = 8
+
+_texts: dict[Hashable, str] = {}
+"""A run saves the same structure again and again."""
 
 
 def outline_text(state: Any, roles: Sequence[str], *, as_nnx_state: bool) -> str:
@@ -19,6 +23,16 @@ def outline_text(state: Any, roles: Sequence[str], *, as_nnx_state: bool) -> str
         roles: The text that stands for each leaf, in JAX's flattening order.
         as_nnx_state: Whether to describe it as `nnx.state` gives it, which has no lists and drops stateless nodes.
     """
+    key = (jax.tree.structure(state), tuple(roles), as_nnx_state)
+    text = _texts.get(key)
+    if text is None:
+        if len(_texts) >= _MAX_REMEMBERED:
+            _texts.clear()
+        text = _texts[key] = _describe(state, roles, as_nnx_state)
+    return text
+
+
+def _describe(state: Any, roles: Sequence[str], as_nnx_state: bool) -> str:
     entries, _ = jax.tree_util.tree_flatten_with_path(state, is_leaf=_is_empty)
     remaining_roles = iter(roles)
     root: dict[Any, Any] = {}

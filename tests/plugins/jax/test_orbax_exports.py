@@ -169,7 +169,7 @@ def test_what_orbax_cannot_hold_is_listed_or_refused(tmp_path):
     values = {"huge": 2**70, "twins": {1: "a", "1": "b"}, "set": {1}, "../up": 1}
     assert export(tmp_path, {"w": np.ones(1), "pair": (1, 2.5), **values}).left_out == list(values)
     assert hp.read(tmp_path / "out")["pair"] == (1, 2.5)
-    for name in ("_METADATA", "../w", "w/0", "x" * 300):
+    for name in ("_METADATA", "checkpoint", "../w", "w/0", "x" * 300):
         with pytest.raises(UnsupportedFormatError, match="another name with a rule"):
             export(tmp_path, {"w": np.ones(1), name: np.ones(1)}, "refused", dry_run=True)
     export(tmp_path, {"_METADATA": np.ones(1)}, "renamed", rules=[Rename("_METADATA", "w")])

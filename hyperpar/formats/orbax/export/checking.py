@@ -18,6 +18,7 @@ from hyperpar.formats.orbax.export.leaves import (
 )
 from hyperpar.formats.orbax.export.writing import array_of, orbax_leaves
 from hyperpar.formats.orbax.tree_metadata import (
+    AGGREGATE_FILE,
     ARRAYS_FILE,
     CHECKPOINT_FILE,
     COMMIT_FILE,
@@ -33,7 +34,7 @@ from hyperpar.platform import codec
 _MAX_FILE_NAME_BYTES = 255
 _OWN_FILES = {
     *(CHECKPOINT_FILE, COMMIT_FILE, SHARDING_FILE, SOURCE_FILE, STRINGS_FILE, TREE_FILE),
-    *(ARRAYS_FILE.partition("/")[0], "manifest.ocdbt"),
+    *(AGGREGATE_FILE, ARRAYS_FILE.partition("/")[0], "manifest.ocdbt"),
 }
 _ARRAY_FILE = re.compile(r"\.zarray|[\d.]+")
 

@@ -7,7 +7,17 @@ import numpy as np
 
 from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.formats.orbax.export.counterparts import Counterpart, common_length, find_counterpart
-from hyperpar.formats.orbax.export.leaves import KEY_DATA, Leaf, Tensor, Tree, Value, Zeros, is_empty, unboxed
+from hyperpar.formats.orbax.export.leaves import (
+    KEY_DATA,
+    Leaf,
+    Tensor,
+    Tree,
+    Value,
+    Zeros,
+    is_empty,
+    unboxed,
+    unboxed_name,
+)
 from hyperpar.formats.orbax.export.like_states import States, parameter_name, parameters_of
 from hyperpar.formats.orbax.export.optax_names import (
     OPTAX_KIND,
@@ -188,7 +198,9 @@ class OptimizerFiller:
         tensors = self._reader.metadata.tensors
         within = {name: name.removeprefix(prefix).partition(".")[2] for name in tensors if name.startswith(prefix)}
         own_name = f".{name_of(unboxed(path))}"
-        found = [name for name, rest in within.items() if own_name.endswith(f".{rest.removesuffix(KEY_DATA)}")]
+        found = [
+            name for name, rest in within.items() if own_name.endswith(f".{unboxed_name(rest.removesuffix(KEY_DATA))}")
+        ]
         if len(found) != 1 or not isinstance(own, Tensor):
             return None
         return Tensor(found[0], own.key_impl) if tensors[found[0]] == self._like.metadata.tensors[own.name] else None
