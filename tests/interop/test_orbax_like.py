@@ -1,5 +1,7 @@
 """Another framework's run goes on in Flax, after an export to Orbax that is like the Flax program's checkpoint."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -14,7 +16,7 @@ import hyperpar as hp
 from hyperpar.checkpoint.rules import Rename, Transpose
 from tests.fixtures.release_1 import trainers
 from tests.fixtures.release_1.trainers import MindSpore, Optax, Torch, arrays, trained
-from tests.interop.test_released_optimizers import FOLDER, assert_goes_on, loaded
+from tests.interop.test_released_optimizers import BY_NAME, FOLDER, assert_goes_on, loaded
 
 INPUTS = np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3)
 TO_FLAX = [Transpose("weight"), Rename("weight", "kernel")]
@@ -43,12 +45,12 @@ def test_the_usual_form_needs_no_like(tmp_path, framework, rule):
 
 
 @pytest.mark.parametrize("rule", ["adam", "sgd"])
-@pytest.mark.parametrize("source", ["dcp", "orbax", "ckpt"])
+@pytest.mark.parametrize("source", BY_NAME)
 def test_the_first_releases_checkpoints_take_a_like(tmp_path, source, rule):
     like = Optax(rule, seed=2)
     like.update(arrays(3))
     orbax_save(tmp_path / "like", like.state)
-    hp.convert(FOLDER / f"{rule}_converted_from_{source}", tmp_path / "out", like=tmp_path / "like")
+    hp.convert(FOLDER / f"{rule}_{source}", tmp_path / "out", like=tmp_path / "like")
     assert_goes_on(restored(tmp_path / "out", rule), trained(Torch(rule)))
 
 
@@ -68,34 +70,41 @@ class NnxNet(nnx.Module):
         return self.head(nnx.tanh(self.body(inputs)))
 
 
-@pytest.fixture
-def later_losses(tmp_path):
-    """Saves a PyTorch run at step 3, and gives the losses of its next steps. The body's bias is frozen."""
+def torch_state():
+    """The body's bias is frozen."""
     torch.manual_seed(0)
     net = torch.nn.ModuleDict({"body": torch.nn.Linear(3, 3), "head": torch.nn.Linear(3, 2)})
     net.body.bias.requires_grad = False
     groups = [{"params": [net.body.weight]}, {"params": net.head.parameters()}]
     optimizer = torch.optim.AdamW(groups, 0.1, trainers.BETAS, weight_decay=0.1)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-    losses = []
-    for step in range(6):
-        if step == 3:
-            with hp.Checkpointer(tmp_path / "run") as checkpoints:
-                checkpoints.save(step, {"net": net, "optim": optimizer, "scheduler": scheduler})
-        optimizer.zero_grad()
-        loss = net.head(net.body(torch.tensor(INPUTS)).tanh()).square().mean()
-        loss.backward()
-        optimizer.step()
-        scheduler.step()
-        losses.append(loss.item())
-    return losses[3:]
+    return {"net": net, "optim": optimizer, "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)}
+
+
+def torch_step(net, optim, scheduler):
+    optim.zero_grad()
+    loss = net.head(net.body(torch.tensor(INPUTS)).tanh()).square().mean()
+    loss.backward()
+    optim.step()
+    scheduler.step()
+    return loss.item()
+
+
+@pytest.fixture
+def later_losses(tmp_path):
+    """Saves a PyTorch run at step 3, and gives the losses of its next steps."""
+    state = torch_state()
+    for _ in range(3):
+        torch_step(**state)
+    with hp.Checkpointer(tmp_path / "run") as checkpoints:
+        checkpoints.save(3, state)
+    return [torch_step(**state) for _ in range(3)]
 
 
 def same_rule():
-    def labels(params):
-        is_frozen = lambda path: "body" in str(path) and "bias" in str(path)  # noqa: E731
-        return jax.tree_util.tree_map_with_path(lambda path, _: "frozen" if is_frozen(path) else "trained", params)
+    def label(path, _):
+        return "frozen" if "body" in str(path) and "bias" in str(path) else "trained"
 
+    labels = partial(jax.tree_util.tree_map_with_path, label)
     adamw = optax.adamw(optax.exponential_decay(0.1, 1, 0.8), *trainers.BETAS, weight_decay=0.1)
     return optax.multi_transform({"trained": adamw, "frozen": optax.set_to_zero()}, labels)
 
@@ -137,3 +146,12 @@ def test_a_pytorch_run_goes_on_in_nnx(tmp_path, later_losses):
         return loss
 
     assert [train(model, optimizer) for _ in later_losses] == pytest.approx(later_losses, rel=1e-4)
+
+
+def test_hyperpar_still_resumes_an_export_in_pytorch(tmp_path, later_losses):
+    hp.convert(tmp_path / "run", tmp_path / "out", to="orbax")
+    source, export = hp.read(tmp_path / "run"), hp.read(tmp_path / "out")
+    assert set(export) == set(source)
+    state = torch_state()
+    hp.load(tmp_path / "out", state)
+    assert [torch_step(**state) for _ in later_losses] == later_losses

@@ -265,6 +265,8 @@ def test_a_numbered_destination_is_a_managers_step(tmp_path):
         restored = manager.restore(manager.latest_step(), args=args)
     assert_same(restored.state, state)
     assert restored.meta == META
+    with ocp.CheckpointManager(tmp_path / "items") as manager:
+        assert set(manager.restore(3).keys()) == {"state", "meta"}
     assert_same(hp.load(tmp_path / "items", {"state": fresh, "meta": dict(META)})["state"], state)
 
     notes = hp.convert(tmp_path / "own", tmp_path / "lone/7", to="orbax", select="state").notes
@@ -338,9 +340,9 @@ def test_two_optimizers_find_their_own_models(tmp_path):
     assert_same(restore(tmp_path / "out", expected), expected)
 
 
-def test_a_like_may_hold_its_states_in_a_tuple(tmp_path):
+def test_a_like_may_have_several_kinds_of_optimizer(tmp_path):
     first, second = linen_state("adam"), linen_state("adam", seed=1)
-    state = {"pair": (first.params, first.opt_state), "other": second}
+    state = {"pair": (first.params, first.opt_state), "other": second, "plain": linen_state("scheduled_sgd", seed=3)}
     orbax_save(tmp_path / "like", filled(state, seed=2))
     assert export(tmp_path, state, like=tmp_path / "like").left_out == []
     assert_same(restore(tmp_path / "out", state), state)

@@ -44,9 +44,11 @@ def tree_like(reader: Reader, aside: Collection[str], like: Reader, model: Arran
     states = find_states(model.tree)
     of_optimizers = {path for path in model.tree if states.root_of(path) is not None}
     # An Optax state that the source holds as a pytree is paired by name, like any other.
-    by_parameter = of_optimizers if optimizers else set()
-    paths = {name_of(unboxed(path)): path for path in model.tree if path not in by_parameter}
     offered = _offered(reader, aside, optimizers)
+    found = (path for path in of_optimizers if name_of(unboxed(path)) in offered and not is_empty(model.tree[path]))
+    states = states.without(set(map(states.root_of, found)) if optimizers else states.roots)
+    by_parameter = {path for path in of_optimizers if states.root_of(path) is not None}
+    paths = {name_of(unboxed(path)): path for path in model.tree if path not in by_parameter}
     tensors = {name for name, path in paths.items() if isinstance(model.tree[path], Tensor)}
     models = {optimizer.model_prefix: True for optimizer in optimizers if optimizer.model_prefix}
     wanted = [name for name, path in paths.items() if not is_empty(model.tree[path]) or name in offered]

@@ -1,5 +1,6 @@
 """Finds the Optax states in a pytree by their fields, since Orbax records no classes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from hyperpar.formats.orbax.export.leaves import Tree, is_empty, unboxed
@@ -21,6 +22,10 @@ class States:
 
     def root_of(self, path: TreePath) -> TreePath | None:
         return next((path[:depth] for depth in range(len(path) + 1) if path[:depth] in self.roots), None)
+
+    def without(self, roots: Collection[TreePath | None]) -> "States":
+        slots = {state: own for state, own in self.slots.items() if self.root_of(state) not in roots}
+        return States(slots, frozenset(root for root in self.roots if self.root_of(root) not in roots))
 
     def state_of(self, path: TreePath) -> TreePath | None:
         """The state in one of whose trees of slots the leaf is."""

@@ -84,8 +84,10 @@ def _described(metadata: Metadata, values: Mapping[str, Any]) -> Any:
 
 
 def _step_of(reader: Reader) -> int | None:
-    steps = (lambda: reader.metadata.step, lambda: whole_number(reader, "step"), lambda: stored_step(reader))
-    return next((step for find in steps if (step := find()) is not None), None)
+    if reader.metadata.step is not None:
+        return reader.metadata.step
+    step = whole_number(reader, "step")
+    return stored_step(reader) if step is None else step
 
 
 def _notes_on_structure(metadata: Metadata) -> list[str]:

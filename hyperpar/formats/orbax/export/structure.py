@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from hyperpar.formats.orbax.export.leaves import BOX_KEY, EMPTY_TYPES, KEY_DATA, KEY_IMPL
+from hyperpar.formats.orbax.export.leaves import BOX_KEY, KEY_DATA, KEY_IMPL
 from hyperpar.formats.pytree_outlines import Outline, PathKey, TreePath
 from hyperpar.formats.registry import NATIVE_NAME
 from hyperpar.metadata import Container, Metadata, enclosing_names
@@ -17,7 +17,7 @@ _NNX_STATE = "flax.nnx.statelib.State"
 _MAPPINGS = ("collections.", "flax.core.frozen_dict.")
 _TRAINABLE = "hyperpar."
 _OTHER_FRAMEWORKS = ("torch", "mindspore")
-_EMPTY_VALUES = {name: value_type() for value_type, name in EMPTY_TYPES.items()}
+_EMPTY_VALUES: dict[str, Any] = {"Dict": {}, "List": [], "Tuple": ()}
 
 
 def is_foreign(metadata: Metadata) -> bool:
