@@ -155,3 +155,7 @@ def test_a_run_of_megatron_workers_is_no_fresh_start(tmp_path):
     state = {"model": {"w": torch.zeros(2)}}
     hp.Checkpointer(tmp_path / "new").resume(state, start=hp.StartingPoint(weights))
     assert state["model"]["w"].all()
+
+
+def test_an_export_takes_the_config_from_the_actors_folder(runs, tmp_path):
+    assert "config.json" in hp.convert(runs / "fsdp2", tmp_path / "out", to="hf", select="model").assets

@@ -19,7 +19,7 @@ from hyperpar.formats.peft.finding import Adapted, adapted_keys, changed_base_we
 from hyperpar.formats.peft.names import DEFAULT_ADAPTER, KNOWN_METHODS, in_file, is_adapter_tensor
 from hyperpar.formats.peft.reading import ADAPTER_NOTE, FORMAT, STEM
 from hyperpar.formats.renaming import RenamedReader
-from hyperpar.metadata import Metadata
+from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.state.names import some_names
 
 _BASE = "base_model_name_or_path"
@@ -62,7 +62,7 @@ def _plan(request: ExportRequest, is_for_transformers: bool) -> ExportPlan:
         if name not in (CONFIG, GENERATION_CONFIG) and name.rpartition("/")[2] != ADAPTER_CONFIG
     }
     parts = []
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     carried: dict[str, str] = {}
     for adapter in adapters:
         is_at_top = len(adapters) == 1 or adapter.name == DEFAULT_ADAPTER
