@@ -192,6 +192,11 @@ def test_experts_under_their_names_in_memory_are_right(tmp_path):
     assert hp.convert(tmp_path / "own", tmp_path / "out", to="hf", assets=tmp_path / "base").notes == []
     assert torch.equal(logits(opened(tmp_path / "out")), logits(model))
 
+    hp.save(tmp_path / "state", {"model": model})
+    assert hp.convert(tmp_path / "state", tmp_path / "like", like=tmp_path / "base", rules="auto").notes == []
+    published, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("base", "like"))
+    torch.testing.assert_close(exported, published, rtol=0, atol=0)
+
 
 def test_a_head_for_another_task_gets_its_labels(tmp_path):
     sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}

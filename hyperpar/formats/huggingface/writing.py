@@ -122,6 +122,7 @@ def _with_expected_prefix(names: dict[str, str], model: Metadata, expected: Tens
     """Adds or drops the base model's prefix, if no other name differs."""
     change = best_prefix(names, expected)
     dropped = names_to_drop(model, ties_embeddings(config))
-    changed = {change.apply(name): stored for name, stored in names.items()}
-    is_all_known = all(change.apply(name) in expected for name in names if name not in dropped)
+    new_names = {name: name if name in expected else change.apply(name) for name in names}  # a head has no prefix
+    changed = {new_names[name]: stored for name, stored in names.items()}
+    is_all_known = all(new_names[name] in expected for name in names if name not in dropped)
     return changed if is_all_known and len(changed) == len(names) else names
