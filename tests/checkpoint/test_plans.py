@@ -8,7 +8,7 @@ import pytest
 import hyperpar as hp
 from hyperpar.checkpoint.rules import Rename, Transpose
 from hyperpar.layout import Box
-from hyperpar.metadata import Container, Metadata, Origin, ProcessStates, StoredTensor, renamed
+from hyperpar.metadata import Container, Metadata, NativeOptimizer, Origin, ProcessStates, StoredTensor, renamed
 from hyperpar.reshard.census import Region, take_census
 from hyperpar.reshard.holdings import describe_holdings
 from hyperpar.reshard.matching import match
@@ -169,6 +169,7 @@ FIELDS_WITHOUT_NAMES = {
     "keeps_vacancies": True,
     "tensor_platform": "torch",
     "requires": ("typed_values",),
+    "annotations": {"author": "Ada"},
 }
 
 
@@ -185,6 +186,9 @@ def fields_with_names(root):
         "origins": {f"{root}.w": Origin([("dict", root), ("dict", "w")], "numpy")},
         "containers": {root: [Container("dict", None, ["w", "epoch", "tied", "cursor"])]},
         "native_names": {f"{root}.w": "net.weight"},
+        "native_optimizers": {f"{root}.epoch": NativeOptimizer({"lr": "learning_rate"})},
+        "configs": {root: {"config.json": "{}"}},
+        "outlines": {root: "{}"},
     }
 
 
