@@ -37,7 +37,7 @@ def plan_dcp(request: ExportRequest) -> ExportPlan:
         contents = made_like(contents, read_contents(request.like))
     regroup_schedulers(contents)
 
-    entries = []
+    entries: list[Entry] = []
     absorbed = list(contents.absorbed)
     for optimizer in contents.optimizers:
         _complete(contents, optimizer)

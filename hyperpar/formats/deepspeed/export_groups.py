@@ -20,7 +20,7 @@ from hyperpar.platform.optimizers import FIRST_MOMENT, SECOND_MOMENT
 from hyperpar.state.names import some_names
 
 _MOMENTS = {FIRST_MOMENT, SECOND_MOMENT}
-_LOADABLE_SLOTS = (set(), _MOMENTS, {*_MOMENTS, MAX_SECOND_MOMENT}, {MOMENTUM_BUFFER})
+_LOADABLE_SLOTS: tuple[set[str], ...] = (set(), _MOMENTS, {*_MOMENTS, MAX_SECOND_MOMENT}, {MOMENTUM_BUFFER})
 _MAX_NAME_BYTES = 255
 
 

@@ -205,6 +205,20 @@ def test_like_reorders_the_groups_and_the_schedulers_rates(tmp_path, monkeypatch
     assert train(resumed) == losses
 
 
+def test_a_pipelines_rates_come_from_its_parameters(tmp_path, monkeypatch):
+    losses = saved(tmp_path / "own")
+    # Where the stages' lists differ, a save leaves them empty, and only the parameters' records have the items.
+    emptied = {"scheduler._last_lr": [], "scheduler.lists_by_parameter": ["_last_lr"]}
+    hp.save(tmp_path / "stages", {**hp.read(tmp_path / "own"), **emptied})
+    assert hp.convert(tmp_path / "stages", tmp_path / "dcp", to="dcp").left_out == []
+    rates = hp.read(tmp_path / "own")["scheduler._last_lr"]
+    resumed = dcp_load(tmp_path / "dcp", program())
+    assert resumed["scheduler"].get_last_lr() == rates
+    assert train(resumed) == losses
+    monkeypatch.setitem(OPTIMIZERS, "reversed", lambda model: torch.optim.AdamW(groups_of(model)[::-1]))
+    assert hp.load(tmp_path / "dcp", program("reversed"))["scheduler"].get_last_lr() == rates[::-1]
+
+
 def test_like_never_lends_its_weights(tmp_path):
     losses = saved(tmp_path / "own")
     dcp.save(wrapped(program(seed=2)), checkpoint_id=tmp_path / "like")

@@ -11,6 +11,7 @@ from hyperpar.formats.reader import Reader, read_tensor
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.metadata import Container, Origin, renamed
 from hyperpar.platform import codec
+from hyperpar.state.optimizers.schedules import EMPTIED_LISTS
 
 SOURCE_KEY = "hyperpar_source"
 
@@ -42,6 +43,8 @@ def describe_source(reader: Reader, stored_names: Mapping[str, str], others: Seq
     kept = {*stored_names, *others}
     shown = renamed(reader.metadata, {name: name for name in reader.metadata.names if name in kept})
     values = {name: shown.values[name] if name in shown.values else read_tensor(reader, name) for name in others}
+    # No state has a leaf for these, and a load would prefer the tool's view for leaving nothing over.
+    markers = [name for name in others if name.endswith(f".{EMPTIED_LISTS}")]
     source = _Source(
         stored_names={name: stored_names[name] for name in shown.names if name in stored_names},
         values={name: codec.encode(values[name]) for name in shown.names if name in values},
@@ -49,7 +52,7 @@ def describe_source(reader: Reader, stored_names: Mapping[str, str], others: Seq
         ties={alias: name for alias, name in shown.ties.items() if alias in stored_names and name in stored_names},
         origins=dict(shown.origins),
         containers={name: list(found) for name, found in shown.containers.items()},
-        optional=sorted(shown.optional),
+        optional=sorted(shown.optional.union(markers)),
         optimizer_conventions=list(shown.optimizer_conventions),
         step=shown.step,
         tensor_platform=shown.tensor_platform,
