@@ -20,6 +20,15 @@ from tests.tools.tiny_models import assert_same_weights, contents, logits, publi
 MIXTRAL = "MixtralForCausalLM"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, threads spend far longer waiting for each other than these tiny models compute."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
+
+
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixtral")
