@@ -1,33 +1,28 @@
 """Streams a checkpoint from one format into another."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from hyperpar.checkpoint.converting.assets import Like, find_assets, left_behind, with_agreeing_dtype
-from hyperpar.checkpoint.converting.converted import ConvertedReader, as_leaves
+from hyperpar.checkpoint.converting.assets import Like, left_behind
+from hyperpar.checkpoint.converting.converted import Progress
 from hyperpar.checkpoint.converting.destination import check_is_free, leftovers, moved_into_place
 from hyperpar.checkpoint.converting.native import native_contents, plan_native, save_native
-from hyperpar.checkpoint.converting.optimizers import prepare_optimizers
+from hyperpar.checkpoint.converting.preparing import Options, PreparedSource, prepare_source
 from hyperpar.checkpoint.converting.signals import fatal_signals_as_exit
-from hyperpar.checkpoint.converting.source import selected, view_to_convert, without
+from hyperpar.checkpoint.converting.source import without
 from hyperpar.checkpoint.locate import open_checkpoint
-from hyperpar.checkpoint.saving.aliases import needless_aliases
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME, Format, format_named, installed_formats, plan_export
-from hyperpar.formats.saved_optimizers import parameter_links
 from hyperpar.formats.single_pass import in_single_pass, settle
-from hyperpar.rules import Rules, RulesLike, as_rules
-from hyperpar.rules.choosing import Situation, choose_rules
+from hyperpar.metadata import Metadata
+from hyperpar.rules import RulesLike, as_rules
 from hyperpar.state.names import NameFilter
 from hyperpar.storage import Storage, open_storage
 from hyperpar.storage.base import storage_errors
-
-_KEEP_GUESSED_TIES = (NATIVE_NAME, "hf")
 
 
 class _UnstatedFormat(str):
@@ -90,7 +85,7 @@ def convert(
             the source is from another framework. Its weights are not used.
         select: Take only what is under this key, and drop the key from the names.
         ignore: Patterns of names to leave out.
-        rules: As for `save`. They apply to the source as they would to a state.
+        rules: As for `save`, so `"auto"` too. They apply to the source as they would to a state.
         shard_bytes: The size of the largest file of a Hugging Face export, unless one tensor is larger.
         assets: The directory whose config and tokenizer files are carried along. By default, it is the source.
         dry_run: Whether to write nothing, and only say what would be written.
@@ -103,6 +98,7 @@ def convert(
         AlreadyExistsError: If something is at the destination.
         NotFoundError: If there is no checkpoint at the source.
         DamagedError: If the source is not whole.
+        MismatchError: If the source does not fit `like`.
         UnsupportedFormatError: If the new format cannot hold one of the tensors.
 
     Examples:
@@ -114,85 +110,59 @@ def convert(
     """
     template = None if like is None else open_checkpoint(like)
     new_format = _writable_format(to, template)
-    is_native = new_format.name == NATIVE_NAME
     target = open_storage(destination)
     _check_destination(target, new_format)
-    given_rules = as_rules(rules)
-    ignored = NameFilter(ignore)
-    progress = _Progress(on_progress)
+    options = Options(
+        to=new_format.name,
+        like=None if like is None or template is None else Like(like, template.metadata),
+        select=select,
+        ignore=NameFilter(ignore),
+        rules=as_rules(rules),
+        assets=assets,
+    )
+    progress = Progress(on_progress)
+    prepared = prepare_source(source, options, progress)
 
-    def is_unwanted(name: str) -> bool:
-        return ignored(name) or (select is not None and not name.startswith(f"{select}."))
-
-    opened = view_to_convert(open_checkpoint(source), select, ignored, given_rules, new_format.name)
-    opened.check_files()
-    like_model = None if like is None or template is None else Like(like, template.metadata)
-    found_assets = find_assets(source, opened.metadata, assets, like_model, new_format.name)
-    joined = opened.joined(given_rules, is_unwanted)
-    chosen, on_optimizers = prepare_optimizers(selected(joined, select, ignored), new_format.name, like is not None)
-    stored = None if template is None else template.metadata
-    read_file = partial(found_assets.read, chosen.metadata)
-    situation = Situation(lambda: as_leaves(chosen, parameter_links(chosen.metadata)), stored, read_file)
-    choice = choose_rules(given_rules, situation._replace(source=chosen.metadata))
-    lost_ties = _guessed_ties_to_drop(chosen, choice.rules, new_format)
-    aliases = _aliases_to_drop(chosen, choice.aliases, new_format)
-    converted = ConvertedReader(without(chosen, {*lost_ties, *aliases}), choice.rules, progress.advance)
-
-    offered = converted if is_native else without(converted, converted.metadata.per_rank)
-    found_assets = with_agreeing_dtype(found_assets, chosen.metadata, converted.metadata)
+    is_native = new_format.name == NATIVE_NAME
+    contents = prepared.reader.metadata
     request = ExportRequest(
-        reader=offered,
+        reader=prepared.reader if is_native else without(prepared.reader, contents.per_rank),
         like=template,
-        assets=found_assets.files,
+        assets=prepared.assets.files,
         shard_bytes=shard_bytes,
-        base=found_assets.base,
+        base=prepared.assets.base,
         destination_name=Path(target.location).name,
     )
     plan = plan_native(request) if is_native else plan_export(new_format, request)
-    stored_once = (name for name in offered.metadata.tensors if name not in offered.metadata.ties)
-    progress.total_bytes = sum(offered.metadata.tensors[name].nbytes for name in stored_once if name in plan.carried)
+    progress.total_bytes = _carried_bytes(contents, plan)
     with fatal_signals_as_exit():
         if not dry_run and target.remote:
             _upload(native_contents(request)[0], plan.assets, target)
         elif not dry_run:
             _write(plan, target, new_format.is_one_file)
+    return _account(prepared, plan, new_format.name, target)
+
+
+def _carried_bytes(contents: Metadata, plan: ExportPlan) -> int:
+    stored_once = contents.tensors.keys() - contents.ties.keys()
+    return sum(contents.tensors[name].nbytes for name in stored_once if name in plan.carried)
+
+
+def _account(prepared: PreparedSource, plan: ExportPlan, to: str, target: Storage) -> Conversion:
+    contents = prepared.reader.metadata
+    on_files = left_behind(prepared.assets, prepared.stored, plan.assets, to)
     on_leftovers = [f"{path} is from another conversion; remove it if none is running" for path in leftovers(target)]
-
-    unread = left_behind(found_assets, joined.metadata, plan.assets, new_format.name)
-    unread += [f"{name} is left out, since its shape is not known" for name in lost_ties]
-    unread += [f"{name} is left out, as in the model's own files, since it is tied to another" for name in aliases]
     return Conversion(
-        source_format=opened.metadata.format,
+        source_format=prepared.stored.format,
         tensors={name: (tensor.shape, tensor.dtype) for name, tensor in plan.tensors.items()},
-        nbytes=progress.total_bytes,
-        left_out=[name for name in converted.metadata.names if name not in plan.carried],
+        nbytes=_carried_bytes(contents, plan),
+        left_out=[name for name in contents.names if name not in plan.carried],
         assets=list(plan.assets),
-        notes=[
-            *choice.notes,
-            *converted.notes,
-            *unread,
-            *joined.metadata.notes,
-            *on_optimizers,
-            *plan.notes,
-            *on_leftovers,
-        ],
-        format=new_format.name,
+        notes=[*prepared.notes, *on_files, *plan.notes, *on_leftovers],
+        format=to,
         renamed={name: new_name for name, new_name in plan.carried.items() if new_name != name},
-        rules=[repr(rule) for rule in choice.chosen],
+        rules=[repr(rule) for rule in prepared.chosen_rules],
     )
-
-
-class _Progress:
-    def __init__(self, on_progress: Callable[[int, int], object] | None) -> None:
-        self._on_progress = on_progress
-        self._done_bytes = 0
-        self.total_bytes = 0
-
-    def advance(self, nbytes: int) -> None:
-        self._done_bytes += nbytes
-        if self._on_progress is not None:
-            # Some formats write a tied tensor twice.
-            self._on_progress(min(self._done_bytes, self.total_bytes), self.total_bytes)
 
 
 def _writable_format(name: str, like: Reader | None) -> Format:
@@ -215,20 +185,6 @@ def _check_destination(target: Storage, new_format: Format) -> None:
         raise InvalidValueError(
             f"{new_format.name} is written only to a local path, found {target.location}; copy it after"
         )
-
-
-def _aliases_to_drop(reader: Reader, aliases: Sequence[str], new_format: Format) -> list[str]:
-    """Only the model's own library ties them again as it loads."""
-    sure_ties = {
-        alias: name for alias, name in reader.metadata.ties.items() if alias not in reader.metadata.guessed_ties
-    }
-    return sorted(needless_aliases(sure_ties, aliases)) if new_format.name == "hf" else []
-
-
-def _guessed_ties_to_drop(reader: Reader, rules: Rules, new_format: Format) -> list[str]:
-    """A guess is passed on as a guess, where the format can say so. Rules would need the tensor's true shape."""
-    can_pass_on = new_format.name in _KEEP_GUESSED_TIES and not rules
-    return [] if can_pass_on else sorted(reader.metadata.guessed_ties)
 
 
 def _write(plan: ExportPlan, target: Storage, is_one_file: bool) -> None:

@@ -74,7 +74,8 @@ def test_another_tools_optimizer_is_renamed_for_like_and_noted_without(tmp_path,
     assert np.array_equal(read_tensor(view, f"{optimizer.model_prefix}w"), SQUARE)
     assert np.array_equal(read_tensor(view, entries["exp_avg"]), SQUARE + 1)
     assert np.array_equal(read_tensor(view, entries["exp_avg_sq"]), SQUARE + 2)
-    assert (view.metadata.values[entries["step"]], notes) == (7, [])
+    assert view.metadata.values[entries["step"]] == 7
+    assert "use hyperpar's in their place" in notes[0]
 
 
 def test_an_optimizer_that_numbers_its_parameters_is_not_guessed(tmp_path):

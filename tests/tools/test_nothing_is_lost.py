@@ -17,17 +17,18 @@ from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.errors import HyperparError
 from hyperpar.formats.reader import read_tensor
 
-SEEDS = int(os.environ.get("HYPERPAR_TEST_SEEDS", "18"))
+SEEDS = int(os.environ.get("HYPERPAR_TEST_SEEDS", "9"))
 WRITTEN = ("hyperpar", "hf", "peft", "dcp", "deepspeed", "orbax", "mindspore")
 ONLY_READ = ("torch", "flax")
+READ = (*WRITTEN, *ONLY_READ)
 KEYS = ("a", "b", "weight", "0", "1", 0, 1, "a.b", "x/y", "é ü", "__metadata__", "value", "step", "_METADATA", "..")
 DTYPES = ("float32", "float64", "float16", ml_dtypes.bfloat16, "int8", "int64", "uint8", "bool")
 RARE_DTYPES = ("complex64", "uint16", ml_dtypes.float8_e4m3fn)
 SHAPES = ((), (1,), (3,), (2, 3), (2, 1, 2))
 EMPTY_SHAPES = ((0,), (2, 0))
 VALUES = (
-    0, -7, 2**40, 2**70, 0.1, math.inf, math.nan, True, None, "", "text", "é\0", b"bytes", 1j, [], {}, (), [1, 2], (1, "a"),
-    {1, 2}, {"v": {}}, {1: "a", "1": "b"}, {"v": [None, {"w": 1}]}, np.float32(0.5), np.int8(3),
+    0, -7, 2**40, 2**70, 0.1, math.inf, math.nan, True, None, "", "text", "é\0", b"bytes", 1j, [], {}, (),
+    [1, 2], (1, "a"), {1, 2}, {"v": {}}, {1: "a", "1": "b"}, {"v": [None, {"w": 1}]}, np.float32(0.5), np.int8(3),
 )  # fmt: skip
 FILES = (
     "config.json", "tokenizer.json", "additional_chat_templates/tools.jinja", "helpers.py", "notes.xyz",
@@ -138,12 +139,12 @@ def lost_names(before, after, result):
 
 
 def check_conversion(source, files, destination, to):
-    before = list(contents_by_view(source))
     try:
         result = hp.convert(source, destination, to=to)
     except HyperparError:
         assert not list(destination.parent.iterdir())
         return "refused"
+    before = list(contents_by_view(source))
     after = list(contents_by_view(destination))
     # A source may offer several sets of names, of which the conversion takes one. Each of those holds all of it.
     assert min((list(lost_names(view, after, result)) for view in before), key=len) == []
@@ -154,10 +155,11 @@ def check_conversion(source, files, destination, to):
     return "written"
 
 
-@pytest.mark.parametrize("form", [*WRITTEN, *ONLY_READ])
+@pytest.mark.parametrize("form", READ)
 def test_everything_is_carried_listed_or_refused(tmp_path, form):
     written = Counter()
-    for seed in range(SEEDS):
+    first_seed = READ.index(form) * SEEDS
+    for seed in range(first_seed, first_seed + SEEDS):
         folder = tmp_path / str(seed)
         source = write_source(seed, form, folder)
         if source is None:

@@ -25,6 +25,7 @@ from hyperpar.formats.native.directory import is_own_file
 from hyperpar.formats.native.manifest import MANIFEST_NAME
 from hyperpar.formats.peft.finding import adapted_keys
 from hyperpar.formats.registry import NATIVE_NAME
+from hyperpar.formats.run_record import RECORD_NAME, SET_ASIDE_NAME
 from hyperpar.formats.unread import DOCUMENT
 from hyperpar.metadata import Metadata, StoredTensor, is_under
 from hyperpar.state.names import some_names
@@ -79,7 +80,7 @@ def find_assets(source: Location, opened: Metadata, given: Location | None, like
     if own.models and opened.format in MODEL_FORMATS:
         notes += _on_inner_models(own, opened)
     for folder in around:
-        notes += _on_left_out(folder, _beside_steps(folder))
+        notes += _on_left_out(folder, _beside_steps(folder, opened.location))
 
     files = _merged(own, around, chosen, notes)
     with_config = next((folder.storage for folder in chosen if CONFIG in folder.files), None)
@@ -190,10 +191,16 @@ def _beside_model(folder: FolderAssets) -> list[str]:
     return [name for name in others if not _MODEL_WEIGHTS.fullmatch(name)]
 
 
-def _beside_steps(folder: FolderAssets) -> list[str]:
+def _beside_steps(folder: FolderAssets, step_location: str) -> list[str]:
     """A run's other steps, and its pointer to the latest, are no part of the step that is converted."""
-    files = [name for name in folder.others if "." in name[1:]]
-    return [name for name in files if not name.startswith("latest") and not WEIGHTS.fullmatch(name)]
+
+    def is_of_the_run(name: str) -> bool:
+        is_own_step = f"{step_location}/".startswith(f"{folder.location}/{name}/")
+        may_be_step = is_own_step or ("." not in name and any(map(str.isdigit, name)))
+        is_bookkeeping = name in (RECORD_NAME, SET_ASIDE_NAME) or name.startswith(("latest", "."))
+        return may_be_step or is_bookkeeping or WEIGHTS.fullmatch(name) is not None
+
+    return [name for name in folder.others if not is_of_the_run(name)]
 
 
 def _on_left_out(folder: FolderAssets, others: Sequence[str]) -> list[str]:

@@ -35,6 +35,21 @@ def as_leaves(reader: Reader, links: Mapping[str, ParameterLink] | None = None) 
     )
 
 
+class Progress:
+    """Adds up what has been read, for the user's callback."""
+
+    def __init__(self, on_progress: Callable[[int, int], object] | None) -> None:
+        self._on_progress = on_progress
+        self._done_bytes = 0
+        self.total_bytes = 0
+
+    def advance(self, nbytes: int) -> None:
+        self._done_bytes += nbytes
+        if self._on_progress is not None:
+            # Some formats write a tied tensor twice.
+            self._on_progress(min(self._done_bytes, self.total_bytes), self.total_bytes)
+
+
 class ConvertedReader(Reader):
     """A checkpoint after rules, which apply to it as they would to a state that is being saved.
 

@@ -42,7 +42,8 @@ def prepare_optimizers(reader: Reader, to: str, has_like: bool) -> Prepared:
     for convention, tool in _TOOLS.items():
         view = None if convention == _OWN_CONVENTIONS[to] else with_own_names(reader, convention)
         if view is not None and rebuilds:
-            return Prepared(view, notes)
+            renaming = f"the optimizer has {tool}'s names; the rules and this report use hyperpar's in their place"
+            return Prepared(view, [*notes, renaming])
         if view is not None:
             notes.append(
                 f"the optimizer keeps {tool}'s names, so only hyperpar.load will find it; to rename it, pass --like "
