@@ -195,7 +195,7 @@ def _beside_steps(folder: FolderAssets, step_location: str) -> list[str]:
     """A run's other steps, and its pointer to the latest, are no part of the step that is converted."""
 
     def is_of_the_run(name: str) -> bool:
-        is_own_step = f"{step_location}/".startswith(f"{folder.location}/{name}/")
+        is_own_step = f"{step_location}/".startswith(f"{folder.storage.location}/{name}/")
         may_be_step = is_own_step or ("." not in name and any(map(str.isdigit, name)))
         is_bookkeeping = name in (RECORD_NAME, SET_ASIDE_NAME) or name.startswith(("latest", "."))
         return may_be_step or is_bookkeeping or WEIGHTS.fullmatch(name) is not None
