@@ -7,8 +7,7 @@ from typing import NamedTuple
 from hyperpar.hooks.plugins import declared_by_name
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.rules.auto import AUTO, Auto
-from hyperpar.rules.base import Rule
-from hyperpar.rules.mapping import apply_rules, name_leaf, tensor_leaf, unmapped_leaves
+from hyperpar.rules.mapping import apply_rules, name_leaf, unmapped_leaves
 from hyperpar.rules.parsing import Rules, as_rules
 from hyperpar.rules.providers import Proposal, RuleProvider, RuleRequest
 from hyperpar.rules.routes import MappedLeaf
@@ -100,14 +99,6 @@ def _request(
 ) -> RuleRequest:
     tensors = dict(_tensors(mapped))
 
-    def try_rules(rules: Sequence[Rule]) -> dict[str, dict[str, StoredTensor]]:
-        fresh = [tensor_leaf(name, shape, dtype, None) for name, (shape, dtype) in tensors.items()]
-        outcome: dict[str, dict[str, StoredTensor]] = {name: {} for name in tensors}
-        for leaf in apply_rules(fresh, (*as_rules(rules), *after)).leaves:
-            for route in leaf.routes:
-                outcome[route.state_name].update(_tensors([leaf]))
-        return outcome
-
     new_names = _renamed({*leaves.containers, *leaves.configs, *(name for name, _ in leaves.objects)}, before)
     class_names = {
         new_names[name]: [container.type_name for container in containers if container.type_name]
@@ -121,7 +112,6 @@ def _request(
         configs={new_names[name]: files for name, files in leaves.configs.items()},
         stored=situation.stored,
         read_file=situation.read_file,
-        try_rules=try_rules,
         trace_rules=lambda rules: trace_rules(tensors, as_rules(rules), after),
         source_of=SourceFinder(leaves, before, situation.source).find,
         other_names=other_names(leaves, before),

@@ -54,9 +54,8 @@ class RuleRequest:
         stored: The checkpoint that is being loaded, or the one that a conversion is to be like. A save has none.
         read_file: Gives the contents of a file beside that checkpoint, or among a conversion's assets, such as
             `config.json`. It returns None if there is no such file.
-        try_rules: Takes rules that might be proposed, and follows them with the user's later ones. For each name in
-            `tensors`, it returns the tensors that would then be stored, by name.
-        trace_rules: Does the same, but also says which of the user's rules apply, and passes over any that do not fit.
+        trace_rules: Takes rules that might be proposed, and follows them with the user's later ones, passing over any
+            of those that do not fit. It returns what would become of each name in `tensors`.
         source_of: Takes a name in `tensors`, and says where that tensor comes from.
         other_names: The names of the plain values, the optimizers and their slots.
     """
@@ -68,7 +67,6 @@ class RuleRequest:
     configs: Mapping[str, Mapping[str, str]]
     stored: Metadata | None
     read_file: Callable[[str], bytes | None]
-    try_rules: Callable[[Sequence[Rule]], Mapping[str, Mapping[str, StoredTensor]]]
     trace_rules: Callable[[Sequence[Rule]], Mapping[str, Trial]]
     source_of: Callable[[str], TensorSource]
     other_names: Collection[str]

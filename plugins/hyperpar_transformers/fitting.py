@@ -156,6 +156,6 @@ def _present_and_fitting(wanted: _Outcome, files: Files) -> tuple[set[str], set[
 
 def _try(request: RuleRequest, rules: Sequence[Rule]) -> _Outcome:
     try:
-        return request.try_rules(rules)
-    except InvalidValueError:  # the user's later rules are written for another of the ways
+        return {name: trial.stored for name, trial in request.trace_rules(rules).items()}
+    except InvalidValueError:  # the user's earlier rules are written for another of the ways
         return {}
