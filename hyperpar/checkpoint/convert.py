@@ -114,7 +114,7 @@ def convert(
     _check_destination(target, new_format)
     options = Options(
         to=new_format.name,
-        like=None if like is None or template is None else Like(like, template.metadata),
+        like=None if like is None or template is None else Like(like, template),
         select=select,
         ignore=NameFilter(ignore),
         rules=as_rules(rules),

@@ -24,6 +24,8 @@ class Situation(NamedTuple):
     read_file: Callable[[str], bytes | None] = lambda name: None
     source: Metadata | None = None
     """The checkpoint that is being converted."""
+    list_like_leaves: Callable[[], Leaves] | None = None
+    """Those of `stored`, if a conversion is to be like it."""
 
 
 class Choice(NamedTuple):
@@ -46,7 +48,7 @@ def choose_rules(rules: Rules, situation: Situation) -> Choice:
     before = rules[:position]
     after = rules[position + 1 :]
     leaves = situation.list_leaves()
-    mapped = apply_rules([leaf for leaf in unmapped_leaves(leaves) if leaf.link is None], before).leaves
+    mapped = apply_rules(_without_slots(leaves), before).leaves
 
     first: Rules = ()
     last: Rules = ()
@@ -64,9 +66,30 @@ def choose_rules(rules: Rules, situation: Situation) -> Choice:
             notes += proposal.notes
     if last:
         last, _ = _those_that_match(last, apply_rules(mapped, after).leaves)
+    for proposal in _proposals_for_like(situation, leaves, (*before, *first, *after, *last)):
+        is_known = True
+        last += as_rules(proposal.last_rules)
+        notes += proposal.notes
     if not is_known:
         notes.append(f"{AUTO!r} finds no model that it knows, and so stands for no rules")
     return exceptions._replace(rules=(*before, *first, *after, *last), chosen=(*first, *last), notes=tuple(notes))
+
+
+def _proposals_for_like(situation: Situation, leaves: Leaves, rules: Rules) -> Iterator[Proposal]:
+    if situation.list_like_leaves is None:
+        return
+    like_leaves = situation.list_like_leaves()
+    source = _request(situation, leaves, _without_slots(leaves), (), rules)
+    as_source = Situation(situation.list_like_leaves, source=situation.stored)
+    like = _request(as_source, like_leaves, _without_slots(like_leaves), (), ())
+    for provider in declared_by_name("hyperpar_rule_providers", RuleProvider).values():
+        proposal = None if provider.propose_for_like is None else provider.propose_for_like(source, like)
+        if proposal is not None:
+            yield proposal
+
+
+def _without_slots(leaves: Leaves) -> list[MappedLeaf]:
+    return [leaf for leaf in unmapped_leaves(leaves) if leaf.link is None]
 
 
 def _with_exceptions(choice: Choice, proposal: Proposal, mapped: Sequence[MappedLeaf]) -> Choice:

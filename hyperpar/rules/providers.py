@@ -105,7 +105,11 @@ class RuleProvider:
         propose: Returns None if the request holds no model that it knows. It is called for every save and load, on
             every rank, so it must be quick and must not communicate. It raises `InvalidValueError` if it knows the
             model, and no rules can express how that is stored.
+        propose_for_like: For a conversion that has a `like`, it is called after every provider's `propose`. It takes
+            the source as it is before any rule, with all the rules so far as the later ones, and the like as if that
+            were a source. Only the `last_rules` and the `notes` of its result are used.
     """
 
     name: str
     propose: Callable[[RuleRequest], Proposal | None]
+    propose_for_like: Callable[[RuleRequest, RuleRequest], Proposal | None] | None = None

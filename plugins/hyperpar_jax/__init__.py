@@ -34,9 +34,11 @@ def hyperpar_backend() -> Backend:
 @hookimpl
 def hyperpar_rule_providers() -> list[Any]:
     """Declares the rules for Flax's standard layers."""
-    from hyperpar_jax.layers.provider import PROVIDER
+    from hyperpar.checkpoint.rules import RuleProvider
+    from hyperpar_jax.layers.like import propose_for_like
+    from hyperpar_jax.layers.provider import propose
 
-    return [PROVIDER]
+    return [RuleProvider("flax", propose, propose_for_like)]
 
 
 def _create() -> Platform:

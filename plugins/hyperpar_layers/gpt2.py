@@ -108,6 +108,16 @@ class Conv1dLayers:
             ) from None
 
 
+def with_inputs_first(shapes: Mapping[str, Shape]) -> set[str]:
+    """The weights of the blocks whose shapes show that they are laid out as GPT-2's."""
+    blocks: dict[str, _Block] = {}
+    for name, shape in shapes.items():
+        found = _WEIGHT.fullmatch(name)
+        if found is not None and len(shape) == 2:
+            blocks.setdefault(found["block"], {})[found["layer"]] = _Weight(name, shape, False)
+    return {weight.stored_name for block in blocks.values() if _has_inputs_first(block) for weight in block.values()}
+
+
 def _has_inputs_first(block: _Block) -> bool:
     """Whether the program's own layers are like GPT-2's already."""
     weights = (block[layer] for layer in _WIDENING_LAYERS if layer in block)

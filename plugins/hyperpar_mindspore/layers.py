@@ -10,6 +10,7 @@ from typing import Any
 from hyperpar.checkpoint.rules import Proposal, RuleProvider, RuleRequest
 from hyperpar.platform.trainable import Trainable
 from hyperpar_layers.changes import Change
+from hyperpar_layers.like import Counterparts
 from hyperpar_layers.names import child_of, enclosing_modules, last_part, parent_of, some_names
 from hyperpar_layers.proposing import proposal_for
 from hyperpar_layers.survey import NEUTRAL_MAKERS, Layer, Survey, by_module
@@ -34,6 +35,17 @@ def propose(request: RuleRequest) -> Proposal | None:
     changes = {name: change for layer in layers if survey.wants(layer) for name, change in layer.changes.items()}
     absent = [name for name in changes if survey.checkpoint.exists and model.may_be_absent(name)]
     return proposal_for(survey, changes, names, model.notes(survey, changes), absent)
+
+
+def propose_for_like(source: RuleRequest, like: RuleRequest) -> Proposal | None:
+    """The source's names and shapes settle every doubt about the like's layers."""
+    names = _mindspore_names(like)
+    if not names:
+        return None
+    changes = dict.fromkeys(names, Change())
+    for layer in _Model(like, names).layers():
+        changes |= layer.changes
+    return Proposal(last_rules=Counterparts(source, like, changes).rules_undoing(changes))
 
 
 def _mindspore_names(request: RuleRequest) -> list[str]:
@@ -170,4 +182,4 @@ def _is_norm_without_affine(cell: Any) -> bool:
     return has_affine_option and not getattr(cell, "affine", cell.gamma.requires_grad)
 
 
-PROVIDER = RuleProvider("mindspore", propose)
+PROVIDER = RuleProvider("mindspore", propose, propose_for_like)

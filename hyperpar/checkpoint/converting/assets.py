@@ -24,6 +24,7 @@ from hyperpar.formats.huggingface.reading import open_model_weights, shown_annot
 from hyperpar.formats.native.directory import is_own_file
 from hyperpar.formats.native.manifest import MANIFEST_NAME
 from hyperpar.formats.peft.finding import adapted_keys
+from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME
 from hyperpar.formats.run_record import RECORD_NAME, SET_ASIDE_NAME
 from hyperpar.formats.unread import DOCUMENT
@@ -65,7 +66,7 @@ class Like(NamedTuple):
     """The checkpoint that an export is to be like."""
 
     location: Location
-    metadata: Metadata
+    reader: Reader
 
 
 def find_assets(source: Location, opened: Metadata, given: Location | None, like: Like | None, to: str) -> Assets:
@@ -136,7 +137,7 @@ def _given_folder(location: Location) -> FolderAssets:
 def _likes_folder(like: Like) -> FolderAssets:
     """If `hp.save` wrote it, its configs are in its manifest."""
     folder = read_assets(open_storage(like.location))
-    for name, text in recorded_configs(like.metadata).items():
+    for name, text in recorded_configs(like.reader.metadata).items():
         if name in (CONFIG, GENERATION_CONFIG) or name.rpartition("/")[2] == ADAPTER_CONFIG:
             folder.files.setdefault(name, text.encode())
     return folder

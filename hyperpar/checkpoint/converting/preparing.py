@@ -17,6 +17,7 @@ from hyperpar.formats.saved_optimizers import parameter_links
 from hyperpar.metadata import Metadata
 from hyperpar.rules import Rules
 from hyperpar.rules.choosing import Choice, Situation, choose_rules
+from hyperpar.state.leaves import Leaves
 from hyperpar.state.names import NameFilter
 
 _KEEP_GUESSED_TIES = (NATIVE_NAME, "hf")
@@ -74,12 +75,17 @@ def prepare_source(source: Location, options: Options, progress: Progress) -> Pr
 
 def _choose_rules(reader: Reader, options: Options, assets: Assets) -> Choice:
     situation = Situation(
-        list_leaves=lambda: as_leaves(reader, parameter_links(reader.metadata)),
-        stored=None if options.like is None else options.like.metadata,
+        list_leaves=partial(_linked_leaves, reader),
+        stored=None if options.like is None else options.like.reader.metadata,
+        list_like_leaves=None if options.like is None else partial(_linked_leaves, options.like.reader),
         read_file=partial(assets.read, reader.metadata),
         source=reader.metadata,
     )
     return choose_rules(options.rules, situation)
+
+
+def _linked_leaves(reader: Reader) -> Leaves:
+    return as_leaves(reader, parameter_links(reader.metadata))
 
 
 def _guessed_ties_to_drop(metadata: Metadata, rules: Rules, to: str) -> list[str]:

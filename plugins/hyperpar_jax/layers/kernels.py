@@ -5,16 +5,16 @@ the usual one is taken with a note, or else that is an error.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from hyperpar.checkpoint.rules import Cast, Offset, Rename, Transpose, Unstack
+from hyperpar.checkpoint.rules import Cast, Offset, Rename, Rule, Transpose, Unstack
 from hyperpar.errors import InvalidValueError
 from hyperpar.layout import Shape
 from hyperpar.platform.registry import unwrap_name
 from hyperpar_jax.layers.classes import LayerClass, class_of
 from hyperpar_jax.layers.layouts import Kind, Layout, layer_shape, possible_layouts
-from hyperpar_layers.changes import Change, rules_for
+from hyperpar_layers.changes import Change, Changes, rules_for
 from hyperpar_layers.names import child_of, last_part, parent_of, some_names
 from hyperpar_layers.survey import Survey
 
@@ -37,9 +37,18 @@ class Kernel(NamedTuple):
 
 
 class Kernels:
-    """Takes the modules that have kernels, each as its tensors' names by their last parts."""
+    """Takes the modules that have kernels, each as its tensors' names by their last parts.
 
-    def __init__(self, survey: Survey, modules: Sequence[Mapping[str, str]]) -> None:
+    `as_rules` makes the rules that an error offers. For a `--like`, they have to lead the other way.
+    """
+
+    def __init__(
+        self,
+        survey: Survey,
+        modules: Sequence[Mapping[str, str]],
+        as_rules: Callable[[Changes], list[Rule]] = lambda changes: rules_for(changes, ()),
+    ) -> None:
+        self._as_rules = as_rules
         self._survey = survey
         self._tensors = survey.request.tensors
         self._kernels = {tensors["kernel"]: self._describe(tensors) for tensors in modules}
@@ -159,11 +168,12 @@ class Kernels:
         return likeliest
 
     def _ambiguity(self, kernel: Kernel, layouts: Sequence[Layout]) -> InvalidValueError:
-        choices = "".join(f"\n  {layout}: {rules_for(self._changes(kernel, layout), ())}" for layout in layouts)
+        choices = "".join(f"\n  {layout}: {self._as_rules(self._changes(kernel, layout))}" for layout in layouts)
         return InvalidValueError(
             f"'auto' cannot tell what kind of layer {kernel.name} belongs to, since its shape "
             f"{list(self._tensors[kernel.name].shape)} fits several. If the layers are scanned, add an Unstack rule. "
-            f"Otherwise put the rules for the right kind just before 'auto':{choices}"
+            f"Otherwise put the rules for the right kind just before 'auto' (or last, if that kernel is in --like):"
+            f"{choices}"
         )
 
     def _changes(self, kernel: Kernel, layout: Layout) -> dict[str, Change]:

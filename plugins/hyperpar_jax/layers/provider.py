@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from hyperpar.checkpoint.rules import Proposal, RuleProvider, RuleRequest, TensorSource
+from hyperpar.checkpoint.rules import Proposal, RuleRequest, TensorSource
 from hyperpar.platform.registry import unwrap_name
 from hyperpar_jax.layers.classes import class_of
 from hyperpar_jax.layers.kernels import Kernels
@@ -23,16 +23,13 @@ _Tensors = Mapping[str, str]
 
 
 def propose(request: RuleRequest) -> Proposal | None:
-    sources = _flax_sources(request)
+    sources = flax_sources(request)
     if not sources:
         return None
     # Orbax keeps a variable's array under `.value`.
     boxed_names = {unwrap_name(name): name for name in sources}
-    modules = {
-        module: {key: boxed_names[name] for key, name in tensors.items()}
-        for module, tensors in by_module(boxed_names).items()
-    }
-    layers = _find_layers(request, modules)
+    modules = modules_of(sources)
+    layers = find_layers(request, modules)
     # The user's earlier rules may have renamed every layer's variables.
     is_known = bool(layers) or any(_key_of(source.name) == "kernel" for source in sources.values())
     choices = Collections(request, modules).choices() if is_known else [()]
@@ -52,7 +49,7 @@ def propose(request: RuleRequest) -> Proposal | None:
     return proposal if is_known or proposal.last_rules else None
 
 
-def _flax_sources(request: RuleRequest) -> dict[str, TensorSource]:
+def flax_sources(request: RuleRequest) -> dict[str, TensorSource]:
     """The tensors that may be Flax's. A PyTorch model may have a `scale` too, or even a `kernel`."""
     names = (name for name in request.tensors if _FACTORED_MOMENTS.isdisjoint(name.split(".")))
     sources = {name: request.source_of(name) for name in names}
@@ -60,6 +57,15 @@ def _flax_sources(request: RuleRequest) -> dict[str, TensorSource]:
     keys = {_key_of(source.name) for source in possible.values()}
     looks_like_flax = "kernel" in keys and "weight" not in keys
     return {name: source for name, source in possible.items() if looks_like_flax or source.maker in _JAX_MAKERS}
+
+
+def modules_of(names: Collection[str]) -> dict[str, dict[str, str]]:
+    """As `by_module`, but it looks through the boxes."""
+    boxed_names = {unwrap_name(name): name for name in names}
+    return {
+        module: {key: boxed_names[name] for key, name in tensors.items()}
+        for module, tensors in by_module(boxed_names).items()
+    }
 
 
 def _key_of(name: str) -> str:
@@ -76,7 +82,7 @@ def _with_unboxing(changes: Changes, boxed_names: Mapping[str, str]) -> dict[str
     return unboxed
 
 
-def _find_layers(request: RuleRequest, modules: Mapping[str, _Tensors]) -> dict[str, Layer]:
+def find_layers(request: RuleRequest, modules: Mapping[str, _Tensors]) -> dict[str, Layer]:
     """By module. A layer with a kernel has only its new name so far."""
     enclosing = enclosing_modules(modules)
     layers = {}
@@ -127,6 +133,3 @@ def _random_streams(request: RuleRequest, names: Collection[str]) -> list[str]:
     streams = (parent_of(name) for name in names if last_part(name) == "count")
     with_keys = [stream for stream in streams if child_of(stream, "key.key_impl") in request.other_names]
     return [child_of(stream, part) for stream in with_keys for part in ("count", "key.key_data", "key.key_impl")]
-
-
-PROVIDER = RuleProvider("flax", propose)
