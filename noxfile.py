@@ -107,7 +107,7 @@ def zero(session: nox.Session) -> None:
 @nox.session(reuse_venv=True)
 def scale(session: nox.Session) -> None:
     """Conversion memory, growth with size, read amplification, import time, planning for 4,096 ranks, long runs."""
-    session.install("-e", ".[orbax]")
+    session.install("-e", ".[orbax,torch]", env=CONSTRAINTS)
     session.run("python", "benchmarks/conversion.py")
     session.run("python", "benchmarks/scale.py")
     session.run("python", "benchmarks/simulated.py")
