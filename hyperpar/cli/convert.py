@@ -33,12 +33,25 @@ def _parse_size(context: click.Context, option: click.Parameter, text: str) -> i
 @click.command()
 @click.argument("source")
 @click.argument("destination")
-@click.option("--to", default=NATIVE_NAME, show_default=True, help="Or hf, peft, dcp, deepspeed, orbax or mindspore.")
+@click.option(
+    "--to",
+    metavar="FORMAT",
+    default=NATIVE_NAME,
+    help="hyperpar, hf, peft, dcp, deepspeed, orbax or mindspore. The default is the format of --like, or hyperpar.",
+)
 @click.option("--like", metavar="CHECKPOINT", help="Export with this checkpoint's format, structure and names.")
 @click.option("--select", metavar="KEY", help="Take only what is under this key, without the key.")
 @click.option("--ignore", metavar="PATTERN", multiple=True, help="Leave out the names that match.")
 @rules_option
-@click.option("--shard-size", "shard_bytes", default="5GB", show_default=True, callback=_parse_size, help="For hf.")
+@click.option(
+    "--shard-size",
+    "shard_bytes",
+    metavar="SIZE",
+    default="5GB",
+    show_default=True,
+    callback=_parse_size,
+    help="The largest file of an export to hf.",
+)
 @click.option("--assets", metavar="DIR", help="Carry config and tokenizer files from here, rather than from SOURCE.")
 @click.option("--dry-run", is_flag=True, help="List what would be written.")
 @json_option
