@@ -67,6 +67,8 @@ class NativeOptimizer(msgspec.Struct, frozen=True, omit_defaults=True):
     """What that file calls the record's settings, and those of its counters that it does not call by their keys."""
     constants: dict[str, Any] = {}
     """Encoded arrays that are part of the program, such as a table of rates, by name. A large one is None."""
+    model: str = ""
+    """The key of the model that it trains, since another model may have the same names and shapes."""
 
 
 class ProcessStates(NamedTuple):

@@ -142,13 +142,21 @@ def _model_prefix(
                 same_shapes[name.removesuffix(rest)] += tensor.shape == shapes[rest]
             rest = rest.partition(".")[2]
 
-    def preference(prefix: str) -> tuple[int, int, int, bool, bool]:
+    def preference(prefix: str) -> tuple[int, int, bool, int, bool, bool]:
         """An actor and a critic may have the same names, and so may a model and its running average."""
         same_words = len(_words(prefix) & _words(optimizer_prefix))
         has_usual_key = prefix.endswith(_USUAL_MODEL_KEYS)
-        return found[prefix], same_shapes[prefix], same_words, not names_a_copy(prefix), has_usual_key
+        is_recorded = is_recorded_model(metadata, optimizer_prefix, prefix)
+        return found[prefix], same_shapes[prefix], is_recorded, same_words, not names_a_copy(prefix), has_usual_key
 
     return max(found, key=preference, default="")
+
+
+def is_recorded_model(metadata: Metadata, optimizer_prefix: str, model_prefix: str) -> bool:
+    """Whether the save recorded that the optimizer trains this model. A selection may have dropped its outer keys."""
+    records = f"{optimizer_prefix}{RECORD}."
+    models = (native.model for name, native in metadata.native_optimizers.items() if name.startswith(records))
+    return any(f".{model}.".endswith(f".{model_prefix}") for model in models if model and model_prefix)
 
 
 def names_a_copy(key: str) -> bool:

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import jax.numpy as jnp
+import mindspore as ms
 import numpy as np
+import optax
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -182,6 +184,70 @@ def test_counts_that_differ_in_a_group_are_reported(tmp_path):
     notes = hp.convert(tmp_path / "own", tmp_path / "export", to="deepspeed").notes
     assert any("from 1 to 2" in note for note in notes)
     assert universal_file(tmp_path / "export", "zero/gain/step.pt") == 2
+
+
+def test_the_trained_one_of_two_like_models_is_deepspeeds(tmp_path):
+    state = stepped(fresh_state())
+    hp.save(tmp_path / "own", {"best": Model(seed=0), "g": state["model"], "o": state["optimizer"]})
+    hp.convert(tmp_path / "own", tmp_path / "export", to="deepspeed")
+    assert torch.equal(universal_file(tmp_path / "export", "zero/gain/fp32.pt")["param"], state["model"].gain)
+
+    notes = hp.convert(tmp_path / "own", tmp_path / "renamed", to="deepspeed", rules=[Rename("g", "h")]).notes
+    assert any("would fit too" in note for note in notes)
+
+    # Earlier releases did not record the model, and neither does this copy.
+    hp.save(tmp_path / "bare", dict(hp.read(tmp_path / "own")))
+    notes = hp.convert(tmp_path / "bare", tmp_path / "guess", to="deepspeed").notes
+    assert any("is taken to train best.*, though g.* would fit too" in note for note in notes)
+    notes = hp.convert(tmp_path / "bare", tmp_path / "named", to="deepspeed", rules=[Rename("o", "g_optimizer")]).notes
+    assert not any("would fit too" in note for note in notes)
+    assert torch.equal(universal_file(tmp_path / "named", "zero/gain/fp32.pt")["param"], state["model"].gain)
+
+
+def test_a_tensor_beside_two_models_is_client_state(tmp_path):
+    models = torch.nn.ModuleDict({"encoder": torch.nn.Linear(2, 2), "decoder": torch.nn.Linear(2, 2)})
+    hp.save(tmp_path / "own", {**models, "optimizer": torch.optim.Adam(models.parameters()), "order": torch.arange(3)})
+    hp.convert(tmp_path / "own", tmp_path / "export", to="deepspeed")
+    stored = universal_file(tmp_path / "export", "mp_rank_00_model_states.pt")
+    assert (stored["module"].keys(), stored["order"].tolist()) == (models.state_dict().keys(), [0, 1, 2])
+
+
+def test_the_weights_of_a_torch_file_lose_their_key(tmp_path):
+    torch.save({"model_state_dict": torch.nn.Linear(2, 2).state_dict(), "epoch": 1}, tmp_path / "run.pt")
+    hp.convert(tmp_path / "run.pt", tmp_path / "export", to="deepspeed")
+    assert list(universal_file(tmp_path / "export", "mp_rank_00_model_states.pt")["module"]) == ["weight", "bias"]
+
+
+def test_what_optaxs_mask_spares_gets_no_decay(tmp_path):
+    original = frameworks.Optax("adamw", seed=0)
+    options = {"weight_decay": 0.5, "mask": {"weight": True, "bias": False}}
+    original.transform = optax.inject_hyperparams(optax.adamw, static_args="mask")(0.1, **options)
+    original.state["optimizer"] = original.transform.init(original.state["model"])
+    frameworks.saved(original, tmp_path / "own")
+    resumed = frameworks.Torch("adamw", seed=1)
+    groups = [{"params": resumed.model["weight"]}, {"params": resumed.model["bias"], "weight_decay": 0.0}]
+    resumed.state["optimizer"] = torch.optim.AdamW(groups)
+    hp.save(tmp_path / "like", resumed.state)
+    hp.convert(tmp_path / "own", tmp_path / "dcp", to="dcp", like=tmp_path / "like")
+    dcp_load(tmp_path / "dcp", resumed.state)
+    assert_goes_on(resumed, original, frameworks.arrays)
+
+
+class MindSporeWithGroups(frameworks.MindSpore):
+    def build(self, rule, weights, rate):
+        return ms.nn.Adam([{"params": weights[:1], "lr": 0.25}, {"params": weights[1:]}], rate)
+
+
+@pytest.mark.parametrize("to", ["dcp", "deepspeed"])
+def test_mindspores_groups_keep_their_rates(tmp_path, to):
+    original = frameworks.saved(MindSporeWithGroups("adam", seed=0), tmp_path / "own")
+    assert hp.convert(tmp_path / "own", tmp_path / "export", to=to).left_out == []
+    if to == "deepspeed":
+        groups = universal_file(tmp_path / "export", "zero/optimizer_state.pt")["param_groups"]
+        assert [group["lr"] for group in groups] == [0.25, frameworks.RATE]
+    resumed = MindSporeWithGroups("adam", seed=1)
+    hp.load(tmp_path / "export", resumed.state)
+    assert_goes_on(resumed, original, frameworks.arrays)
 
 
 def with_rmsprop():

@@ -109,7 +109,9 @@ def _arranged(contents: Contents, samples: object) -> Universal:
         client=client,
         optimizer=trained_parameters(contents, optimizer, module, has_scheduler=bool(scheduler)),
     )
-    contents.notes += _notes(universal, model_prefix, has_optimizer=optimizer is not None)
+    if optimizer is not None:
+        contents.notes += contents.notes_on_model(optimizer)
+    contents.notes += _notes(universal, model_prefix, schedulers, has_optimizer=optimizer is not None)
     return universal
 
 
@@ -123,13 +125,21 @@ def _only_optimizer(contents: Contents) -> Optimizer | None:
     return next(iter(contents.optimizers), None)
 
 
-def _notes(universal: Universal, model_prefix: str, has_optimizer: bool) -> list[str]:
+def _notes(universal: Universal, model_prefix: str, schedulers: list[str], has_optimizer: bool) -> list[str]:
     notes = []
     optimizer = universal.optimizer
     if not has_optimizer:
         model = f"{model_prefix}*" if model_prefix else "every tensor"
-        notes.append(f"the checkpoint has no optimizer, so DeepSpeed's starts anew, and {model} is taken for the model")
-    if not universal.scheduler:
+        notes.append(
+            f"the checkpoint has no optimizer, so DeepSpeed's starts anew, and {model} is taken for the model; if that "
+            "is under another key, pass it as --select"
+        )
+    if len(schedulers) > 1:
+        notes.append(
+            f"an engine has one scheduler, so {some_names([own.removesuffix('.') for own in schedulers])} are in the "
+            "client state; leave all but the engine's out with --ignore, or pass load_lr_scheduler_states=False"
+        )
+    elif not universal.scheduler:
         notes.append("the export has no scheduler; if the engine has one, pass load_lr_scheduler_states=False")
     if any(is_under(name, run_names.SCALER) for name in universal.client):
         notes.append(f"DeepSpeed's loss scale starts anew; {run_names.SCALER} is in the client state")

@@ -51,10 +51,11 @@ def saved_slots(site: OptimizerSite) -> list[Slot]:
     @cache
     def native(group: int, is_first: bool) -> NativeOptimizer | None:
         numbers = view.native_numbers(group)
-        if not numbers:
+        model = _model_key(site) if is_first else ""
+        if not numbers and not model:
             return None
         names = {key: name for key, name in numbers.items() if key not in counters or name != key}
-        return NativeOptimizer(names, _encoded_constants(view) if is_first else {})
+        return NativeOptimizer(names, _encoded_constants(view) if is_first and numbers else {}, model)
 
     slots: list[Slot] = []
     for position, (state, places) in enumerate(zip(view.parameters, site.places, strict=True)):
@@ -85,6 +86,14 @@ def outline_slots(site: OptimizerSite) -> list[Slot]:
         slots += [site.slot(key, places[0], value) for key, value in state.slots.items()]
         slots.append(Slot(RECORD, places[0], "value", ""))
     return slots
+
+
+def _model_key(site: OptimizerSite) -> str:
+    """It is empty where the parameters were found by their names, which is only a guess."""
+    for state, places in zip(site.view.parameters, site.places, strict=True):
+        if state.parameter is not None and not places[0].is_outside:
+            return places[0].model_prefix.removesuffix(".")
+    return ""
 
 
 def _encoded_constants(view: OptimizerView) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import lr_scheduler
 
 import hyperpar as hp
@@ -244,6 +244,98 @@ def test_like_with_another_kind_of_optimizer_is_refused(tmp_path):
     state = program()
     dcp.load(wrapped(state), checkpoint_id=tmp_path / "dcp")
     assert not any(slot.any() for slots in state["optimizer"].state.values() for slot in slots.values())
+
+
+@pytest.mark.parametrize("kind", ["plain_sgd", "rmsprop"])
+def test_like_shows_its_kind_before_its_first_step(tmp_path, kind):
+    saved(tmp_path / "own")
+    hp.save(tmp_path / "like", program(kind))
+    with pytest.raises(MismatchError, match="the same kind of optimizer"):
+        hp.convert(tmp_path / "own", tmp_path / "dcp", to="dcp", like=tmp_path / "like")
+
+
+def test_like_that_numbers_its_parameters_is_refused(tmp_path):
+    saved(tmp_path / "own")
+    dcp.save(program(), checkpoint_id=tmp_path / "like")
+    with pytest.raises(MismatchError, match=r"numbers its parameters.*get_state_dict"):
+        hp.convert(tmp_path / "own", tmp_path / "dcp", like=tmp_path / "like")
+
+
+def small(make_optimizer=torch.optim.AdamW, make_scheduler=lr_scheduler.LinearLR):
+    model = nn.Linear(2, 2)
+    model.loss = lambda step: model(torch.ones(2)).square().sum()
+    optimizer = make_optimizer(model.parameters(), 0.1)
+    return {"model": model, "optimizer": optimizer, "scheduler": make_scheduler(optimizer)}
+
+
+def save_as_dcp(path, state):
+    model, optimizer = get_state_dict(state["model"], state["optimizer"])
+    dcp.save(state | {"model": model, "optimizer": optimizer}, checkpoint_id=path)
+
+
+def test_like_may_have_other_slots_for_each_parameter(tmp_path):
+    state = small(torch.optim.Adafactor)
+    train(state)
+    hp.save(tmp_path / "own", state)
+    save_as_dcp(tmp_path / "like", small(torch.optim.Adafactor))
+    hp.convert(tmp_path / "own", tmp_path / "dcp", like=tmp_path / "like")
+    assert train(dcp_load(tmp_path / "dcp", small(torch.optim.Adafactor))) == train(state)
+
+
+def warm_up_then_cosine(optimizer):
+    phases = [lr_scheduler.LinearLR(optimizer, total_iters=2), lr_scheduler.CosineAnnealingLR(optimizer, 8)]
+    return lr_scheduler.SequentialLR(optimizer, phases, [2])
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter", "ignore:Detected call of")
+@pytest.mark.parametrize(
+    "make_scheduler",
+    [warm_up_then_cosine, partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=3)],
+    ids=["phases", "restarts"],
+)
+def test_likes_scheduler_goes_on_from_the_sources_step(tmp_path, make_scheduler):
+    state = small(make_scheduler=make_scheduler)
+    train(state)
+    hp.save(tmp_path / "own", {"model": state["model"], "optimizer": state["optimizer"]})
+    save_as_dcp(tmp_path / "like", small(make_scheduler=make_scheduler))
+    notes = hp.convert(tmp_path / "own", tmp_path / "dcp", like=tmp_path / "like").notes
+    assert any("scheduler.step(scheduler.last_epoch)" in note for note in notes)
+    resumed = dcp_load(tmp_path / "dcp", small(make_scheduler=make_scheduler))
+    if make_scheduler is not warm_up_then_cosine:
+        resumed["scheduler"].step(resumed["scheduler"].last_epoch)
+    assert train(resumed) == train(state)
+
+
+def test_likes_constant_buffer_can_be_left_out(tmp_path):
+    state, other = small(), small()
+    train(state)
+    hp.save(tmp_path / "own", state)
+    other["model"].register_buffer("table", torch.ones(2))
+    save_as_dcp(tmp_path / "like", other)
+    with pytest.raises(MismatchError, match=r"--ignore for it:\s+- model.table"):
+        hp.convert(tmp_path / "own", tmp_path / "dcp", like=tmp_path / "like")
+    hp.convert(tmp_path / "like", tmp_path / "copy", to="dcp", ignore=["model.table"])
+    hp.convert(tmp_path / "own", tmp_path / "dcp", like=tmp_path / "copy")
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    assert train(dcp_load(tmp_path / "dcp", other, planner=planner)) == train(state)
+
+
+def test_twin_models_keep_their_own_optimizers(tmp_path):
+    def as_state_dicts(first, second):
+        pairs = [get_state_dict(own["model"], own["optimizer"]) for own in (first, second)]
+        return dict(zip(["G", "optG", "D", "optD"], [*pairs[0], *pairs[1]], strict=True))
+
+    first, second = small(), small()
+    train(first)
+    train(second, range(2))
+    state = {"G": first["model"], "optG": first["optimizer"], "D": second["model"], "optD": second["optimizer"]}
+    hp.save(tmp_path / "own", state)
+    dcp.save(as_state_dicts(small(), small()), checkpoint_id=tmp_path / "like")
+    assert hp.convert(tmp_path / "own", tmp_path / "dcp", like=tmp_path / "like").notes == []
+    loaded = as_state_dicts(small(), small())
+    dcp.load(loaded, checkpoint_id=tmp_path / "dcp")
+    for key, expected in as_state_dicts(first, second).items():
+        torch.testing.assert_close(loaded[key].get("state", loaded[key]), expected.get("state", expected))
 
 
 def test_state_that_does_not_start_at_zero_is_not_made_up(tmp_path, monkeypatch):

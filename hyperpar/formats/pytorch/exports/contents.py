@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.saved_optimizers import is_recorded_model, names_a_copy
 from hyperpar.metadata import StoredTensor
+from hyperpar.state.names import some_names
 from hyperpar.state.paths import Path, key_text
 
 _SCHEDULER_COUNTS = ("last_epoch", "last_batch_iteration")  # PyTorch's and DeepSpeed's
@@ -129,10 +131,36 @@ class Contents:
             return [name for name in self.entries if name.startswith(prefix)]
         trained = [name for own in self.optimizers if not own.model_prefix for name in own.parameters]
         modules = {name.partition(".")[0] for name in trained}
+        is_flat = any(len(self.entries[name].path) == 1 for name in trained if name in self.entries)
         return [
             name
             for name, entry in self.entries.items()
-            if entry.tensor is not None and (not trained or len(entry.path) == 1 or name.partition(".")[0] in modules)
+            if entry.tensor is not None
+            and (not trained or (is_flat and len(entry.path) == 1) or name.partition(".")[0] in modules)
+        ]
+
+    def other_models(self, optimizer: Optimizer) -> list[str]:
+        """The prefixes that have the optimizer's parameters too, unless the save recorded which one it trains."""
+        is_recorded = is_recorded_model(self.reader.metadata, optimizer.prefix, optimizer.model_prefix)
+        if is_recorded or not optimizer.model_prefix:
+            return []
+        shapes = {name: entry.tensor.shape for name, entry in self.entries.items() if entry.tensor is not None}
+        wanted = {name: shapes.get(optimizer.model_prefix + name) for name in optimizer.parameters}
+        return [
+            prefix
+            for prefix in endings_by_prefix(shapes, wanted)
+            if prefix != optimizer.model_prefix and all(shapes.get(prefix + name) == wanted[name] for name in wanted)
+        ]
+
+    def notes_on_model(self, optimizer: Optimizer) -> list[str]:
+        others = [f"{prefix}*" for prefix in self.other_models(optimizer) if not names_a_copy(prefix)]
+        is_named_after_model = optimizer.name.startswith(f"{optimizer.model_prefix.removesuffix('.')}_")
+        if not others or is_named_after_model:
+            return []
+        return [
+            f"{optimizer.name} of {self.reader.metadata.location} is taken to train {optimizer.model_prefix}*, though "
+            f"{some_names(others)} would fit too. If that is wrong, name it after its model with a Rename rule, as "
+            "critic_optimizer is after critic"
         ]
 
     def scheduler_prefixes(self) -> list[str]:

@@ -15,9 +15,10 @@ from hyperpar.formats.pytorch.exports.contents import (
     endings_by_prefix,
     is_scheduler_count,
 )
-from hyperpar.formats.pytorch.exports.like_optimizers import optimizers_like
+from hyperpar.formats.pytorch.exports.like_counts import continued_count
+from hyperpar.formats.pytorch.exports.like_optimizers import optimizers_like, with_models_of
 from hyperpar.formats.pytorch.exports.like_ties import tied_name
-from hyperpar.formats.pytorch.exports.reading import STEP_KEYS
+from hyperpar.formats.pytorch.exports.state_dict_optimizers import GROUPS
 from hyperpar.formats.reader import read_tensor
 from hyperpar.metadata import enclosing_names
 from hyperpar.state.names import some_names
@@ -29,11 +30,19 @@ def made_like(source: Contents, like: Contents) -> Contents:
     """The source's data in the other checkpoint's structure.
 
     Raises:
-        MismatchError: If the source lacks a weight of the other checkpoint, or has it in another shape.
+        MismatchError: If the source lacks a weight of the other checkpoint, or has it in another shape, or if
+            that checkpoint's optimizer does not name its parameters.
     """
+    location = like.reader.metadata.location
+    has_unnamed_groups = not like.optimizers and any(GROUPS in name.split(".") for name in like.entries)
+    if source.optimizers and has_unnamed_groups:
+        raise MismatchError(
+            f"{location} numbers its parameters, as optimizer.state_dict() does, so they cannot be paired with the "
+            "source's; save that checkpoint with get_state_dict, or pass the optimizer itself to hyperpar.save"
+        )
+    like = with_models_of(source, like)
     models = {prefix: _paired_model(source, like, prefix) for prefix in like.model_prefixes}
     result = replace(source, entries=_moved_entries(source, like, models), model_prefixes=like.model_prefixes)
-    location = like.reader.metadata.location
     like_places = _places(like.entries)
     extra = [name for name in result.entries if name not in like_places and not _lies_in(name, like.entries)]
     filled = _fill(result, like)
@@ -43,8 +52,9 @@ def made_like(source: Contents, like: Contents) -> Contents:
         result.notes.append(f"the source lacks these, so they are from {location}: {some_names(filled, _SHOWN_NAMES)}")
     if any(is_scheduler_count(like.entries[name]) for name in filled) and source.step is not None:
         result.notes.append(
-            f"the scheduler's count is set to step {source.step}, but its rates are not worked out for that step. Set "
-            "the optimizer's rates after the load, unless they are constant"
+            f"the scheduler's count is set to step {source.step}, but its rates are not worked out for that step. "
+            "After the load, call scheduler.step(scheduler.last_epoch), or with last_batch_iteration for DeepSpeed's "
+            "own. SequentialLR and ChainedScheduler take no count, so set the optimizer's rates for those"
         )
     if extra:
         result.notes.append(f"{location} lacks these, so its program will not load them: {some_names(extra)}")
@@ -134,12 +144,14 @@ def _fill(result: Contents, like: Contents) -> list[str]:
         elif has_floats or (name in of_models and found is not None):
             problems.append(f"{name}: expected {wanted.tensor}, found {(found and found.tensor) or 'no tensor'}")
         elif found is not None or not (name in places or _lies_in(name, result.entries)):
-            result.entries[name] = replace(wanted, content=_continued(wanted, name in of_models, result), source=None)
+            content = wanted.content if name in of_models else _continued(name, like, result.step)
+            result.entries[name] = replace(wanted, content=content, source=None)
             filled.append(name)
     if problems:
         raise MismatchError(
             f"{result.reader.metadata.location} does not fit {like.reader.metadata.location}; pass rules that give its "
-            f"parameters these names and shapes:{bullet_list(problems)}"
+            "parameters these names and shapes. If your program does without one, as it may for a constant buffer, "
+            f"pass as --like a copy that you converted with --ignore for it:{bullet_list(problems)}"
         )
     return filled
 
@@ -170,18 +182,11 @@ def _fitted(found: Entry, wanted: Entry, result: Contents) -> Entry | None:
     return replace(placed, content=_in_form_of(wanted, number), source=None)
 
 
-def _continued(wanted: Entry, is_of_model: bool, result: Contents) -> Any:
-    """A count goes on from the source's step."""
-    key = wanted.path[-1][1] if wanted.path else ""
+def _continued(name: str, like: Contents, step: int | None) -> Any:
+    wanted = like.entries[name]
     is_count = type(wanted.content) is int if wanted.tensor is None else not wanted.tensor.shape
-    if result.step is None or is_of_model or not is_count:
-        return wanted.content
-    if key == "_step_count":  # a scheduler takes one step as it is made
-        return _in_form_of(wanted, result.step + 1)
-    if key == "last_batch_iteration":  # DeepSpeed's schedulers start at -1
-        return _in_form_of(wanted, result.step - 1)
-    is_step = is_scheduler_count(wanted) or str(key).rpartition(".")[2] in STEP_KEYS
-    return _in_form_of(wanted, result.step) if is_step else wanted.content
+    count = continued_count(name, like.entries, step) if is_count and step is not None else None
+    return wanted.content if count is None else _in_form_of(wanted, count)
 
 
 def _in_form_of(wanted: Entry, number: float) -> Any:

@@ -9,9 +9,12 @@ import numpy as np
 from hyperpar.errors import MismatchError
 from hyperpar.formats.pytorch.exports.completing import add_first_slots, slots_of_group
 from hyperpar.formats.pytorch.exports.contents import Contents, Group, Optimizer, Stored
-from hyperpar.formats.pytorch.exports.settings import IMPLEMENTATION, is_adam, is_torch_kind
+from hyperpar.formats.pytorch.exports.settings import IMPLEMENTATION, first_slots, is_adam, is_torch_kind
+from hyperpar.platform.optimizers import FIRST_MOMENT
 from hyperpar.state.names import some_names
 from hyperpar.state.optimizers.comparing import differences
+
+_DECAY = "weight_decay"
 
 
 class _Trained(NamedTuple):
@@ -20,6 +23,19 @@ class _Trained(NamedTuple):
     optimizer: Optimizer
     group: Group
     name: str
+
+
+def with_models_of(source: Contents, like: Contents) -> Contents:
+    """DCP does not say which of two like models an optimizer trains, but the source's of the same key may."""
+    model_prefixes = {own.prefix: own.model_prefix for own in source.optimizers}
+    optimizers = [
+        replace(own, model_prefix=model_prefixes[own.prefix])
+        if model_prefixes.get(own.prefix) in like.other_models(own)
+        else own
+        for own in like.optimizers
+    ]
+    prefixes = list(dict.fromkeys(own.model_prefix for own in optimizers))
+    return replace(like, optimizers=optimizers, model_prefixes=prefixes or like.model_prefixes)
 
 
 def optimizers_like(source: Contents, like: Contents, result: Contents, models: Mapping[str, str]) -> list[Optimizer]:
@@ -36,6 +52,7 @@ def optimizers_like(source: Contents, like: Contents, result: Contents, models: 
         return [
             replace(own, model_prefix=new_prefixes.get(own.model_prefix, own.model_prefix)) for own in source.optimizers
         ]
+    result.notes += [note for contents in (source, like) for note in _guessed_models(contents, source)]
     trained: dict[str, list[_Trained]] = {}
     for optimizer in source.optimizers:
         for group in optimizer.groups:
@@ -43,6 +60,13 @@ def optimizers_like(source: Contents, like: Contents, result: Contents, models: 
                 identity = _identity(source, optimizer.model_prefix, name)
                 trained.setdefault(identity, []).append(_Trained(optimizer, group, name))
     return [_optimizer_like(wanted, trained, result) for wanted in like.optimizers]
+
+
+def _guessed_models(contents: Contents, source: Contents) -> list[str]:
+    """Optimizers that have the same keys on both sides are paired whatever their models are."""
+    shared = set() if contents is source else {(own.prefix, own.model_prefix) for own in source.optimizers}
+    unpaired = [own for own in contents.optimizers if (own.prefix, own.model_prefix) not in shared]
+    return [note for own in unpaired for note in contents.notes_on_model(own)]
 
 
 def _identity(contents: Contents, model_prefix: str, name: str) -> str:
@@ -66,11 +90,19 @@ def _optimizer_like(wanted: Optimizer, trained: Mapping[str, Sequence[_Trained]]
         if is_torch_kind(own.kind) or is_adam(own.slot_keys):
             optimizer.step_form = optimizer.step_form or own.step_form
 
+    # Optax records one decay, also for the parameters that its mask spares.
+    is_masked = any(group.settings.get(_DECAY) for group in wanted.groups) and all(
+        pair.optimizer.kind.startswith("optax.") for pair in pairs.values()
+    )
     for group in wanted.groups:
         own_groups = [pairs[name].group for name in group.parameters if name in pairs]
-        settings = _settings(group, list({id(own): own for own in own_groups}.values()), wanted.name, result.notes)
+        own_groups = list({id(own): own for own in own_groups}.values())
+        if is_masked and not group.settings.get(_DECAY):
+            own_groups = [replace(own, settings=own.settings | {_DECAY: 0.0}) for own in own_groups]
+        settings = _settings(group, own_groups, wanted.name, result.notes)
         optimizer.groups.append(Group(settings, group.parameters, own_groups[0].schedule if own_groups else {}))
-        _fit_slots(optimizer, group.parameters, slots_of_group(wanted, group.parameters, group.settings), result)
+        _check_slots(wanted, group, pairs)
+        add_first_slots(result, optimizer, group.parameters, slots_of_group(wanted, group.parameters, group.settings))
     fresh = [name for name in wanted.parameters if name not in pairs]
     if fresh:
         result.notes.append(f"the source has no optimizer for these, so {wanted.name} starts anew: {some_names(fresh)}")
@@ -88,15 +120,23 @@ def _only_one(found: Sequence[_Trained], wanted: Optimizer) -> _Trained:
     return (same_key or found)[0]
 
 
-def _fit_slots(optimizer: Optimizer, parameters: Sequence[str], keys: Sequence[str], result: Contents) -> None:
-    for name in parameters:
-        slots = optimizer.slots.setdefault(name, {})
-        if slots and not slots.keys() >= set(keys):
+def _check_slots(wanted: Optimizer, group: Group, pairs: Mapping[str, _Trained]) -> None:
+    """An optimizer that has not taken a step shows its kind only by its settings."""
+    for name in filter(pairs.__contains__, group.parameters):
+        own, own_group, own_name = pairs[name]
+        slots = own.slots.get(own_name)
+        if not slots:
+            continue
+        keys = list(wanted.slots.get(name) or first_slots(group.settings))
+        has_same_settings = group.settings.keys() - IMPLEMENTATION.keys() <= own_group.settings.keys()
+        has_betas = group.settings.get("beta1") is not None
+        is_other_kind = not keys and not has_same_settings and has_betas != (FIRST_MOMENT in slots)
+        if is_other_kind or not slots.keys() >= set(keys):
             raise MismatchError(
-                f"{optimizer.name} needs {', '.join(keys)} for {name}, and the source has {', '.join(slots)}; pass "
-                "--like with the same kind of optimizer, or leave the source's out with --ignore to start it anew"
+                f"{wanted.name} needs {', '.join(keys) or 'other slots'} for {name}, and the source has "
+                f"{', '.join(slots)}; pass --like with the same kind of optimizer, or leave the source's out with "
+                "--ignore to start it anew"
             )
-    add_first_slots(result, optimizer, parameters, keys)
 
 
 def _settings(wanted: Group, own_groups: Sequence[Group], optimizer_name: str, notes: list[str]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from hyperpar.formats.pytorch.exports.contents import Entry, Group, Optimizer
 from hyperpar.formats.pytorch.exports.leaves import Leaves
 from hyperpar.formats.pytorch.exports.settings import (
@@ -23,6 +25,9 @@ from hyperpar.state.paths import Path
 _NO_RECORD = OptimizerRecord("an unknown optimizer")
 _OWN_PREFIX = "own_"  # what the PyTorch backend puts before a key that hyperpar uses itself
 _MAX_EMPTY_GROUPS = 1024
+_GROUP_RATE = "group_lr"  # MindSpore's optimizers with groups have each parameter's rate as a slot too
+_WITHOUT_CORRECTION = "mindspore.nn.AdamWeightDecay"
+_WITHOUT_EFFECT = {"eps_root": 0.0, "loss_scale": 1.0}
 
 
 def from_saved(saved: SavedOptimizer, leaves: Leaves, notes: list[str]) -> Optimizer:
@@ -41,6 +46,10 @@ def from_saved(saved: SavedOptimizer, leaves: Leaves, notes: list[str]) -> Optim
     unknown = [key for key in optimizer.slot_keys if key not in USUAL_SLOTS]
     if unknown and not is_torch_kind(kind):
         notes.append(f"PyTorch's Adam and SGD have no use for these slots of {optimizer.name}: {', '.join(unknown)}")
+    if kind.startswith("optax.") and any(group.settings.get("weight_decay") for group in optimizer.groups):
+        notes.append("Optax records no mask, so its weight decay goes to all groups but those that have none in --like")
+    if kind == _WITHOUT_CORRECTION:
+        notes.append(f"{kind} has no bias correction, and PyTorch's AdamW has, so their updates differ early in a run")
     if any(STEP_IS_LOWER_BOUND in record.details for record in records.values()):
         notes.append(
             f"{optimizer.name} did not count its steps, so its count is the least that its betas' powers allow"
@@ -57,6 +66,8 @@ def _add_parameter(optimizer: Optimizer, name: str, parameter: SavedParameter, l
             optimizer.absorbed.append(stored_name)
         elif key == STEP and type(entry.content) is int:
             optimizer.steps[name] = entry.content
+            optimizer.absorbed.append(stored_name)
+        elif key == _GROUP_RATE and "lr" in record.hyperparameters and not is_torch_kind(record.optimizer):
             optimizer.absorbed.append(stored_name)
         elif key == MASTER_COPY:
             optimizer.masters[name] = entry
@@ -119,7 +130,8 @@ def _settings(record: OptimizerRecord, optimizer_name: str, notes: list[str]) ->
     if is_torch_kind(record.optimizer):
         return stored | {key: record.details[key] for key in IMPLEMENTATION if key in record.details}
     settings = from_other_framework(stored)
-    dropped = [f"{key}={value!s:.20}" for key, value in stored.items() if key not in settings]
+    has_no_effect = [key for key, value in _WITHOUT_EFFECT.items() if np.array_equal(stored.get(key, ()), value)]
+    dropped = [f"{key}={value!s:.20}" for key, value in stored.items() if key not in (*settings, *has_no_effect)]
     if dropped:
         notes.append(f"PyTorch has no place for these settings of {optimizer_name}: {', '.join(dropped)}")
     return settings

@@ -14,6 +14,7 @@ from hyperpar.state.order import saved_order
 
 STEP_KEYS = ("step", "global_step")
 _USUAL_MODEL_KEYS = ("model", "params")
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict")
 
 
 def read_contents(reader: Reader, *, keeps_state_dicts: bool = False) -> Contents:
@@ -49,6 +50,8 @@ def _lone_model_prefix(metadata: Metadata, entries: Mapping[str, Entry]) -> str:
     is_whole_state = metadata.format == NATIVE_NAME or bool(metadata.values)
     for key in keys:
         containers = metadata.containers.get(key, ())
+        if key in _STATE_DICT_KEYS:
+            return f"{key}."
         if key in _USUAL_MODEL_KEYS and (containers or (is_only_key and is_whole_state)):
             return f"{key}."
         if is_only_key and f"{key}.model" in metadata.containers:
