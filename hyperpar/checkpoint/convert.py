@@ -15,6 +15,7 @@ from hyperpar.checkpoint.converting.source import without
 from hyperpar.checkpoint.locate import open_checkpoint
 from hyperpar.errors import InvalidValueError
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
+from hyperpar.formats.peft.reading import shows_adapters
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME, Format, format_named, installed_formats, plan_export
 from hyperpar.formats.single_pass import in_single_pass, settle
@@ -167,12 +168,16 @@ def _account(prepared: PreparedSource, plan: ExportPlan, to: str, target: Storag
 
 def _writable_format(name: str, like: Reader | None) -> Format:
     if name is _UNSTATED:
-        name = NATIVE_NAME if like is None else like.metadata.format
+        name = NATIVE_NAME if like is None else _format_of(like.metadata)
     found = format_named(name)
     if not _is_writable(found):
         writable = ", ".join(other.name for other in installed_formats().values() if _is_writable(other))
         raise InvalidValueError(f"hyperpar reads {name} but does not convert to it; pass --to with one of: {writable}")
     return found
+
+
+def _format_of(like: Metadata) -> str:
+    return "peft" if shows_adapters(like) else like.format
 
 
 def _is_writable(candidate: Format) -> bool:

@@ -1,7 +1,8 @@
 """A reader that shows a checkpoint under other names."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from hyperpar.formats.reader import Part, Reader
 from hyperpar.layout import Box
@@ -52,6 +53,17 @@ class WithUnread(RenamedReader):
 
     def other_views(self) -> Sequence[Reader]:
         return [WithUnread(view, self._unread) for view in self._inner.other_views()]
+
+
+class WithViews(RenamedReader):
+    """A checkpoint as it is, whose other views are made when they are first asked for."""
+
+    def __init__(self, inner: Reader, make_views: Callable[[], Sequence[Reader]]) -> None:
+        super().__init__(inner, {name: name for name in inner.metadata.names}, inner.metadata)
+        self._make_views = cache(make_views)
+
+    def other_views(self) -> Sequence[Reader]:
+        return self._make_views()
 
 
 def without_guessed_ties(reader: Reader) -> Reader:

@@ -95,9 +95,10 @@ def test_several_adapters(base, tmp_path):
     model.add_adapter("second", lora(r=3, init_lora_weights=False))
     model.save_pretrained(tmp_path / "theirs")
     hp.save(tmp_path / "own", {"model": model})
-    hp.convert(tmp_path / "theirs", tmp_path / "native")
+    assert set(hp.read(tmp_path / "theirs")) == set(load_file(tmp_path / "theirs" / WEIGHTS))
+    hp.convert(tmp_path / "own", tmp_path / "served", to="hf")
     make_trainer(model, tmp_path / "trainer", max_steps=1, save_steps=1, learning_rate=0.0).train()
-    for source in ("own", "theirs", "native", "trainer"):
+    for source in ("own", "theirs", "served", "trainer"):
         out = tmp_path / f"from-{source}"
         assert "second/" in str(hp.convert(tmp_path / source, out, to="peft").notes)
         served = opened(base, out)
@@ -130,6 +131,11 @@ def test_weights_of_the_base_model_that_changed(base, tmp_path):
     fresh = AutoModelForCausalLM.from_pretrained(base)
     fresh.resize_token_embeddings(40, mean_resizing=False)
     assert torch.equal(logits(peft.PeftModel.from_pretrained(fresh, tmp_path / "out")), logits(model))
+
+    # An export to hf has the whole model too, which does not show what was trained.
+    hp.convert(tmp_path / "own", tmp_path / "served", to="hf", assets=base)
+    hp.convert(tmp_path / "served", tmp_path / "again", to="peft")
+    assert set(load_file(tmp_path / "again" / WEIGHTS)) == set(load_file(tmp_path / "out" / WEIGHTS))
 
 
 def test_alpha_is_never_guessed(base, tmp_path):
@@ -166,12 +172,35 @@ def test_transformers_opens_an_adapter_on_its_base(base, tmp_path):
         assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / f"from-{source}")), logits(model))
 
 
+def test_an_export_to_hf_still_has_every_tensor(base, tmp_path):
+    model = trained(base)
+    hp.save(tmp_path / "own", {"model": model, "seen": torch.ones(2)})
+    assert hp.convert(tmp_path / "own", tmp_path / "out", to="hf").left_out == []
+    again = peft.get_peft_model(make_model(seed=1, tie_word_embeddings=False, attention_bias=True), lora())
+    assert hp.load(tmp_path / "out", {"model": again, "seen": torch.zeros(2)})["seen"].sum() == 2
+    assert torch.equal(logits(again), logits(model))
+
+
+def test_an_adapters_folder_has_the_format_hf(base, tmp_path):
+    model = trained(base)
+    model.save_pretrained(tmp_path / "theirs")
+    torch.save({"step": 2}, tmp_path / "theirs/progress.pt")
+    assert json.loads(command("inspect", tmp_path / "theirs", "--json").stdout)["format"] == "hf"
+    assert hp.convert(tmp_path / "theirs", tmp_path / "out", to="hf").source_format == "hf"
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), load_file(tmp_path / "theirs" / WEIGHTS))
+    hp.save(tmp_path / "own", model)
+    assert hp.convert(tmp_path / "own", tmp_path / "like", like=tmp_path / "theirs").format == "peft"
+
+
 def test_a_base_model_without_a_name(tmp_path):
     make_model(seed=0).save_pretrained(tmp_path / "base")
     model = peft.get_peft_model(make_model(seed=0), lora(init_lora_weights=False))
     hp.save(tmp_path / "own", model)
-    with pytest.raises(InvalidValueError, match="pass --assets with the base model's directory, or pass --to peft"):
-        hp.convert(tmp_path / "own", tmp_path / "out", to="hf")
+    remedy = "pass --assets with the base model's directory, or pass --to peft"
+    assert remedy in hp.convert(tmp_path / "own", tmp_path / "nameless", to="hf").notes[0]
+    model.config.save_pretrained(tmp_path / "config")
+    with pytest.raises(InvalidValueError, match=remedy):
+        hp.convert(tmp_path / "own", tmp_path / "out", to="hf", assets=tmp_path / "config")
     hp.convert(tmp_path / "own", tmp_path / "out", to="hf", assets=tmp_path / "base")
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")), logits(model))
 
@@ -198,7 +227,8 @@ def test_another_method_goes_through_its_own_files(base, tmp_path, config):
     hp.save(tmp_path / "own", model)
     for to in ("peft", "hf"):
         with pytest.raises(UnsupportedFormatError, match="call its save_pretrained"):
-            hp.convert(tmp_path / "own", tmp_path / "out", to=to)
-    hp.load(tmp_path / "own", model).save_pretrained(tmp_path / "theirs")
+            hp.convert(tmp_path / "own", tmp_path / "out", to=to, assets=base)
+    assert "call its save_pretrained" in hp.convert(tmp_path / "own", tmp_path / "tensors", to="hf").notes[0]
+    hp.load(tmp_path / "tensors", model).save_pretrained(tmp_path / "theirs")
     hp.convert(tmp_path / "theirs", tmp_path / "out", to="peft")
     assert torch.equal(logits(opened(base, tmp_path / "out")), logits(model))

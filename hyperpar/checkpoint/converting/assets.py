@@ -78,7 +78,7 @@ def find_assets(source: Location, opened: Metadata, given: Location | None, like
 
     own, *around = _source_folders(open_storage(source), opened, are_needed=given is None)
     notes += _on_left_out(own, _unmentioned(own, opened.format))
-    if own.models and opened.format in MODEL_FORMATS:
+    if own.models and opened.format == "hf":
         notes += _on_inner_models(own, opened)
     for folder in around:
         notes += _on_left_out(folder, _beside_steps(folder, opened.location))
@@ -182,7 +182,7 @@ def _unmentioned(folder: FolderAssets, source_format: str) -> list[str]:
         return [name for name in folder.others if name != MANIFEST_NAME and not is_own_file(name)]
     if source_format == "dcp":
         return [name for name in folder.others if not name.endswith((".metadata", ".distcp"))]
-    hides_nothing = source_format in (*MODEL_FORMATS, "trainer")
+    hides_nothing = source_format in ("hf", "trainer")
     return [name for name in folder.others if "/" in name or (hides_nothing and name.startswith("."))]
 
 

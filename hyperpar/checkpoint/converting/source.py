@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from hyperpar.errors import InvalidValueError, bullet_list
+from hyperpar.formats.peft.reading import shows_adapters
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.formats.run_names import MODEL
@@ -22,20 +23,22 @@ def view_to_convert(reader: Reader, select: str | None, ignore: NameFilter, rule
         select: As for `convert`.
         ignore: Likewise.
         rules: Likewise.
-        to: Likewise. A tie goes instead to that format's own names, or for `hf` and `peft`, to the weights alone.
+        to: Likewise. A tie goes instead to that format's own names, for `hf` to the weights alone, and for `peft`
+            to all the adapters.
     """
     views = [reader, *reader.other_views()]
     if len(views) == 1:
         return reader
 
-    def fit(view: Reader) -> tuple[bool, int, bool]:
+    def fit(view: Reader) -> tuple[bool, int, int, bool]:
         names = view.metadata.names
         prefix = "" if select is None else f"{select}."
         has_selection = any(name.startswith(prefix) for name in names)
         patterns = [pattern for pattern in ignore.patterns if any(map(NameFilter(pattern), names))]
         matching_rules = [rule for rule in rules if not isinstance(rule, Auto) and _matches(rule, view, prefix)]
         suits_format = _shows_weights_alone(view, reader) if to in ("hf", "peft") else _has_native_names(view, to)
-        return has_selection, len(patterns) + len(matching_rules), select is None and suits_format
+        adapter_tensors = len(names) if to == "peft" and shows_adapters(view.metadata) else 0
+        return has_selection, len(patterns) + len(matching_rules), adapter_tensors, select is None and suits_format
 
     return max(views, key=fit)
 
@@ -56,7 +59,7 @@ def _has_native_names(view: Reader, format_name: str) -> bool:
 
 def _shows_weights_alone(view: Reader, run: Reader) -> bool:
     """A model's own files may have other names than the run gives it, as an adapter's do."""
-    is_published = view.metadata.format in ("hf", "peft")
+    is_published = view.metadata.format == "hf"
     return is_published or all(f"{MODEL}.{name}" in run.metadata for name in view.metadata.tensors)
 
 

@@ -10,10 +10,11 @@ import msgspec
 from hyperpar.formats.files import Files
 from hyperpar.formats.flax.msgpack_file import EMPTY, is_msgpack_tree, read_leaves
 from hyperpar.formats.flax.msgpack_leaves import add_leaf
-from hyperpar.formats.flax.training_views import WithViews, stored_step, training_views
+from hyperpar.formats.flax.training_views import stored_step, training_views
 from hyperpar.formats.optimizers import OPTAX
 from hyperpar.formats.pytree_outlines import OutlineTable, PathKey
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.renaming import WithViews
 from hyperpar.formats.tiles import TiledReader, TileTable
 from hyperpar.formats.unread import unread_entries
 from hyperpar.metadata import Origin

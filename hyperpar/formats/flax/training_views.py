@@ -4,9 +4,8 @@ Such a state is a container with the parameters and the optimizer side by side, 
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -24,17 +23,6 @@ _COLLECTION = "params."
 
 _BOX = re.compile(r"(\.value)+(?=(\.key_data|\.key_impl)?$)")  # an NNX variable, or Linen's `Partitioned`
 _ADAM_SLOTS = {"mu": FIRST_MOMENT, "nu": SECOND_MOMENT, "nu_max": "max_exp_avg_sq"}
-
-
-class WithViews(RenamedReader):
-    """A checkpoint as it is, whose other views are made when they are first asked for."""
-
-    def __init__(self, inner: Reader, make_views: Callable[[], Sequence[Reader]]) -> None:
-        super().__init__(inner, {name: name for name in inner.metadata.names}, inner.metadata)
-        self._make_views = cache(make_views)
-
-    def other_views(self) -> Sequence[Reader]:
-        return self._make_views()
 
 
 class _Training(NamedTuple):

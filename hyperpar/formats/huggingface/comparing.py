@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from hyperpar.formats.huggingface.signs import Tensors
+from hyperpar.metadata import is_under
 from hyperpar.state.names import some_names
 
 # transformers takes either spelling of these.
@@ -21,6 +22,7 @@ _OPTIONAL = re.compile(
     r"|(^|\.)(attn|attention|crossattention)\.bias$|^(\w+\.)?pooler\.|^mtp\.|EncDecAttention\.relative_attention_bias"
 )
 _OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.weight")
+_HEAD = re.compile(r"(\w*(head|classifier|_outputs|_out)|cls|score|vocab_\w+)\.|final_logits_bias")
 _NO_BASE_PREFIX = ("h.", "layers.", "encoder.", "decoder.")
 
 
@@ -36,24 +38,31 @@ class Prefix(NamedTuple):
 
 def best_prefix(names: Collection[str], expected: Collection[str]) -> Prefix:
     """The change after which most names are expected ones."""
-    known = set(map(_spelling, expected))
-    changes = [Prefix(), Prefix(dropped=_commonest_prefix(names)), Prefix(added=_commonest_prefix(expected))]
-    return max(changes, key=lambda change: sum(_spelling(change.apply(name)) in known for name in names))
+    base = _commonest_prefix(expected)
+    changes = [Prefix(), Prefix(added=base)]
+    # Before names that have the base model's prefix, another one is a state's key, which transformers does not drop.
+    if not all(name.startswith(base) or _HEAD.match(name) for name in expected):
+        changes.append(Prefix(dropped=_commonest_prefix(names)))
+    return max(changes, key=lambda change: _count_expected(map(change.apply, names), expected))
 
 
-def enclosing_key(names: Iterable[str], expected: Collection[str]) -> str | None:
-    """The key, such as `model`, under which all the expected names are, if there is just one."""
+def enclosing_key(names: Collection[str], expected: Collection[str]) -> str | None:
+    """The state's key, such as `model`, that holds most of the expected names. None if no single key stands out."""
     groups: dict[str, list[str]] = {}
     for name in names:
         key, _, rest = name.partition(".")
         groups.setdefault(key, []).append(rest)
-    wanted = {_spelling(name) for name in expected if not _OPTIONAL.search(name)}
-    keys = []
-    for key, group in groups.items():
-        change = best_prefix(group, expected)
-        if wanted and wanted <= {_spelling(change.apply(name)) for name in group}:
-            keys.append(key)
-    return keys[0] if len(keys) == 1 else None
+    # Not all need be there: transformers has other names for some of them in memory.
+    half = sum(not _OPTIONAL.search(name) for name in expected) / 2
+    counts = {key: _best_count(group, expected) for key, group in groups.items()}
+    keys = [key for key, count in counts.items() if count > half and count == max(counts.values())]
+    if len(keys) != 1:
+        return None
+    (key,) = keys
+    # What looks like a key may be the model's own first module, or its base model beside a head.
+    has_other_layers = any(name.endswith(".weight") and not is_under(name, key) for name in names)
+    count_without_key = _best_count(names, expected) if has_other_layers else _count_expected(names, expected)
+    return key if counts[key] > count_without_key else None
 
 
 def mismatches(tensors: Tensors, expected: Tensors, *, is_tied: bool, has_own_names: bool = False) -> Iterator[str]:
@@ -108,6 +117,14 @@ def _without_experts(unknown: list[str], missing: list[str]) -> tuple[list[str],
         [name for name in unknown if not name.startswith(unknown_blocks)],
         [name for name in missing if not name.startswith(missing_blocks)],
     )
+
+
+def _best_count(names: Collection[str], expected: Collection[str]) -> int:
+    return _count_expected(map(best_prefix(names, expected).apply, names), expected)
+
+
+def _count_expected(names: Iterable[str], expected: Iterable[str]) -> int:
+    return len(set(map(_spelling, names)).intersection(map(_spelling, expected)))
 
 
 def _spelling(name: str) -> str:

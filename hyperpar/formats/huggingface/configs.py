@@ -75,8 +75,9 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], depth: int 
 
 
 def _comparable(key: str, value: Any) -> Any:
-    """PEFT writes a set of modules in any order."""
-    return sorted(map(str, value)) if isinstance(value, list) and "modules" in key else value
+    """PEFT writes a set of modules or parameters in any order."""
+    is_set = isinstance(value, list) and ("modules" in key or key == "target_parameters")
+    return sorted(map(str, value)) if is_set else value
 
 
 def _sections(config: Config) -> Iterator[Config]:

@@ -71,7 +71,10 @@ def _misfits(model: Metadata, config: Config, expected: Expected | None) -> Iter
         differences = list(mismatches(model.tensors, expected.tensors, is_tied=is_tied, has_own_names=is_own))
     if expected is not None and differences:
         key = enclosing_key(model.tensors, expected.tensors)
-        remedy = "pass rules that give those names and shapes, or the --assets of the model that was saved"
+        remedy = (
+            "pass --rules auto, or rules of your own that give those names and shapes, or the --assets of the model "
+            "that was saved"
+        )
         yield (
             f"warning: the weights do not fit {CONFIG} as those in {expected.location} do: {'; '.join(differences)}. "
             f"transformers starts missing weights at random, so {f'pass --select {key}' if key else remedy}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
-from hyperpar.formats.huggingface.comparing import best_prefix, enclosing_key, mismatches
+from hyperpar.formats.huggingface.comparing import best_prefix, enclosing_key
 from hyperpar.formats.huggingface.configs import Config, differences, parse_config, with_dtype_of
 from hyperpar.formats.huggingface.models import names_within, only_model_key, weights_of
 from hyperpar.formats.huggingface.reading import MODEL_KEY_NOTE, REST_FOLDER, shown_annotations
@@ -63,10 +63,22 @@ def plan_model(request: ExportRequest) -> ExportPlan:
     )
 
 
+def plan_tensors(request: ExportRequest) -> ExportPlan:
+    """Every tensor under the checkpoint's own name, where transformers is not going to read them."""
+    stored = request.reader.metadata
+    dropped = names_to_drop(stored, drops_output_layers=True)
+    return ExportPlan(
+        tensors=without_guessed_ties(request.reader).metadata.tensors,
+        carried={name: name for name in stored.tensors},
+        write=Shards(request.reader, "model", shown_annotations(stored), dropped, request.shard_bytes).write,
+        assets=request.assets,
+    )
+
+
 def published_view(reader: Reader) -> Reader:
     """A checkpoint as `from_pretrained` sees it, if it can be seen so."""
     views = (reader, *reader.other_views())
-    return next((view for view in views if view.metadata.format in ("hf", "peft")), reader)
+    return next((view for view in views if view.metadata.format == "hf"), reader)
 
 
 def _expected(request: ExportRequest) -> Expected | None:
@@ -81,11 +93,9 @@ def _expected(request: ExportRequest) -> Expected | None:
 def _model_key(stored: Metadata, like: Expected | None) -> str:
     """Where the model is. It is empty if the whole checkpoint is to be taken for the model."""
     key = only_model_key(stored)
-    if key is not None or like is None:
-        return key or ""
-    is_whole_state = len(weights_of(stored)) < len(stored.tensors)
-    fits_already = not is_whole_state and not any(mismatches(stored.tensors, like.tensors, is_tied=True))
-    return "" if fits_already else enclosing_key(weights_of(stored), like.tensors) or ""
+    if key is None and like is not None:
+        key = enclosing_key(weights_of(stored), like.tensors)
+    return key or ""
 
 
 def _with_configs(given: Mapping[str, bytes], model: Metadata) -> tuple[dict[str, bytes], list[str], bool]:

@@ -185,7 +185,7 @@ def _goes_by_path(by_path: _Found, by_name: _Found, metadata: Metadata) -> bool:
     if len(by_path) != len(by_name) or by_path == by_name:
         return len(by_path) >= len(by_name)
     # Only MindSpore writes a training run, or a safetensors file, and that is sorted.
-    if metadata.step is not None or metadata.format in ("hf", "peft"):
+    if metadata.step is not None or metadata.format == "hf":
         return False
     # Whoever wrote a `.ckpt` went through the Parameters in order.
     positions = {name: position for position, name in enumerate(metadata.tensors)}

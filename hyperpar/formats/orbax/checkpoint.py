@@ -6,7 +6,7 @@ from functools import partial
 
 from hyperpar.errors import DamagedError
 from hyperpar.formats.files import Files
-from hyperpar.formats.flax.training_views import WithViews, stored_step, training_views
+from hyperpar.formats.flax.training_views import stored_step, training_views
 from hyperpar.formats.orbax.items import (
     CUSTOM_METADATA,
     JSON_FILE,
@@ -29,7 +29,7 @@ from hyperpar.formats.orbax.tree_metadata import (
 from hyperpar.formats.orbax.trees import Tree, is_tree
 from hyperpar.formats.pytree_outlines import Kind
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.renaming import RenamedReader, WithViews
 from hyperpar.formats.unread import unread_entries
 from hyperpar.metadata import renamed
 from hyperpar.storage import Storage

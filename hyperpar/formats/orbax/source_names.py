@@ -12,11 +12,10 @@ import msgspec
 
 from hyperpar.errors import DamagedError, InvalidValueError
 from hyperpar.formats.files import Files
-from hyperpar.formats.flax.training_views import WithViews
 from hyperpar.formats.orbax.tree_metadata import SOURCE_FILE, read_json
 from hyperpar.formats.pytree_outlines import Outline, outlines_of
 from hyperpar.formats.reader import Reader, read_tensor
-from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.renaming import RenamedReader, WithViews
 from hyperpar.metadata import Container, Metadata, Origin, renamed
 from hyperpar.platform import codec
 from hyperpar.storage import Storage

@@ -11,6 +11,7 @@ from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG
 from hyperpar.formats.huggingface.configs import Config
 from hyperpar.formats.huggingface.models import is_trainable_part, model_keys, names_within, weights_of
 from hyperpar.formats.peft.names import MODEL_PREFIX, PROMPT, in_file, is_adapter_tensor
+from hyperpar.formats.peft.reading import shows_adapters
 from hyperpar.formats.saved_optimizers import find_optimizers
 from hyperpar.metadata import Metadata
 from hyperpar.platform.registry import unwrap_name
@@ -46,7 +47,7 @@ def adapted_keys(metadata: Metadata) -> list[str]:
         return keys
     starts = ((name, _START_OF_MODEL.search(name)) for name in weights_of(metadata) if is_adapter_tensor(name))
     keys = list(dict.fromkeys(name[: match.start()] for name, match in starts if match))
-    return keys or ([""] if metadata.format == "peft" else [])
+    return keys or ([""] if shows_adapters(metadata) else [])
 
 
 def find_adapted(metadata: Metadata) -> Adapted:
@@ -62,7 +63,7 @@ def find_adapted(metadata: Metadata) -> Adapted:
         name: stored for name, stored in names.items() if stored in weights and stored not in metadata.guessed_ties
     }
     # `add_adapter` puts the layers into the model itself, but their file has the same names as a PeftModel's.
-    prefix = "" if metadata.format == "peft" or any(map(_START_OF_MODEL.match, names)) else MODEL_PREFIX
+    prefix = "" if shows_adapters(metadata) or any(map(_START_OF_MODEL.match, names)) else MODEL_PREFIX
     adapters = {found.adapter for name in names if (found := in_file(prefix + name))}
     adapted = Adapted(key, {}, {})
     for name, stored in names.items():
@@ -93,7 +94,7 @@ def changed_base_weights(
     """
     others = adapted.others
     embeddings = {name: match for name in others if (match := _EMBEDDING.fullmatch(name))}
-    is_already_chosen = metadata.format == "peft" or is_trainable_part(metadata, adapted.key)
+    is_already_chosen = shows_adapters(metadata) or is_trainable_part(metadata, adapted.key)
     if is_already_chosen or embeddings.keys() == others.keys():
         return others
     trained = _trained(metadata, adapted.key)

@@ -7,21 +7,22 @@ from hyperpar.formats.any_file import open_any_file
 from hyperpar.formats.files import Files
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, may_name_adapter
 from hyperpar.formats.huggingface.configs import Config, parse_config
-from hyperpar.formats.huggingface.reading import ModelWeights, has_weights_of_its_own
+from hyperpar.formats.huggingface.reading import ModelWeights, has_weights_of_its_own, open_weights
 from hyperpar.formats.moving import add_renamed
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.peft.names import DEFAULT_ADAPTER, KNOWN_METHODS, names_in_model
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.renaming import WithUnread
+from hyperpar.formats.renaming import WithUnread, WithViews
 from hyperpar.formats.tiles import TiledReader, TileTable, first_unchecked
 from hyperpar.formats.unread import unread_entries
+from hyperpar.metadata import Metadata
 from hyperpar.storage import Storage
 
-FORMAT = "peft"
 STEM = "adapter_model"
 ADAPTER_NOTE = "hyperpar_adapter"
 """An export notes the name of a lone adapter, which it writes at the top so that the ordinary call opens it."""
 
+_ADAPTERS_DETAIL = "adapters"
 _FILES = (f"{STEM}.safetensors", f"{STEM}.bin")
 
 
@@ -34,28 +35,60 @@ class _Adapter(NamedTuple):
     unread: Sequence[str] = ()
 
 
+def shows_adapters(metadata: Metadata) -> bool:
+    """Whether it was read from adapters' files. Their format is `hf`, like a model's."""
+    return metadata.format == "hf" and _ADAPTERS_DETAIL in metadata.details
+
+
 def open_peft(storage: Storage, file: str | None) -> Reader | None:
-    """A lone adapter has its file's names. Several have their model's, which alone tell them apart."""
+    """Opens a directory that has adapters. If it has a model's weights too, those come first among its views."""
     if file is not None:
         return None
     names = storage.names()
-    if has_weights_of_its_own([name for name in names if name not in _FILES]):
+    if not _has_other_weights(names):
+        return _open_as_adapters(storage, names)
+    model = open_weights(storage, None) if ADAPTER_CONFIG in names and _FILES[0] in names else None
+    if model is None:
         return None
-    weights = open_adapters(Files(storage), names)
-    return None if weights is None else WithUnread(weights.reader, unread_entries(names, weights.entries))
+
+    def other_views() -> list[Reader]:
+        adapters = _open_as_adapters(storage, names)
+        return [*model.other_views(), *([] if adapters is None else [adapters, *adapters.other_views()])]
+
+    return WithViews(model, other_views)
 
 
 def open_adapters(files: Files, names: Sequence[str]) -> ModelWeights | None:
-    """The adapters among these entries of a directory; None if there are none."""
+    """The adapters among these entries of a directory; None if there are none.
+
+    The one at the top has its file's names. Another view has all of them, under their model's names, which alone tell
+    them apart.
+    """
     location = files.storage.location
     top = _open_adapter(files, names, "")
     inner = [adapter for name in names if (adapter := _open_folder(files.storage, name)) is not None]
     if top is None:
-        return _as_in_model(location, inner) if inner else None
-    if not inner or not _is_known(top):
-        in_model = [_as_in_model(location, [top]).reader] if _is_known(top) else []
-        return ModelWeights(_as_in_file(location, top, in_model), [top.entry])
-    return _as_in_model(location, [top, *inner], [_as_in_file(location, top, [], [own.entry for own in inner])])
+        return ModelWeights(_as_in_model(location, inner), [own.entry for own in inner]) if inner else None
+    views = [_as_in_model(location, [top, *inner])] if _is_known(top) else []
+    if not views:
+        inner = []
+    table = TileTable(location)
+    table.add_all(top.reader)
+    table.unread += [own.entry for own in inner]
+    return ModelWeights(_reader(table, [top], views), [own.entry for own in (top, *inner)])
+
+
+def _has_other_weights(names: Sequence[str]) -> bool:
+    """Beside an adapter's safetensors, a file such as `optimizer.pt` is no model."""
+    others = [name for name in names if name not in _FILES]
+    if _FILES[0] in names:
+        others = [name for name in others if ".safetensors" in name or name.startswith("pytorch_model.")]
+    return has_weights_of_its_own(others)
+
+
+def _open_as_adapters(storage: Storage, names: Sequence[str]) -> Reader | None:
+    weights = open_adapters(Files(storage), names)
+    return None if weights is None else WithUnread(weights.reader, unread_entries(names, weights.entries))
 
 
 def _open_adapter(files: Files, names: Sequence[str], folder: str) -> _Adapter | None:
@@ -81,14 +114,7 @@ def _is_known(adapter: _Adapter) -> bool:
     return adapter.config.get("peft_type") in KNOWN_METHODS
 
 
-def _as_in_file(location: str, adapter: _Adapter, views: Sequence[Reader], unread: Sequence[str] = ()) -> TiledReader:
-    table = TileTable(location)
-    table.add_all(adapter.reader)
-    table.unread += unread
-    return _reader(table, [adapter], views)
-
-
-def _as_in_model(location: str, adapters: Sequence[_Adapter], views: Sequence[Reader] = ()) -> ModelWeights:
+def _as_in_model(location: str, adapters: Sequence[_Adapter]) -> TiledReader:
     table = TileTable(location)
     for adapter in adapters:
         stored = adapter.reader.metadata
@@ -97,15 +123,15 @@ def _as_in_model(location: str, adapters: Sequence[_Adapter], views: Sequence[Re
         add_renamed(table, adapter.reader, {name: own for name, own in names.items() if name not in table.tensors})
         table.unread += [*stored.unread, *adapter.unread]
         table.notes += stored.notes
-    return ModelWeights(_reader(table, adapters, views), [adapter.entry for adapter in adapters])
+    return _reader(table, adapters, views=())
 
 
 def _reader(table: TileTable, adapters: Sequence[_Adapter], views: Sequence[Reader]) -> TiledReader:
     return TiledReader(
         table,
-        format=FORMAT,
+        format="hf",
         optimizer_conventions=ALL_CONVENTIONS,
         unchecked=first_unchecked(adapter.reader for adapter in adapters),
-        details={"adapters": ", ".join(adapter.name for adapter in adapters)},
+        details={_ADAPTERS_DETAIL: ", ".join(adapter.name for adapter in adapters)},
         other_views=lambda: views,
     )

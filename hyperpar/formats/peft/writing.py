@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hyperpar.errors import InvalidValueError, UnsupportedFormatError
+from hyperpar.errors import HyperparError, InvalidValueError, UnsupportedFormatError
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from hyperpar.formats.huggingface.configs import Config, config_bytes, parse_config
 from hyperpar.formats.huggingface.reading import shown_annotations
 from hyperpar.formats.huggingface.shards import Shards
-from hyperpar.formats.huggingface.writing import plan_model, published_view
+from hyperpar.formats.huggingface.writing import plan_model, plan_tensors, published_view
 from hyperpar.formats.peft.configs import check_fits, config_path, find_config
 from hyperpar.formats.peft.finding import Adapted, adapted_keys, changed_base_weights, find_adapted
 from hyperpar.formats.peft.names import DEFAULT_ADAPTER, KNOWN_METHODS, in_file, is_adapter_tensor
-from hyperpar.formats.peft.reading import ADAPTER_NOTE, FORMAT, STEM
+from hyperpar.formats.peft.reading import ADAPTER_NOTE, STEM, shows_adapters
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.state.names import some_names
@@ -37,13 +37,36 @@ def plan_model_or_adapter(request: ExportRequest) -> ExportPlan:
     """For `hf`. transformers opens an adapter's directory too, on the base model that its config names."""
     stored = request.reader.metadata
     if adapted_keys(stored):
-        return _plan(request, is_for_transformers=True)
+        return _plan_adapted_model(request)
     plan = plan_model(request)
     injected = [name for name in plan.tensors if in_file(name) is not None]
     if not injected or stored.format == "hf":
         return plan
     warning = f"warning: {injected[0]} is an adapter's, which the plain model has no place for; pass --to peft"
     return replace(plan, notes=[*plan.notes, warning])
+
+
+def _plan_adapted_model(request: ExportRequest) -> ExportPlan:
+    """Like every export to `hf`, it has all the tensors, so that `load` restores from it what the source held."""
+    tensors = plan_tensors(request)
+    try:
+        adapter = _plan(request, is_for_transformers=True)
+    except HyperparError as error:
+        return replace(tensors, notes=[_warn_or_raise(error, request)])
+
+    def write(path: Path) -> None:
+        adapter.write(path)
+        tensors.write(path)
+
+    note = "all the tensors are in model*.safetensors too, which transformers ignores here; --to peft leaves those out"
+    return replace(tensors, write=write, assets=adapter.assets, notes=[*adapter.notes, note])
+
+
+def _warn_or_raise(problem: HyperparError, request: ExportRequest) -> str:
+    """The tensors alone are still of use. But beside a config, transformers would start its model at random."""
+    if CONFIG in request.assets:
+        raise problem
+    return f"warning: transformers cannot open the export: {problem}"
 
 
 def plan_adapters(request: ExportRequest) -> ExportPlan:
@@ -79,7 +102,7 @@ def _plan(request: ExportRequest, is_for_transformers: bool) -> ExportPlan:
         if folder:
             notes.append(f"the adapter {adapter.name} is in {folder}, from where load_adapter opens it")
     if is_for_transformers:
-        notes.append(_on_transformers(parse_config(assets.get(ADAPTER_CONFIG)), is_from_model=bool(adapted.adapters)))
+        notes.append(_on_transformers(parse_config(assets.get(ADAPTER_CONFIG)), request))
     notes += _on_base_weights(adapted, carried, knows_vocabulary=_vocabulary(request) is not None)
 
     def write(path: Path) -> None:
@@ -115,7 +138,7 @@ def _adapters(request: ExportRequest, adapted: Adapted) -> tuple[list[_Adapter],
 
 def _check_has_adapter(stored: Metadata, adapted: Adapted) -> None:
     """Without an adapter's name among them, the tensors must have the names of an adapter's file already."""
-    if adapted.adapters or stored.format == FORMAT:
+    if adapted.adapters or shows_adapters(stored):
         return
     configs = [text for path, text in stored.configs.get(adapted.key, {}).items() if path.endswith(ADAPTER_CONFIG)]
     for text in configs:
@@ -150,30 +173,27 @@ def _with_base(config: Config, request: ExportRequest, is_for_transformers: bool
     return config
 
 
-def _on_transformers(config: Config | None, is_from_model: bool) -> str:
+def _on_transformers(config: Config | None, request: ExportRequest) -> str:
     if config is None:
-        raise InvalidValueError(
-            f"transformers opens a directory's {DEFAULT_ADAPTER} adapter, and none of these is that; pass --to peft"
-        )
-    if not config.get(_BASE):
+        problem = f"no adapter is called {DEFAULT_ADAPTER}, which is the one that transformers takes; pass --to peft"
+    elif not config.get(_BASE):
         problem = (
             "the model has a PEFT adapter, whose config names no base model for transformers to load; pass --assets "
             "with the base model's directory, or pass --to peft"
         )
-        if is_from_model:
-            raise InvalidValueError(problem)
-        return f"warning: {problem}"  # the copy of an adapter's file opens wherever that file did
-    return (
-        f"the model has a PEFT adapter, so the export is that adapter, which transformers loads onto {config[_BASE]}. "
-        "For one plain model, call merge_and_unload on the PeftModel"
-    )
+    else:
+        return (
+            f"the model has a PEFT adapter, which transformers loads onto {config[_BASE]}. "
+            "For one plain model, call merge_and_unload on the PeftModel"
+        )
+    return _warn_or_raise(InvalidValueError(problem), request)
 
 
 def _on_base_weights(adapted: Adapted, carried: Mapping[str, str], knows_vocabulary: bool) -> list[str]:
     frozen = [name for name in adapted.others.values() if name not in carried]
     if not frozen:
         return []
-    note = f"the base model's {len(frozen)} tensors are left out, so load the adapter onto the same weights"
+    note = f"the base model's {len(frozen)} tensors are not in the adapter, so load it onto the same weights"
     if knows_vocabulary:
         return [note]
     return [f"{note}. If the embeddings were resized, pass --assets with the base model's directory, to keep them"]

@@ -11,6 +11,7 @@ from hyperpar.formats.found_steps import FoundStep, numbered
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG
 from hyperpar.formats.moving import add_moved, add_renamed
 from hyperpar.formats.optimizers import TORCH, TRAINER
+from hyperpar.formats.peft.reading import shows_adapters
 from hyperpar.formats.pytorch.positions import has_trainer_groups
 from hyperpar.formats.pytorch.state_dicts import add_state_dict, find_state_dict, possible_parameters
 from hyperpar.formats.reader import Reader
@@ -75,7 +76,7 @@ def _open_step(files: Files, names: Sequence[str]) -> Reader:
     weights = parts.find_weights(files, names)
     weight_names = parts.weight_names(weights, files, names)
     add_renamed(table, weights.reader, {f"{MODEL}.{name}": stored for name, stored in weight_names.items()})
-    if ADAPTER_CONFIG in names or weights.reader.metadata.format == "peft":
+    if ADAPTER_CONFIG in names or shows_adapters(weights.reader.metadata):
         table.notes.append(adapter_note(weight_names, adapters=weights.entries))
     bookkeeping.add_to(table)
     optimizer = parts.find_optimizer(files, names)
@@ -174,7 +175,10 @@ def _deepspeed_tag(names: Sequence[str]) -> str | None:
 
 def _published_view(names: Sequence[str], weights: parts.Part | None) -> list[Reader]:
     """The directory as a model's, as `from_pretrained` sees it; or nothing, if it has no such weights."""
-    return [] if weights is None else [WithUnread(weights.reader, unread_entries(names, weights.entries))]
+    if weights is None:
+        return []
+    view = WithUnread(weights.reader, unread_entries(names, weights.entries))
+    return [view, *view.other_views()]
 
 
 class _FaultyStep(RenamedReader):
