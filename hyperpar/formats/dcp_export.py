@@ -7,7 +7,8 @@ from typing import Any
 from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.output_layers import add_tied_output_layer
-from hyperpar.formats.pytorch.dcp_entries import DcpEntries
+from hyperpar.formats.pytorch.dcp_aliases import aliases, with_dotted_keys
+from hyperpar.formats.pytorch.dcp_entries import DcpEntries, without_clashing_keys
 from hyperpar.formats.pytorch.dcp_writing import write_dcp
 from hyperpar.formats.pytorch.exports.completing import (
     add_first_slots,
@@ -31,7 +32,8 @@ from hyperpar.state.paths import Path
 def plan_dcp(request: ExportRequest) -> ExportPlan:
     reader = request.reader
     check_dtypes(reader.metadata, lambda dtype: dtype in DTYPES.values(), "PyTorch has no")
-    contents = read_contents(reader, keeps_state_dicts=request.like is None)
+    has_like = request.like is not None
+    contents = read_contents(reader, keeps_state_dicts=not has_like)
     add_tied_output_layer(contents, request.assets)
     if request.like is not None:
         contents = made_like(contents, read_contents(request.like))
@@ -46,13 +48,19 @@ def plan_dcp(request: ExportRequest) -> ExportPlan:
     stored = DcpEntries(reader.metadata, [*contents.entries.values(), *entries])
 
     others = list(dict.fromkeys([*absorbed, *stored.changed]))
+    carried = {name: name for name in others} | stored.names
+    dotted = {} if has_like else with_dotted_keys(reader.metadata, contents.entries, stored.items)
+    second_names = {} if has_like else aliases(reader, carried, stored.items)
+    items = without_clashing_keys(stored.items | dotted | second_names)
+
     is_made_up = any(entry.source is None for entry in contents.entries.values())
-    has_source_names = not others and not is_made_up and all(name == own for name, own in stored.names.items())
-    source = None if has_source_names else describe_source(reader, stored.names, others, request.like is None)
+    is_renamed = any(name != own for name, own in stored.names.items())
+    reads_as_source = not (others or dotted or is_made_up or is_renamed)
+    source = None if reads_as_source else describe_source(reader, stored.names, others, not has_like)
     return ExportPlan(
         tensors=stored.tensors,
-        carried={name: name for name in others} | stored.names,
-        write=partial(write_dcp, stored.items, source),
+        carried=carried,
+        write=partial(write_dcp, items, list(second_names), source),
         assets=request.assets,
         notes=list(dict.fromkeys([*contents.notes, *stored.notes])),
     )

@@ -1,6 +1,6 @@
 """Takes a state apart as `dcp.save` does: every dict, and every list that holds a dict or a tensor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -53,20 +53,19 @@ class DcpEntries:
                 self._add(entry)
             elif entry is tuples[outer][0]:
                 self._add_tuple(outer, tuples[outer])
-        self._flatten_clashing_keys()
         self.notes = numpy_notes(storable)
         unstorable = [entry for entry in entries if entry.source is None and not is_storable(entry)]
         self.notes += [f"{name_of(entry.path)} is left out, since torch.load would not read it" for entry in unstorable]
 
     def _add(self, entry: Entry) -> None:
         name = name_of(entry.path)
-        keys = _keys(entry.path)
+        keys = dcp_keys(entry.path)
         tensor = _tensor_of(entry)
         if tensor is not None:
             self._add_item(name, Item(keys, [replace(entry, path=())], None if stays_numpy(entry) else tensor))
             self._note(entry, name)
             return
-        parts = list(_flattened(keys, entry.content))
+        parts = list(flattened(keys, entry.content))
         names = [".".join(map(str, own_keys)) for own_keys, _ in parts]
         clashes = len(set(names)) < len(names) or any(own in self.items for own in names)
         clashes = clashes or any(own != name and own in self._taken for own in names)
@@ -79,7 +78,7 @@ class DcpEntries:
 
     def _add_tuple(self, path: Path, entries: Sequence[Entry]) -> None:
         within = [replace(entry, path=entry.path[len(path) :]) for entry in entries]
-        self._add_item(name_of(path), Item(_keys(path), within))
+        self._add_item(name_of(path), Item(dcp_keys(path), within))
         for entry in entries:
             self._note(entry, name_of(entry.path), is_in_tuple=True)
 
@@ -100,15 +99,18 @@ class DcpEntries:
         else:
             self.changed.append(entry.source)
 
-    def _flatten_clashing_keys(self) -> None:
-        """`dcp_to_torch_save` follows the keys, so no container may be a leaf as well, or both a list and a dict."""
-        leaves = {item.keys for item in self.items.values()}
-        key_types: dict[Keys, type] = {}
-        for name, item in self.items.items():
-            containers = {item.keys[:depth]: type(key) for depth, key in enumerate(item.keys)}
-            has_other_kind = any(key_types.setdefault(outer, own) is not own for outer, own in containers.items())
-            if has_other_kind or not leaves.isdisjoint(containers):
-                self.items[name] = item._replace(keys=(name,))
+
+def without_clashing_keys(items: Mapping[str, Item]) -> dict[str, Item]:
+    """`dcp_to_torch_save` follows the keys, so no container may be a leaf as well, or both a list and a dict."""
+    leaves = {item.keys for item in items.values()}
+    key_types: dict[Keys, type] = {}
+    result = {}
+    for name, item in items.items():
+        containers = {item.keys[:depth]: type(key) for depth, key in enumerate(item.keys)}
+        has_other_kind = any(key_types.setdefault(outer, own) is not own for outer, own in containers.items())
+        clashes = has_other_kind or not leaves.isdisjoint(containers)
+        result[name] = item._replace(keys=(name,)) if clashes else item
+    return result
 
 
 def _tensor_of(entry: Entry) -> StoredTensor | None:
@@ -117,7 +119,7 @@ def _tensor_of(entry: Entry) -> StoredTensor | None:
     return entry.tensor
 
 
-def _keys(path: Path) -> Keys:
+def dcp_keys(path: Path) -> Keys:
     """The outermost container is always a dict."""
     keys = [key if kind != "dict" and depth else key_text(key) for depth, (kind, key) in enumerate(path)]
     return tuple(keys) or ("",)
@@ -137,13 +139,13 @@ def _small_tuples(entries: Sequence[Entry]) -> dict[Path, list[Entry]]:
     return {path: own for path, own in tuples.items() if path and sizes[path] <= MAX_PICKLED_BYTES}
 
 
-def _flattened(keys: Keys, value: Any) -> Iterator[tuple[Keys, Any]]:
+def flattened(keys: Keys, value: Any) -> Iterator[tuple[Keys, Any]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _flattened((*keys, str(key)), item)
+            yield from flattened((*keys, str(key)), item)
     elif _is_taken_apart(value):
         for index, item in enumerate(value):
-            yield from _flattened((*keys, index), item)
+            yield from flattened((*keys, index), item)
     else:
         yield keys, value
 

@@ -12,7 +12,7 @@ from hyperpar.formats.files import Files, truncated
 from hyperpar.formats.optimizers import ALL_CONVENTIONS
 from hyperpar.formats.pytorch.exports.source_view import SOURCE_KEY
 from hyperpar.formats.pytorch.inert import Inert
-from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DTYPES
+from hyperpar.formats.pytorch.names import DCP_ALIASES_KEY, DCP_METADATA_FILE, DTYPES
 from hyperpar.formats.pytorch.reading import add_tree
 from hyperpar.formats.pytorch.saved_file import SavedFile, as_damage
 from hyperpar.formats.pytorch.unpickling import unpickle
@@ -72,13 +72,16 @@ class DcpReader(TiledReader):
         if first_file is not None and storage.size(first_file) and is_safetensors(self._files, first_file):
             raise UnsupportedFormatError(f"{storage.location} was saved by DCP as safetensors; {_REMEDY}")
 
-        self.value_names = [name for name, offset in self._archives if offset is None]
+        aliases = set(dcp_metadata.get(DCP_ALIASES_KEY, ()))
+        self.value_names = [name for name, offset in self._archives if offset is None and name not in aliases]
         self.megatron_data = dcp_metadata.get("mcore_data") or {}
         self.source = dcp_metadata.get(SOURCE_KEY)
         table = TileTable(storage.location)
         paths = dcp_metadata.get("planner_data") or {}
         ordered_paths = []
         for name, entry in dcp_metadata["state_dict_metadata"].items():
+            if name in aliases:
+                continue
             keys = paths.get(name) or (name,)
             path: Path = tuple(("list" if type(key) is int else "dict", key) for key in keys)
             if entry.name.endswith("BytesStorageMetadata"):

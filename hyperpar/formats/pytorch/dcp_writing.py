@@ -9,7 +9,7 @@ from hyperpar.formats.pytorch.dcp_entries import Item
 from hyperpar.formats.pytorch.exports.contents import Stored
 from hyperpar.formats.pytorch.exports.source_view import SOURCE_KEY
 from hyperpar.formats.pytorch.exports.values import as_pickled, pickled_entry, pickled_tree
-from hyperpar.formats.pytorch.names import DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO
+from hyperpar.formats.pytorch.names import DCP_ALIASES_KEY, DCP_METADATA_FILE, DCP_MODULE, DCP_STORAGE_INFO
 from hyperpar.formats.pytorch.pickling import Call, Items, Name, Pickler, Tensor, torch_save
 from hyperpar.formats.tiles import slabs_of
 from hyperpar.layout import Box, Shape
@@ -21,8 +21,15 @@ _Chunks = list[tuple[Box, Call]]
 """Each part of a tensor, and DCP's note of where it is."""
 
 
-def write_dcp(items: Mapping[str, Item], source: str | None, path: Path) -> None:
-    """Writes the items into a directory. `source` is what `describe_source` gave, if the export has other names."""
+def write_dcp(items: Mapping[str, Item], aliases: list[str], source: str | None, path: Path) -> None:
+    """Writes the items into a directory.
+
+    Args:
+        items: By name.
+        aliases: The items that only repeat others, and that hyperpar therefore does not read.
+        source: What `describe_source` gave, if the export has other names.
+        path: The directory.
+    """
     entries = {}
     archives: list[tuple[Call, Call]] = []
     chunks_by_identity: dict[str, _Chunks] = {}  # tied tensors share their data
@@ -47,6 +54,7 @@ def write_dcp(items: Mapping[str, Item], source: str | None, path: Path) -> None
         planner_data={name: item.keys for name, item in items.items()},
         storage_data=Items(archives),
         storage_meta=None,
+        **({DCP_ALIASES_KEY: aliases} if aliases else {}),
         **({} if source is None else {SOURCE_KEY: source}),
     )
     (path / DCP_METADATA_FILE).write_bytes(Pickler().dumps(dcp_metadata))

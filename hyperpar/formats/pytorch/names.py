@@ -31,6 +31,7 @@ _LACKING = {
 }
 DTYPES = {f"torch.{name}": name for name in dtypes.DTYPES if name not in _LACKING}
 
+DCP_ALIASES_KEY = "hyperpar_aliases"
 DCP_METADATA_FILE = ".metadata"
 DCP_MODULE = "torch.distributed.checkpoint.metadata"
 DCP_STORAGE_INFO = "torch.distributed.checkpoint.filesystem._StorageInfo"

@@ -97,9 +97,31 @@ def test_both_sets_of_names_are_read(tmp_path):
     assert not export["optimizer.state.late.weight.exp_avg"].any()
 
 
+def test_pytorch_still_finds_the_names_that_earlier_releases_wrote(tmp_path):
+    saved(tmp_path / "own", pair=(torch.ones(1), 2))
+    hp.convert(tmp_path / "own", tmp_path / "dcp", to="dcp")
+    source = hp.read(tmp_path / "own")
+    target = {"optimizer": {"exp_avg.gain": torch.zeros(1), "step.gain": 0}, "pair": [torch.zeros(1), 0]}
+    dcp.load(target, checkpoint_id=tmp_path / "dcp")
+    assert target["optimizer"] == {"exp_avg.gain": source["optimizer.exp_avg.gain"].item(), "step.gain": 3}
+    assert target["pair"] == [1, 2]
+
+    dcp_to_torch_save(tmp_path / "dcp", tmp_path / "run.pt")
+    stored = torch.load(tmp_path / "run.pt")
+    for name in ("model.down.weight", "optimizer.exp_avg_sq.down.weight"):
+        assert stored[name].tolist() == source[name].tolist()
+    assert stored["optimizer"]["step"]["gain"] == 3
+
+    state = program()
+    model, optimizer = get_state_dict(state["model"], state["optimizer"])
+    ignored = ["pair", "scheduler", "optimizer.state.up.weight"]
+    loaded = hp.load(tmp_path / "dcp", {"model": model, "optimizer": optimizer}, ignore=ignored)
+    assert loaded["optimizer"]["state"]["gain"]["exp_avg"] == target["optimizer"]["exp_avg.gain"]
+
+
 def test_a_torch_file_made_of_it_loads(tmp_path):
     losses = saved(tmp_path / "own")
-    hp.convert(tmp_path / "own", tmp_path / "dcp", to="dcp")
+    hp.convert(tmp_path / "own", tmp_path / "dcp", to="dcp", like=tmp_path / "own")
     dcp_to_torch_save(tmp_path / "dcp", tmp_path / "run.pt")
     stored = torch.load(tmp_path / "run.pt")
     state = program()
