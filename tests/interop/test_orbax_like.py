@@ -155,3 +155,17 @@ def test_hyperpar_still_resumes_an_export_in_pytorch(tmp_path, later_losses):
     state = torch_state()
     hp.load(tmp_path / "out", state)
     assert [torch_step(**state) for _ in later_losses] == later_losses
+
+
+def test_a_pytorch_tensor_does_not_hide_a_jax_programs_structure(tmp_path):
+    model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    params = {"mlp.0": {"w": jax.numpy.ones(2)}}
+    generator = torch.Generator().get_state()
+    states = {"nnx": {"model": model}, "optax": {"params": params, "opt_state": optax.adamw(0.1).init(params)}}
+    targets = states | {"nnx": {"model": nnx.state(model)}}
+    for name, state in states.items():
+        hp.save(tmp_path / name, state | {"generator": generator})
+        assert hp.convert(tmp_path / name, tmp_path / f"{name}_out", to="orbax").notes == []
+        target = targets[name] | {"generator": generator.numpy()}
+        found = ocp.StandardCheckpointer().restore(tmp_path / f"{name}_out", jax.tree.map(np.zeros_like, target))
+        jax.tree.map(np.testing.assert_array_equal, found, target)

@@ -17,12 +17,19 @@ _NNX_STATE = "flax.nnx.statelib.State"
 _MAPPINGS = ("collections.", "flax.core.frozen_dict.")
 _TRAINABLE = "hyperpar."
 _OTHER_FRAMEWORKS = ("torch", "mindspore")
+_JAX_LIBRARIES = ("flax.", "optax.")
 _EMPTY_VALUES: dict[str, Any] = {"Dict": {}, "List": [], "Tuple": ()}
 
 
 def is_foreign(metadata: Metadata) -> bool:
     """Whether the checkpoint is known not to be a JAX program's."""
-    return metadata.tensor_platform in _OTHER_FRAMEWORKS or metadata.format not in (NATIVE_NAME, "orbax", "flax")
+    if metadata.format not in (NATIVE_NAME, "orbax", "flax"):
+        return True
+    if metadata.tensor_platform not in _OTHER_FRAMEWORKS:
+        return False
+    # One tensor of a PyTorch data loader is enough to make that the platform of a JAX program's checkpoint.
+    classes = (container.type_name or "" for own in metadata.containers.values() for container in own)
+    return not metadata.outlines and not any(name.startswith(_JAX_LIBRARIES) for name in classes)
 
 
 class Structure:
