@@ -88,7 +88,9 @@ class OptaxBuilder:
             roles |= self._mirror(path, role.removeprefix(ALL_SLOTS), is_masked=False) if is_tree else {path: role}
         self.notes.append(
             f"{self._title} is written as the state of {usual.description}, since the source records no Optax chain. "
-            f"The program's own settings will apply, and another chain will not restore; {LIKE_REMEDY}"
+            "The program's own settings will apply, and another chain will not restore, even one that only adds weight "
+            "decay or clipping. For such a chain, pass --like with a checkpoint that the program has saved with Orbax, "
+            "or with this release of hyperpar"
         )
         return roles
 
