@@ -23,6 +23,7 @@ from hyperpar.formats.huggingface.models import only_model_key, recorded_configs
 from hyperpar.formats.huggingface.reading import open_model_weights, shown_annotations
 from hyperpar.formats.native.directory import is_own_file
 from hyperpar.formats.native.manifest import MANIFEST_NAME
+from hyperpar.formats.orbax.tree_metadata import index_files
 from hyperpar.formats.peft.finding import adapted_keys
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.registry import NATIVE_NAME
@@ -201,7 +202,8 @@ def _beside_steps(folder: FolderAssets, step_location: str) -> list[str]:
         is_bookkeeping = name in (RECORD_NAME, SET_ASIDE_NAME) or name.startswith(("latest", "."))
         return may_be_step or is_bookkeeping or WEIGHTS.fullmatch(name) is not None
 
-    return [name for name in folder.others if not is_of_the_run(name)]
+    index = index_files(folder.others)
+    return [name for name in folder.others if not is_of_the_run(name) and name not in index]
 
 
 def _on_left_out(folder: FolderAssets, others: Sequence[str]) -> list[str]:

@@ -24,6 +24,7 @@ from hyperpar.formats.orbax.tree_metadata import (
     SOURCE_FILE,
     TREE_FILE,
     CheckpointMetadata,
+    index_files,
     read_json,
 )
 from hyperpar.formats.orbax.trees import Tree, is_tree
@@ -81,7 +82,7 @@ def _add_items(table: OrbaxTable, storage: Storage, names: Sequence[str], descri
     for name in handlers:
         if name in ("", "..") or "/" in name:
             raise DamagedError(f"{storage.location} refers to {name!r}, which is outside its directory")
-    own_files = (CHECKPOINT_FILE, COMMIT_FILE, SOURCE_FILE)
+    own_files = (CHECKPOINT_FILE, COMMIT_FILE, SOURCE_FILE, *index_files(names))
     entries = [name for name in names if name not in own_files and not name.startswith(".")]
     found = [find_item(storage, name, str(handlers.get(name) or "")) for name in dict.fromkeys([*entries, *handlers])]
     items = [item for item in found if item.kind not in (Kind.UNKNOWN, Kind.METRICS)]

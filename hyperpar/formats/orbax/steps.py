@@ -14,7 +14,7 @@ from hyperpar.formats.flax.reading import STEP_PREFIX
 from hyperpar.formats.flax.training_views import OPTIMIZER_KEYS
 from hyperpar.formats.found_steps import FoundStep
 from hyperpar.formats.orbax.checkpoint import open_finished, read_description
-from hyperpar.formats.orbax.tree_metadata import CHECKPOINT_FILE, COMMIT_FILE, TREE_FILE
+from hyperpar.formats.orbax.tree_metadata import CHECKPOINT_FILE, COMMIT_FILE, INDEX_FILE, TREE_FILE
 from hyperpar.formats.orbax.trees import Tree, is_tree
 from hyperpar.formats.reader import Reader
 from hyperpar.formats.step_names import LATEST_POINTER, parse_step_name
@@ -93,6 +93,8 @@ def finished_steps(storage: Storage, names: Sequence[str], folders: Sequence[Fol
 
 
 def is_written_by_orbax(storage: Storage, entries: Sequence[str]) -> bool:
+    if INDEX_FILE in entries:  # an export may be a manager's whole directory, which is no checkpoint itself
+        return CHECKPOINT_FILE in entries
     if CHECKPOINT_FILE in entries or COMMIT_FILE in entries or is_tree(storage, entries):
         return True
     # Early releases left no file of their own beside the items.
@@ -115,13 +117,17 @@ def is_finished(storage: Storage, entries: Sequence[str], *, expects_commit_file
 
 def is_step_of_a_run(folder: Folder) -> bool:
     """Pretrained weights may have a name such as `gemma_2`. A manager saves items, and training has an optimizer."""
-    if not folder.prefix or STEP_PREFIX.fullmatch(folder.prefix) or TREE_FILE not in folder.entries:
+    if not folder.prefix or STEP_PREFIX.fullmatch(folder.prefix) or not _has_one_tree(folder):
         return True
     try:
         leaves = Tree(folder.storage, folder.entries).metadata.tree_metadata.values()
     except HyperparError:
         return True
     return any(key.key in OPTIMIZER_KEYS for leaf in leaves for key in leaf.key_metadata)
+
+
+def _has_one_tree(folder: Folder) -> bool:
+    return TREE_FILE in folder.entries and INDEX_FILE not in folder.entries
 
 
 def unfinished_error(storage: Storage) -> DamagedError:

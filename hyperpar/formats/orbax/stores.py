@@ -8,11 +8,11 @@ from urllib.parse import quote, unquote
 from hyperpar.errors import DamagedError, NotFoundError
 from hyperpar.formats.files import check_metadata_size, truncated
 from hyperpar.formats.orbax.arrays import check_array_name, memory_store, reading, tensorstore
+from hyperpar.formats.orbax.tree_metadata import MANIFEST
 from hyperpar.storage import RangeReader, Storage
 from hyperpar.storage.prefetch import Span
 from hyperpar.storage.threads import map_concurrently
 
-MANIFEST = "manifest.ocdbt"
 _MAX_OPEN_FILES = 128
 
 

@@ -1,6 +1,7 @@
 """The files in which Orbax describes a pytree and a checkpoint."""
 
 import json
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,9 +15,13 @@ CHECKPOINT_FILE = "_CHECKPOINT_METADATA"
 STRINGS_FILE = "_strings.json"
 ARRAYS_FILE = "array_metadatas/process_0"
 COMMIT_FILE = "commit_success.txt"
+MANIFEST = "manifest.ocdbt"
 SHARDING_FILE = "_sharding"
 SOURCE_FILE = "_hyperpar.json"
 """In an export, what the source called its tensors and values. Orbax takes no notice of it."""
+INDEX_FILE = "_hyperpar.ocdbt"
+"""In an export with items, it shows them to Orbax as one pytree too. hyperpar reads the items."""
+_INDEX_FILES = (INDEX_FILE, MANIFEST, TREE_FILE, STRINGS_FILE, COMMIT_FILE)
 AGGREGATE_FILE = "checkpoint"
 """Early releases of Orbax kept a pytree's structure, and some or all of its leaves, in this msgpack file."""
 
@@ -68,6 +73,11 @@ class CheckpointMetadata(msgspec.Struct):
 class ArrayMetadata(msgspec.Struct):
     param_name: str
     ext_metadata: dict[str, Any] | None = None
+
+
+def index_files(names: Collection[str]) -> Collection[str]:
+    """The files that make a directory with these entries one pytree, if it is an export with items."""
+    return _INDEX_FILES if INDEX_FILE in names else ()
 
 
 def read_json(files: Files, name: str, schema: type[T]) -> T:

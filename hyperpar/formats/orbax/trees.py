@@ -12,11 +12,13 @@ from hyperpar.formats.flax.msgpack_file import EMPTY, is_msgpack_tree, read_leav
 from hyperpar.formats.flax.msgpack_leaves import add_leaf
 from hyperpar.formats.orbax.chunks import Request
 from hyperpar.formats.orbax.reader import OrbaxTable
-from hyperpar.formats.orbax.stores import MANIFEST, Database, Directory, Store
+from hyperpar.formats.orbax.stores import Database, Directory, Store
 from hyperpar.formats.orbax.tree_metadata import (
     AGGREGATE_FILE,
     ARRAYS_FILE,
     COMMIT_FILE,
+    INDEX_FILE,
+    MANIFEST,
     SEQUENCE_KEY,
     STRINGS_FILE,
     TREE_FILE,
@@ -42,7 +44,7 @@ _OWN_ENTRIES = (AGGREGATE_FILE, COMMIT_FILE, "array_metadatas", "d", "descriptor
 
 def is_tree(storage: Storage, names: Collection[str]) -> bool:
     if TREE_FILE in names:
-        return True
+        return INDEX_FILE not in names
     is_file = AGGREGATE_FILE in names and storage.child(AGGREGATE_FILE).kind() == "file"
     return is_file and is_msgpack_tree(storage.open(AGGREGATE_FILE))
 

@@ -1,6 +1,7 @@
 """Orbax's ordinary calls restore an export into the program's own objects."""
 
 import json
+import shutil
 
 import flax.serialization
 import jax
@@ -11,10 +12,11 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from orbax.checkpoint import v1 as ocp_v1
 
 import hyperpar as hp
 from hyperpar.checkpoint.rules import Cast, Rename
-from hyperpar.errors import DamagedError, MismatchError, UnsupportedFormatError
+from hyperpar.errors import DamagedError, MismatchError, NotFoundError, UnsupportedFormatError
 from tests.plugins.jax.flax_programs import (
     CHAINS,
     abstract_state,
@@ -278,6 +280,74 @@ def test_a_numbered_destination_is_a_managers_step(tmp_path):
             assert_same(manager.restore(step, args=ocp.args.StandardRestore(fresh)), state)
 
 
+@pytest.mark.parametrize("destination", ["out", "out/3"])
+def test_an_export_with_items_is_one_pytree_too(tmp_path, monkeypatch, destination):
+    for module in ("tiles", "orbax.export.writing"):
+        monkeypatch.setattr(f"hyperpar.formats.{module}.SLAB_BYTES", 48)
+    state = {"w": jnp.arange(100, dtype="bfloat16"), "a/é": [np.arange(3), None], "step": 3}
+    items = ocp.args.Composite(
+        state=ocp.args.StandardSave(state),
+        meta=ocp.args.JsonSave(META | {"huge": 2**70}),
+        key=ocp.args.JaxRandomKeySave(jax.random.key(4)),
+    )
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(3, args=items)
+    hp.convert(tmp_path / "run", tmp_path / destination, to="orbax")
+    (tmp_path / "out").rename(tmp_path / "moved")
+    shutil.copytree(tmp_path / "moved", tmp_path / "copied")
+    shutil.rmtree(tmp_path / "moved")
+    copied = tmp_path / destination.replace("out", "copied")
+
+    key = {"key_data": np.uint32([0, 4]), "key_impl": "threefry2x32"}
+    assert_same(restore(copied), {"state": state, "meta": META, "key": key})
+    conversion = hp.convert(copied, tmp_path / "own", dry_run=True)
+    assert (conversion.left_out, conversion.notes) == ([], [])
+
+    with ocp.CheckpointManager(tmp_path / "copied", options=ocp.CheckpointManagerOptions(max_to_keep=2)) as manager:
+        assert manager.restore(3).meta == META | {"huge": 2**70}
+        manager.save(4, args=items)
+        manager.wait_until_finished()
+        assert_same(restore(copied)["state"], state)
+        manager.save(5, args=ocp.args.Composite(state=ocp.args.StandardSave(state | {"step": 5})))
+    assert manager.all_steps() == [4, 5]
+    assert hp.read(tmp_path / "copied")["state.step"] == 5
+    with pytest.raises((FileNotFoundError, ValueError)):
+        restore(copied)
+
+
+def test_a_step_restores_into_a_target_without_a_manager(tmp_path):
+    state, fresh = (linen_state("clipped", seed).replace(rng=jax.random.PRNGKey(seed)) for seed in (0, 1))
+    export(tmp_path, state, "run/100")
+    assert_same(restore(tmp_path / "run/100", fresh), state)
+    assert_same(restore(tmp_path / "run/100/default", fresh), state)
+    (tmp_path / "run/100/default/params.Dense_1.bias/0").unlink()
+    with pytest.raises(Exception, match=r"Dense_1\.bias"):
+        restore(tmp_path / "run/100", fresh)
+
+    export(tmp_path, {"meta": {"name": "only a string"}}, "run/101")
+    assert restore(tmp_path / "run/101") == {"meta": {"name": "only a string"}}
+
+
+def test_an_exported_run_is_no_step_of_the_folder_around_it(tmp_path):
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(3, args=ocp.args.StandardSave({"w": np.ones(1)}))
+    hp.convert(tmp_path / "run", tmp_path / "exports/trial_1", to="orbax")
+    assert hp.read(tmp_path / "exports/trial_1")["w"] == 1
+    with pytest.raises(NotFoundError, match="there is no checkpoint"):
+        hp.read(tmp_path / "exports")
+
+
+@pytest.mark.parametrize("destination", ["out", "out/3"])
+def test_a_run_of_orbax_v1_opens_there(tmp_path, destination):
+    items = {"state": {"w": np.arange(3)}, "meta": {"epoch": 3}}
+    with ocp_v1.training.Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save_checkpointables(3, items)
+    hp.convert(tmp_path / "run", tmp_path / destination, to="orbax")
+    with ocp_v1.training.Checkpointer(tmp_path / "out") as checkpointer:
+        assert_same(checkpointer.load_checkpointables(3), items)
+    assert_same(restore(tmp_path / destination), items)
+
+
 @pytest.mark.parametrize("chain", ["adam", "momentum", "injected", "accumulated"])
 def test_a_usual_chain_is_guessed_without_an_outline(tmp_path, chain):
     state, objects = linen_state(chain), nnx_objects(chain)
@@ -287,6 +357,20 @@ def test_a_usual_chain_is_guessed_without_an_outline(tmp_path, chain):
         (note,) = hp.convert(tmp_path / name, tmp_path / f"{name}_out", to="orbax").notes
         assert "another chain will not restore" in note
         assert_same(restore(tmp_path / f"{name}_out", target), target)
+
+
+def test_links_without_state_need_a_like_if_there_is_no_outline(tmp_path):
+    state, fresh = linen_state("clipped"), linen_state("clipped", seed=1)
+    hp.save(tmp_path / "old", state)
+    forget(tmp_path / "old", "outlines")
+    (note,) = hp.convert(tmp_path / "old", tmp_path / "guessed", to="orbax").notes
+    assert "weight decay or clipping. For such a chain, pass --like" in note
+    with pytest.raises(ValueError, match="opt_state"):
+        restore(tmp_path / "guessed", fresh)
+
+    hp.save(tmp_path / "fresh", fresh)
+    assert hp.convert(tmp_path / "old", tmp_path / "out", to="orbax", like=tmp_path / "fresh").notes == []
+    assert_same(restore(tmp_path / "out", fresh), state)
 
 
 def test_a_checkpoint_without_its_structure_takes_a_like(tmp_path):

@@ -22,6 +22,8 @@ from hyperpar.formats.orbax.tree_metadata import (
     ARRAYS_FILE,
     CHECKPOINT_FILE,
     COMMIT_FILE,
+    INDEX_FILE,
+    MANIFEST,
     SHARDING_FILE,
     SOURCE_FILE,
     STRINGS_FILE,
@@ -34,7 +36,7 @@ from hyperpar.platform import codec
 _MAX_FILE_NAME_BYTES = 255
 _OWN_FILES = {
     *(CHECKPOINT_FILE, COMMIT_FILE, SHARDING_FILE, SOURCE_FILE, STRINGS_FILE, TREE_FILE),
-    *(AGGREGATE_FILE, ARRAYS_FILE.partition("/")[0], "manifest.ocdbt"),
+    *(AGGREGATE_FILE, ARRAYS_FILE.partition("/")[0], INDEX_FILE, MANIFEST),
 }
 _ARRAY_FILE = re.compile(r"\.zarray|[\d.]+")
 

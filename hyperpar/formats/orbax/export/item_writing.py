@@ -7,10 +7,11 @@ from typing import Any
 
 from hyperpar.formats.orbax.export.layout import JSON_HANDLER, STANDARD_HANDLER, Layout
 from hyperpar.formats.orbax.export.leaves import Tensor, Tree, Value
+from hyperpar.formats.orbax.export.one_tree import write_one_tree
 from hyperpar.formats.orbax.export.writing import write_json, write_tree
 from hyperpar.formats.orbax.items import JSON_FILE, METRICS
 from hyperpar.formats.orbax.tree_metadata import CHECKPOINT_FILE, COMMIT_FILE
-from hyperpar.formats.pytree_outlines import ItemOutline, Kind, PathKey
+from hyperpar.formats.pytree_outlines import ItemOutline, Kind, PathKey, TreePath
 from hyperpar.formats.reader import Reader
 
 _ONE_ARRAY = (PathKey("checkpoint"),)
@@ -27,20 +28,25 @@ class Contents:
     metrics: Any
 
 
-def write_checkpoint(reader: Reader, contents: Contents, directory: Path) -> None:
-    directory.mkdir(exist_ok=True)
+def write_checkpoint(reader: Reader, contents: Contents, destination: Path) -> None:
     layout = contents.layout
+    directory = destination / layout.folder
+    directory.mkdir(exist_ok=True)
     custom_metadata = contents.custom_metadata
     handlers = {name: item.handler for name, item in layout.items.items() if item.handler}
     if not layout.items:
         write_tree(reader, contents.trees[""], directory, custom_metadata if layout.has_custom_metadata else None)
+    folders = {}
     for name, item in layout.items.items():
         own_metadata = None
         if item.has_custom_metadata and isinstance(custom_metadata, dict):
             own_metadata = custom_metadata.get(name)
             custom_metadata = {key: value for key, value in custom_metadata.items() if key != name}
-        _write_item(reader, item, contents.trees[name], directory / name, own_metadata)
+        own_folders = _write_item(reader, item, contents.trees[name], directory / name, own_metadata)
+        folders |= {layout.prefix_of(name) + path: folder for path, folder in own_folders.items()}
         _commit(directory / name)
+    if layout.items:
+        write_one_tree(layout.joined(contents.trees), folders, destination)
     if contents.metrics is not None:
         handlers[METRICS] = JSON_HANDLER
         write_json(directory / METRICS / METRICS, contents.metrics)
@@ -57,6 +63,8 @@ def write_checkpoint(reader: Reader, contents: Contents, directory: Path) -> Non
     }
     write_json(directory / CHECKPOINT_FILE, description)
     _commit(directory)
+    if layout.folder:
+        _commit(destination)
 
 
 def as_json(tree: Tree) -> Any:
@@ -72,8 +80,12 @@ def as_json(tree: Tree) -> Any:
     return {key.text: as_json(child) for key, child in children.items()}
 
 
-def _write_item(reader: Reader, item: ItemOutline, tree: Tree, folder: Path, custom_metadata: Any) -> None:
+def _write_item(
+    reader: Reader, item: ItemOutline, tree: Tree, folder: Path, custom_metadata: Any
+) -> dict[TreePath, Path]:
+    """Returns the folder of each array."""
     folder.mkdir()
+    folders = {}
     if item.kind is Kind.JSON:
         write_json(folder / (item.file or JSON_FILE), as_json(tree))
     elif item.kind is Kind.GRAIN:
@@ -83,12 +95,14 @@ def _write_item(reader: Reader, item: ItemOutline, tree: Tree, folder: Path, cus
         else:
             write_json(folder / _ITERATOR_FILE, state)
     elif item.kind is Kind.KEY:
-        write_tree(reader, _without_key_types(tree), folder / item.file)
+        folders = write_tree(reader, _without_key_types(tree), folder / item.file)
         write_json(folder / f"{item.file}_metadata" / JSON_FILE, item.key_description)
         _commit(folder / item.file)
         _commit(folder / f"{item.file}_metadata")
     else:
-        write_tree(reader, {path or _ONE_ARRAY: leaf for path, leaf in tree.items()}, folder, custom_metadata)
+        folders = write_tree(reader, {path or _ONE_ARRAY: leaf for path, leaf in tree.items()}, folder, custom_metadata)
+    is_one_array = () in tree
+    return {() if is_one_array else path: own for path, own in folders.items()}
 
 
 def _without_key_types(tree: Tree) -> Tree:

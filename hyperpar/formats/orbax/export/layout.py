@@ -1,13 +1,13 @@
 """Decides whether an export is one pytree or has items, and where a `CheckpointManager` will look for it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from hyperpar.errors import DamagedError
 from hyperpar.formats.orbax.export.leaves import Leaf, Tree, Value, is_json, subtree
 from hyperpar.formats.orbax.steps import parse_name
-from hyperpar.formats.pytree_outlines import ItemOutline, Kind, Outline, PathKey, outlines_of
+from hyperpar.formats.pytree_outlines import ItemOutline, Kind, Outline, PathKey, TreePath, outlines_of
 from hyperpar.metadata import Metadata
 
 _HANDLERS = "orbax.checkpoint._src.handlers."
@@ -30,8 +30,12 @@ class Layout:
     """Whether the one pytree has some, apart from the checkpoint's."""
     notes: list[str] = field(default_factory=list)
 
-    def tree_of(self, name: str, tree: Tree) -> Tree:
-        return subtree(tree, (PathKey(name),)) if self.items[name].has_prefix else tree
+    def prefix_of(self, item: str) -> TreePath:
+        return (PathKey(item),) if item and self.items[item].has_prefix else ()
+
+    def joined(self, trees: Mapping[str, Tree]) -> Tree:
+        """The items' trees as one."""
+        return {self.prefix_of(item) + path: leaf for item, tree in trees.items() for path, leaf in tree.items()}
 
 
 def choose_layout(model: Metadata, tree: Tree, destination_name: str, step: int | None, *, is_like: bool) -> Layout:

@@ -15,7 +15,7 @@ from hyperpar.formats.flax.training_views import stored_step
 from hyperpar.formats.orbax.export.checking import has_dtype, storable
 from hyperpar.formats.orbax.export.item_writing import Contents, as_json, write_checkpoint
 from hyperpar.formats.orbax.export.layout import Layout, choose_layout
-from hyperpar.formats.orbax.export.leaves import KEY_DATA, KEY_IMPL, Tensor, Tree, Value, Zeros, is_json
+from hyperpar.formats.orbax.export.leaves import KEY_DATA, KEY_IMPL, Tensor, Tree, Value, Zeros, is_json, subtree
 from hyperpar.formats.orbax.export.like import tree_like
 from hyperpar.formats.orbax.export.optax_names import whole_number
 from hyperpar.formats.orbax.export.optax_states import LIKE_REMEDY
@@ -25,7 +25,7 @@ from hyperpar.formats.orbax.export.writing import array_of, orbax_leaves
 from hyperpar.formats.orbax.items import CUSTOM_METADATA, METRICS
 from hyperpar.formats.orbax.source_names import SourceNames, describe_source
 from hyperpar.formats.orbax.tree_metadata import SOURCE_FILE
-from hyperpar.formats.pytree_outlines import Kind, PathKey, TreePath, name_of, outlines_of
+from hyperpar.formats.pytree_outlines import Kind, name_of, outlines_of
 from hyperpar.formats.reader import Reader
 from hyperpar.metadata import Metadata, StoredTensor, is_under, renamed
 from hyperpar.state.names import some_names
@@ -46,7 +46,7 @@ def plan_orbax(request: ExportRequest) -> ExportPlan:
 
     layout = choose_layout(model, arranged.tree, request.destination_name, step, is_like=like is not None)
     layout, trees = _items(metadata, arranged.tree, layout)
-    written = {_prefix(layout, item) + path: leaf for item, tree in trees.items() for path, leaf in tree.items()}
+    written = layout.joined(trees)
     custom_metadata = {name: metadata.values[name] for name in aside if is_under(name, CUSTOM_METADATA)}
     metrics = {name: metadata.values[name] for name in aside if is_under(name, METRICS) and layout.items}
     carried = _carried(metadata, arranged, written) | {name: name for name in (*custom_metadata, *metrics)}
@@ -64,9 +64,8 @@ def plan_orbax(request: ExportRequest) -> ExportPlan:
 
 
 def _write(reader: Reader, contents: Contents, source_names: SourceNames, path: Path) -> None:
-    directory = path / contents.layout.folder
-    write_checkpoint(reader, contents, directory)
-    (directory / SOURCE_FILE).write_bytes(msgspec.json.encode(source_names))
+    write_checkpoint(reader, contents, path)
+    (path / contents.layout.folder / SOURCE_FILE).write_bytes(msgspec.json.encode(source_names))
 
 
 def _descriptions(metadata: Metadata) -> list[str]:
@@ -104,7 +103,7 @@ def _notes_on_structure(metadata: Metadata) -> list[str]:
 def _notes_on_strings(contents: Contents) -> list[str]:
     items = contents.layout.items
     names = [
-        name_of(_prefix(contents.layout, item) + path)
+        name_of(contents.layout.prefix_of(item) + path)
         for item, tree in contents.trees.items()
         if not items or items[item].kind is Kind.TREE
         for path, leaf in orbax_leaves(tree)
@@ -121,17 +120,14 @@ def _notes_on_strings(contents: Contents) -> list[str]:
 def _items(metadata: Metadata, tree: Tree, layout: Layout) -> tuple[Layout, dict[str, Tree]]:
     """The tree of each item that has something to hold."""
     if layout.items:
-        trees = {name: storable(metadata, layout.tree_of(name, tree), own.kind) for name, own in layout.items.items()}
+        whole = {name: subtree(tree, layout.prefix_of(name)) for name in layout.items}
+        trees = {name: storable(metadata, own, layout.items[name].kind) for name, own in whole.items()}
     else:
         trees = {"": storable(metadata, tree, Kind.TREE)}
     trees = {name: own for name, own in trees.items() if own}
     if not trees:
         raise UnsupportedFormatError(f"Orbax can hold nothing of {metadata.location}; convert it to another format")
     return replace(layout, items={name: item for name, item in layout.items.items() if name in trees}), trees
-
-
-def _prefix(layout: Layout, item: str) -> TreePath:
-    return (PathKey(item),) if item and layout.items[item].has_prefix else ()
 
 
 def _carried(metadata: Metadata, arranged: Arranged, written: Tree) -> dict[str, str]:

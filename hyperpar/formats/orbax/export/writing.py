@@ -30,33 +30,45 @@ from hyperpar.metadata import Metadata, StoredTensor
 _REPLICATED = json.dumps({"sharding_type": "NamedSharding", "shape": [-1], "axis_names": ["all"], "partition_spec": []})
 
 
-def write_tree(reader: Reader, tree: Tree, directory: Path, custom_metadata: Any = None) -> None:
+def write_tree(reader: Reader, tree: Tree, directory: Path, custom_metadata: Any = None) -> dict[TreePath, Path]:
+    """Returns the folder of each array."""
+    folders = {}
+    random_keys = []
+    for path, leaf in orbax_leaves(tree):
+        name = name_of(path)
+        tensor = array_of(reader.metadata, leaf)
+        if tensor is None:
+            continue
+        _write_array(reader, leaf, tensor, directory, name)
+        folders[path] = directory / name
+        if not isinstance(leaf, Zeros) and leaf.key_impl is not None:
+            random_keys.append(_describe_key(name, tensor.shape, leaf.key_impl))
+
+    describe_tree(tree, directory, custom_metadata)
+    if random_keys:
+        write_json(directory / ARRAYS_FILE, {"array_metadatas": [{"array_metadata": key} for key in random_keys]})
+        names = (base64.urlsafe_b64encode(key["param_name"].encode()).decode() for key in random_keys)
+        write_json(directory / SHARDING_FILE, dict.fromkeys(names, _REPLICATED))
+    return folders
+
+
+def describe_tree(tree: Tree, directory: Path, custom_metadata: Any = None, *, use_ocdbt: bool = False) -> None:
+    """Writes the structure and the strings."""
     described = {}
     strings = {}
-    random_keys = []
     for path, leaf in sorted(orbax_leaves(tree), key=lambda entry: _as_orbax_sorts(entry[0])):
-        name = name_of(path)
         leaf_type = _leaf_type(leaf)
-        tensor = array_of(reader.metadata, leaf)
-        if tensor is not None:
-            _write_array(reader, leaf, tensor, directory, name)
-        elif isinstance(leaf, Value) and leaf_type == "string":
-            strings[name] = leaf.value
-        if tensor is not None and not isinstance(leaf, Zeros) and leaf.key_impl is not None:
-            random_keys.append(_describe_key(name, tensor.shape, leaf.key_impl))
+        if isinstance(leaf, Value) and leaf_type == "string":
+            strings[name_of(path)] = leaf.value
         described[str(tuple(key.text for key in path))] = {
             "key_metadata": [{"key": key.text, "key_type": SEQUENCE_KEY if key.is_index else DICT_KEY} for key in path],
             "value_metadata": {"value_type": leaf_type, "skip_deserialize": leaf_type in EMPTY_TYPES.values()},
         }
 
-    settings = {"use_ocdbt": False, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
+    settings = {"use_ocdbt": use_ocdbt, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
     write_json(directory / TREE_FILE, {"tree_metadata": described, **settings, "custom_metadata": custom_metadata})
     if strings:
         write_json(directory / STRINGS_FILE, strings)
-    if random_keys:
-        write_json(directory / ARRAYS_FILE, {"array_metadatas": [{"array_metadata": key} for key in random_keys]})
-        names = (base64.urlsafe_b64encode(key["param_name"].encode()).decode() for key in random_keys)
-        write_json(directory / SHARDING_FILE, dict.fromkeys(names, _REPLICATED))
 
 
 def write_json(path: Path, value: Any) -> None:
