@@ -328,6 +328,15 @@ def test_a_step_restores_into_a_target_without_a_manager(tmp_path):
     assert restore(tmp_path / "run/101") == {"meta": {"name": "only a string"}}
 
 
+def test_a_long_json_list_is_only_in_its_item(tmp_path):
+    meta = {"epoch": 3, "order": list(range(50_001))}
+    notes = export(tmp_path, {"meta": meta}, "run/3").notes
+    assert "only a CheckpointManager restores them: meta.order" in notes[-1]
+    assert restore(tmp_path / "run/3") == {"meta": {"epoch": 3}}
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        assert manager.restore(3).meta == meta
+
+
 def test_an_exported_run_is_no_step_of_the_folder_around_it(tmp_path):
     with ocp.CheckpointManager(tmp_path / "run") as manager:
         manager.save(3, args=ocp.args.StandardSave({"w": np.ones(1)}))

@@ -46,7 +46,7 @@ def write_checkpoint(reader: Reader, contents: Contents, destination: Path) -> N
         folders |= {layout.prefix_of(name) + path: folder for path, folder in own_folders.items()}
         _commit(directory / name)
     if layout.items:
-        write_one_tree(layout.joined(contents.trees), folders, destination)
+        write_one_tree(layout, contents.trees, folders, destination)
     if contents.metrics is not None:
         handlers[METRICS] = JSON_HANDLER
         write_json(directory / METRICS / METRICS, contents.metrics)

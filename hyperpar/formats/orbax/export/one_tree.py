@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hyperpar.formats.orbax.export.layout import Layout
 from hyperpar.formats.orbax.export.leaves import (
     KEY_DATA,
     KEY_IMPL,
@@ -19,26 +20,41 @@ from hyperpar.formats.orbax.export.leaves import (
     Tree,
     Value,
     Zeros,
+    pieces,
     value_type,
     with_whole_lists,
 )
 from hyperpar.formats.orbax.export.ocdbt import write_database
 from hyperpar.formats.orbax.export.writing import describe_tree, orbax_leaves
-from hyperpar.formats.pytree_outlines import PathKey, TreePath, name_of
+from hyperpar.formats.pytree_outlines import Kind, PathKey, TreePath, name_of
 from hyperpar.platform import codec
 
+_MAX_LIST_LEAVES = 50_000  # each takes about 3 kB of memory
 # A database needs an entry, even if the pytree has only strings.
 _ZARR_GROUP = {".zgroup": b'{"zarr_format": 2}'}
 
 
-def write_one_tree(tree: Tree, folders: Mapping[TreePath, Path], directory: Path) -> None:
+def long_lists(layout: Layout, trees: Mapping[str, Tree]) -> list[TreePath]:
+    """The values of JSON items that the pytree goes without, since it would take an array for each of their numbers."""
+    json_trees = {name: trees[name] for name, item in layout.items.items() if item.kind in (Kind.JSON, Kind.GRAIN)}
+    values = {path: leaf.value for path, leaf in layout.joined(json_trees).items() if isinstance(leaf, Value)}
+    return [path for path, value in values.items() if sum(1 for _ in pieces(value)) > _MAX_LIST_LEAVES]
+
+
+def write_one_tree(
+    layout: Layout, trees: Mapping[str, Tree], folders: Mapping[TreePath, Path], directory: Path
+) -> None:
     """Writes the pytree. A value that no pytree can hold is only in its item.
 
     Args:
-        tree: The leaves of all the items.
+        layout: The items.
+        trees: The leaves of each item.
         folders: Where each array lies. The numbers of a JSON item have no folder.
         directory: The export's destination.
     """
+    tree = layout.joined(trees)
+    for path in long_lists(layout, trees):
+        del tree[path]
     leaves = dict(orbax_leaves(tree))
     counts = Counter(map(name_of, leaves))
     shown: Tree = {}

@@ -17,6 +17,7 @@ from hyperpar.formats.orbax.export.item_writing import Contents, as_json, write_
 from hyperpar.formats.orbax.export.layout import Layout, choose_layout
 from hyperpar.formats.orbax.export.leaves import KEY_DATA, KEY_IMPL, Tensor, Tree, Value, Zeros, is_json, subtree
 from hyperpar.formats.orbax.export.like import tree_like
+from hyperpar.formats.orbax.export.one_tree import long_lists
 from hyperpar.formats.orbax.export.optax_names import whole_number
 from hyperpar.formats.orbax.export.optax_states import LIKE_REMEDY
 from hyperpar.formats.orbax.export.own_tree import Arranged, own_tree
@@ -59,7 +60,7 @@ def plan_orbax(request: ExportRequest) -> ExportPlan:
         carried=carried,
         write=partial(_write, reader, contents, source_names),
         assets=request.assets,
-        notes=[*arranged.notes, *layout.notes, *_notes_on_strings(contents)],
+        notes=[*arranged.notes, *layout.notes, *_notes_on_strings(contents), *_notes_on_long_lists(contents)],
     )
 
 
@@ -115,6 +116,13 @@ def _notes_on_strings(contents: Contents) -> list[str]:
         f"StandardCheckpointer takes no target with a string, as {some_names(names)} would be. Restore with "
         "PyTreeCheckpointer, or leave the strings out with --ignore"
     ]
+
+
+def _notes_on_long_lists(contents: Contents) -> list[str]:
+    names = [name_of(path) for path in long_lists(contents.layout, contents.trees)]
+    if not names:
+        return []
+    return [f"these are too long for a pytree, so only a CheckpointManager restores them: {some_names(names)}"]
 
 
 def _items(metadata: Metadata, tree: Tree, layout: Layout) -> tuple[Layout, dict[str, Tree]]:
