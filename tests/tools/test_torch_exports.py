@@ -250,6 +250,16 @@ def test_mindspores_groups_keep_their_rates(tmp_path, to):
     assert_goes_on(resumed, original, frameworks.arrays)
 
 
+def test_mindspores_scheduled_rate_keeps_its_start(tmp_path):
+    original = frameworks.MindSpore("adamw", seed=0)
+    scheduler = frameworks.optim.lr_scheduler.ExponentialLR(original.state["optimizer"], 0.5)
+    scheduler.step()
+    frameworks.saved(original, tmp_path / "own")
+    hp.convert(tmp_path / "own", tmp_path / "export", to="deepspeed")
+    group = universal_file(tmp_path / "export", "zero/optimizer_state.pt")["param_groups"][0]
+    assert (group["lr"], group["initial_lr"]) == (frameworks.RATE / 2, frameworks.RATE)
+
+
 def with_rmsprop():
     model = Model(seed=0)
     return stepped({"model": model, "optimizer": torch.optim.RMSprop(model.parameters())})

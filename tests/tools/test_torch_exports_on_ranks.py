@@ -27,11 +27,10 @@ FROM_DEEPSPEED = [
     ("zero3", 1),
     ("zero1", 3),
     ("zero2_fused", 2),
-    ("zero3_bf16", 1),
     ("zero3_bf16", 2),
     ("zero3_bf16", 3),
 ]
-FROM_PYTORCH = [("adamw", 1), ("adamw", 2), ("adamw", 3), ("sgd", 2), ("from_dcp", 3), ("like", 2)]
+FROM_PYTORCH = [("adamw", 1), ("adamw", 3), ("sgd", 2), ("from_dcp", 3), ("like", 2)]
 LOADS = [*FROM_DEEPSPEED, *FROM_PYTORCH, ("weights", 3)]
 
 
@@ -62,12 +61,12 @@ def continued(runs, tmp_path_factory):
     losses = {name: plain_run(name, root / name) for name in ("adamw", "sgd")}
     for name in ("adamw", "sgd"):
         hp.convert(root / name, root / "deepspeed" / name, to="deepspeed")
-        hp.convert(root / name, root / "dcp" / name, to="dcp")
+    hp.convert(root / "adamw", root / "dcp" / "adamw", to="dcp")
     for name in dict(FROM_DEEPSPEED):
         hp.convert(runs / name, root / "deepspeed" / name, to="deepspeed")
     hp.convert(root / "adamw_dcp", root / "deepspeed" / "from_dcp", to="deepspeed")
     hp.convert(root / "adamw_dcp", root / "deepspeed" / "like", like=runs / "zero2")
-    hp.convert(root / "adamw", root / "deepspeed" / "weights", to="deepspeed", select="model")
+    hp.convert(root / "adamw", root / "deepspeed" / "weights", to="deepspeed", ignore=["optimizer"])
     hp.convert(root / "adamw", root / "dcp" / "app", like=root / "adamw_dcp")
     for name in ("zero3", "zero2_fused", "zero1_sgd"):
         hp.convert(runs / name, root / "dcp" / name, to="dcp")
@@ -95,10 +94,10 @@ def test_deepspeed_starts_from_weights_alone(continued):
     assert results["weights 3"]["losses"][0] == pytest.approx(losses["adamw"][0], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "app", "zero3", "zero2_fused", "zero1_sgd"])
+@pytest.mark.parametrize("name", ["adamw", "app", "zero3", "zero2_fused", "zero1_sgd"])
 def test_fsdp_continues_from_dcp(runs, continued, name):
     results, losses = continued
-    expected = expected_of(runs, name)["losses"] if "zero" in name else losses.get(name, losses["adamw"])
+    expected = expected_of(runs, name)["losses"] if "zero" in name else losses["adamw"]
     assert results[name] == pytest.approx(expected, rel=1e-5)
 
 

@@ -85,7 +85,8 @@ def _arranged(contents: Contents, samples: object) -> Universal:
     optimizer = _only_optimizer(contents)
     model_prefix = contents.model_prefixes[0] if optimizer is None else optimizer.model_prefix
     model_names = set(contents.model_names(model_prefix))
-    schedulers = contents.scheduler_prefixes()
+    # A scheduler means nothing without its optimizer's groups and rates, so it is then client state.
+    schedulers = [] if optimizer is None else contents.scheduler_prefixes()
     module: dict[str, Entry] = {}
     scheduler: dict[str, Entry] = {}
     client: dict[str, Entry] = {}
@@ -140,7 +141,10 @@ def _notes(universal: Universal, model_prefix: str, schedulers: list[str], has_o
             "client state; leave all but the engine's out with --ignore, or pass load_lr_scheduler_states=False"
         )
     elif not universal.scheduler:
-        notes.append("the export has no scheduler; if the engine has one, pass load_lr_scheduler_states=False")
+        notes.append(
+            "the export has no scheduler for the engine. If that has one, pass load_lr_scheduler_states=False; it "
+            "then starts from step 0, so advance it to the run's step, from the rates that it was made with"
+        )
     if any(is_under(name, run_names.SCALER) for name in universal.client):
         notes.append(f"DeepSpeed's loss scale starts anew; {run_names.SCALER} is in the client state")
 

@@ -309,23 +309,55 @@ def warm_up_then_cosine(optimizer):
     return lr_scheduler.SequentialLR(optimizer, phases, [2])
 
 
-@pytest.mark.filterwarnings("ignore:The epoch parameter", "ignore:Detected call of")
-@pytest.mark.parametrize(
-    "make_scheduler",
-    [warm_up_then_cosine, partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=3)],
-    ids=["phases", "restarts"],
-)
-def test_likes_scheduler_goes_on_from_the_sources_step(tmp_path, make_scheduler):
-    state = small(make_scheduler=make_scheduler)
-    train(state)
-    hp.save(tmp_path / "own", {"model": state["model"], "optimizer": state["optimizer"]})
+def shrinking(optimizer):
+    return lr_scheduler.MultiplicativeLR(optimizer, lambda step: 0.5)
+
+
+def like_conversion(tmp_path, source, make_scheduler):
+    """Returns the program that has loaded the export, and the warnings."""
+    hp.save(tmp_path / "own", source)
     save_as_dcp(tmp_path / "like", small(make_scheduler=make_scheduler))
     notes = hp.convert(tmp_path / "own", tmp_path / "dcp", like=tmp_path / "like").notes
-    assert any("scheduler.step(scheduler.last_epoch)" in note for note in notes)
     resumed = dcp_load(tmp_path / "dcp", small(make_scheduler=make_scheduler))
-    if make_scheduler is not warm_up_then_cosine:
-        resumed["scheduler"].step(resumed["scheduler"].last_epoch)
+    return resumed, [note for note in notes if note.startswith("warning")]
+
+
+def test_the_phases_of_likes_scheduler_count_from_their_milestones(tmp_path):
+    state = small(make_scheduler=warm_up_then_cosine)
+    train(state)
+    resumed, _ = like_conversion(tmp_path, {key: state[key] for key in ("model", "optimizer")}, warm_up_then_cosine)
     assert train(resumed) == train(state)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    "make_scheduler", [warm_up_then_cosine, shrinking, partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=3)]
+)
+@pytest.mark.parametrize("kept", [["optimizer"], ["scheduler"], []], ids=str)
+def test_rates_that_are_not_the_sources_can_be_replayed(tmp_path, kept, make_scheduler):
+    state = small(make_scheduler=make_scheduler)
+    steps = len(train(state))
+    resumed, (warning,) = like_conversion(tmp_path, {key: state[key] for key in ("model", *kept)}, make_scheduler)
+    assert "make the scheduler anew" in warning
+    (group,) = resumed["optimizer"].param_groups
+    group["lr"] = group["initial_lr"]
+    resumed["scheduler"] = make_scheduler(resumed["optimizer"])
+    for _ in range(steps):
+        resumed["scheduler"].step()
+    train(resumed)
+    train(state)
+    assert group["lr"] == state["optimizer"].param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize(
+    ("make_scheduler", "remedies"),
+    [(lr_scheduler.LinearLR, []), (shrinking, ["anew"]), (lr_scheduler.ReduceLROnPlateau, ["Set the optimizer's"])],
+)
+def test_like_with_another_kind_of_scheduler_gets_a_warning(tmp_path, make_scheduler, remedies):
+    state = small()
+    train(state)
+    _, warnings = like_conversion(tmp_path, state, make_scheduler)
+    assert all(remedy in warning for remedy, warning in zip(remedies, warnings, strict=True))
 
 
 def test_likes_constant_buffer_can_be_left_out(tmp_path):

@@ -165,12 +165,12 @@ class Contents:
 
     def scheduler_prefixes(self) -> list[str]:
         """The schedulers, without those that lie within another."""
-        found = {prefix_of(entry.path[:-1]) for entry in self.entries.values() if is_scheduler_count(entry)}
+        found = {prefix_of(entry.path[:-1]) for entry in self.entries.values() if _is_scheduler_count(entry)}
         found.discard("")
         return sorted(prefix for prefix in found if not prefix.startswith(tuple(found - {prefix})))
 
 
-def is_scheduler_count(entry: Entry) -> bool:
+def _is_scheduler_count(entry: Entry) -> bool:
     return bool(entry.path) and entry.path[-1][1] in _SCHEDULER_COUNTS
 
 

@@ -8,15 +8,9 @@ import numpy as np
 
 from hyperpar import dtypes
 from hyperpar.errors import MismatchError, bullet_list
-from hyperpar.formats.pytorch.exports.contents import (
-    Contents,
-    Entry,
-    Stored,
-    endings_by_prefix,
-    is_scheduler_count,
-)
-from hyperpar.formats.pytorch.exports.like_counts import continued_count
+from hyperpar.formats.pytorch.exports.contents import Contents, Entry, Stored, endings_by_prefix
 from hyperpar.formats.pytorch.exports.like_optimizers import optimizers_like, with_models_of
+from hyperpar.formats.pytorch.exports.like_schedulers import continued_count, rate_warnings
 from hyperpar.formats.pytorch.exports.like_ties import tied_name
 from hyperpar.formats.pytorch.exports.state_dict_optimizers import GROUPS
 from hyperpar.formats.reader import read_tensor
@@ -50,12 +44,7 @@ def made_like(source: Contents, like: Contents) -> Contents:
 
     if filled:
         result.notes.append(f"the source lacks these, so they are from {location}: {some_names(filled, _SHOWN_NAMES)}")
-    if any(is_scheduler_count(like.entries[name]) for name in filled) and source.step is not None:
-        result.notes.append(
-            f"the scheduler's count is set to step {source.step}, but its rates are not worked out for that step. "
-            "After the load, call scheduler.step(scheduler.last_epoch), or with last_batch_iteration for DeepSpeed's "
-            "own. SequentialLR and ChainedScheduler take no count, so set the optimizer's rates for those"
-        )
+    result.notes += rate_warnings(source, like, filled)
     if extra:
         result.notes.append(f"{location} lacks these, so its program will not load them: {some_names(extra)}")
     return result

@@ -39,8 +39,8 @@ def is_adam(slot_keys: Collection[str]) -> bool:
 
 
 def from_other_framework(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that PyTorch's Adam or SGD has too, as Python's own numbers."""
-    known = {key: value for key, value in stored.items() if key in _ADAM or key in _SGD}
+    """The settings that PyTorch's Adam or SGD has too, with a scheduler or without, as Python's own numbers."""
+    known = {key: value for key, value in stored.items() if key in (*_ADAM, *_SGD, "initial_lr")}
     numbers = {key: np.asarray(value) for key, value in known.items()}
     return {
         key: bool(number) if key in _SWITCHES else _as_written(float(number.item()))
