@@ -89,8 +89,8 @@ def best_fit(model: Model, table: Table, files: Files, request: RuleRequest, may
     return max(fits, key=lambda fit: (len(fit.fitting), len(fit.present)))
 
 
-def _prefixes(model: Model, files: Files, request: RuleRequest, may_move: bool) -> Iterator[tuple[str, str]]:
-    """Each prefix that the model may have, before the user's later rules and after them."""
+def prefix_after_rules(model: Model, request: RuleRequest) -> str:
+    """Where the user's later rules take the model."""
     outcome = _try(request, ())
     counts = Counter(
         new_name.removesuffix(name)
@@ -98,7 +98,12 @@ def _prefixes(model: Model, files: Files, request: RuleRequest, may_move: bool) 
         for new_name in outcome.get(model.prefix + name, ())
         if f".{new_name}".endswith(f".{name}")
     )
-    yield model.prefix, max(counts, key=counts.__getitem__, default=model.prefix)
+    return max(counts, key=counts.__getitem__, default=model.prefix)
+
+
+def _prefixes(model: Model, files: Files, request: RuleRequest, may_move: bool) -> Iterator[tuple[str, str]]:
+    """Each prefix that the model may have, before the user's later rules and after them."""
+    yield model.prefix, prefix_after_rules(model, request)
 
     if may_move and model.prefix:
         # A whole state has other keys at its top, and the model must not be taken from one of those.

@@ -39,16 +39,14 @@ def aliases_of(model: Model) -> list[str]:
 
 
 def _keys_of_adapter(model: Model) -> set[str]:
-    """The base weights that PEFT saves with an adapter: those that train, and adapted embeddings.
+    """The base weights that PEFT may save with an adapter: those that train, and adapted or resized embeddings.
 
     They keep their names, since PEFT would pass over any others in an export.
     """
     if not getattr(model.module, "peft_config", None) or len(model.names) == len(model.tensors):
         return set()
     vocabulary = getattr(model.module.config.get_text_config(), "vocab_size", None)
-    embeddings = {
-        key for key, name in model.names.items() if key != name and model.tensors[name].shape[:1] == (vocabulary,)
-    }
+    embeddings = {key for key, name in model.names.items() if model.tensors[name].shape[:1] == (vocabulary,)}
     return embeddings | {bare_path(name) for name, own in model.module.named_parameters() if own.requires_grad}
 
 

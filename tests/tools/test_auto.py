@@ -124,7 +124,7 @@ def test_peft(published, tmp_path):
     assert_same_weights(fresh, model)
 
 
-def test_base_weights_that_train_beside_an_adapter_reach_its_export(tmp_path):
+def test_base_weights_that_train_beside_an_adapter_reach_its_export(published, tmp_path):
     model = with_lora(tiny(MIXTRAL))
     router = model.get_base_model().model.layers[0].mlp.gate.weight
     router.data.neg_()
@@ -132,7 +132,24 @@ def test_base_weights_that_train_beside_an_adapter_reach_its_export(tmp_path):
     hp.save(tmp_path / "saved", model, rules="auto")
     assert_same_weights(hp.load(tmp_path / "saved", with_lora(tiny(MIXTRAL, seed=1)), rules="auto"), model)
     hp.convert(tmp_path / "saved", tmp_path / "adapter", to="peft")
-    assert_same_weights(peft.PeftModel.from_pretrained(tiny(MIXTRAL), tmp_path / "adapter"), model)
+    hp.save(tmp_path / "plain", model)
+    hp.convert(tmp_path / "plain", tmp_path / "converted", to="peft", rules="auto", assets=published)
+    for folder in ("adapter", "converted"):
+        assert_same_weights(peft.PeftModel.from_pretrained(tiny(MIXTRAL), tmp_path / folder), model)
+
+
+def test_resized_embeddings_beside_an_adapter_reach_its_export(tmp_path):
+    def resized(value):
+        model = tiny("LlavaForConditionalGeneration")
+        model.resize_token_embeddings(60, mean_resizing=False)
+        model.get_input_embeddings().weight.data.fill_(value)
+        return model
+
+    tiny("LlavaForConditionalGeneration").config.save_pretrained(tmp_path / "base")
+    model = with_lora(resized(value=1))
+    hp.save(tmp_path / "saved", model, rules="auto")
+    hp.convert(tmp_path / "saved", tmp_path / "adapter", to="peft", assets=tmp_path / "base")
+    assert_same_weights(peft.PeftModel.from_pretrained(resized(value=2), tmp_path / "adapter"), model)
 
 
 @pytest.mark.parametrize("saved_with", ["auto", None])

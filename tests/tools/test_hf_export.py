@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import hyperpar as hp
 from hyperpar.rules import Cast, Rename, Transpose
 from tests.support.runs import command
+from tests.tools import tiny_models
 from tests.tools.hf_models import logits, train
 from tests.tools.small_llama import make_model, make_optimizer
 
@@ -192,10 +193,51 @@ def test_experts_under_their_names_in_memory_are_right(tmp_path):
     assert hp.convert(tmp_path / "own", tmp_path / "out", to="hf", assets=tmp_path / "base").notes == []
     assert torch.equal(logits(opened(tmp_path / "out")), logits(model))
 
-    hp.save(tmp_path / "state", {"model": model})
-    assert hp.convert(tmp_path / "state", tmp_path / "like", like=tmp_path / "base", rules="auto").notes == []
-    published, exported = (load_file(tmp_path / name / "model.safetensors") for name in ("base", "like"))
-    torch.testing.assert_close(exported, published, rtol=0, atol=0)
+
+@pytest.mark.parametrize("family", ["MixtralForCausalLM", "BartForConditionalGeneration", "ViTForImageClassification"])
+def test_like_tells_a_states_key_from_the_base_models_prefix(tmp_path, family):
+    model = tiny_models.tiny(family)
+    model.save_pretrained(tmp_path / "base")
+    published = tiny_models.published_contents(tmp_path / "base")
+    for source, weights in (("module", model), ("plain", plain(model))):
+        hp.save(tmp_path / source, {"model": weights, "step": 3})
+        out = tmp_path / f"{source}-auto"
+        assert "warning" not in str(hp.convert(tmp_path / source, out, like=tmp_path / "base", rules="auto").notes)
+        assert tiny_models.published_contents(out) == published
+        hp.convert(tmp_path / source, tmp_path / f"{source}-as-is", like=tmp_path / "base")
+        tiny_models.assert_same_weights(opened(tmp_path / f"{source}-as-is", type(model)), model)
+
+
+def test_auto_goes_by_the_saved_models_config_and_not_its_bases(tmp_path):
+    tiny_models.tiny("MixtralForCausalLM").save_pretrained(tmp_path / "base")
+    model = tiny_models.tiny("MixtralForSequenceClassification", num_hidden_layers=3)
+    model.save_pretrained(tmp_path / "theirs")
+    hp.save(tmp_path / "own", {"model": model})
+    hp.convert(tmp_path / "own", tmp_path / "out", to="hf", assets=tmp_path / "base", rules="auto")
+    assert tiny_models.published_contents(tmp_path / "out") == tiny_models.published_contents(tmp_path / "theirs")
+
+
+def test_names_that_may_be_those_in_memory_are_not_called_wrong(tmp_path):
+    model = tiny_models.tiny("IJepaModel")
+    model.save_pretrained(tmp_path / "base")
+    hp.save(tmp_path / "own", {"module": model, "plain": plain(model)})
+
+    def notes(**options):
+        options |= {"to": "hf", "assets": tmp_path / "base", "dry_run": True}
+        return hp.convert(tmp_path / "own", tmp_path / "out", **options).notes
+
+    assert notes(select="module") == []
+    assert notes(select="plain", rules="auto") == []
+    (note,) = notes(select="plain")
+    assert "do not fit" not in note
+    assert "--rules auto gives the published ones" in note
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(tmp_path, base, encoding):
+    (base / "config.json").write_text((base / "config.json").read_text(), encoding)
+    hp.convert(base, tmp_path / "out", to="hf", rules="auto")
+    assert torch.equal(logits(opened(tmp_path / "out")), logits(make_model(seed=9)))
 
 
 def test_a_head_for_another_task_gets_its_labels(tmp_path):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import hyperpar as hp
-from hyperpar.errors import InvalidValueError, MismatchError, NotFoundError, UnsupportedFormatError
+from hyperpar.errors import DamagedError, InvalidValueError, MismatchError, NotFoundError, UnsupportedFormatError
 from tests.support.runs import command
 from tests.tools.hf_models import logits, train
 from tests.tools.small_llama import make_model, make_optimizer, make_trainer
@@ -190,6 +190,18 @@ def test_an_adapters_folder_has_the_format_hf(base, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), load_file(tmp_path / "theirs" / WEIGHTS))
     hp.save(tmp_path / "own", model)
     assert hp.convert(tmp_path / "own", tmp_path / "like", like=tmp_path / "theirs").format == "peft"
+
+
+def test_a_config_that_was_edited(base, tmp_path):
+    model = trained(base)
+    model.save_pretrained(tmp_path / "theirs")
+    config = tmp_path / "theirs/adapter_config.json"
+    config.write_text(config.read_text(), "utf-16")
+    hp.convert(tmp_path / "theirs", tmp_path / "out", to="peft")
+    assert torch.equal(logits(opened(base, tmp_path / "out")), logits(model))
+    config.write_text('{"peft_type": "LORA",\n}')
+    with pytest.raises(DamagedError, match=r"not valid JSON \(.*line \d"):
+        hp.convert(tmp_path / "theirs", tmp_path / "damaged", to="peft")
 
 
 def test_a_base_model_without_a_name(tmp_path):

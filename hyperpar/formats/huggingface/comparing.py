@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
+from math import prod
 from typing import NamedTuple
 
 from hyperpar.formats.huggingface.signs import Tensors
-from hyperpar.metadata import is_under
-from hyperpar.state.names import some_names
+from hyperpar.metadata import StoredTensor, is_under
 
 # transformers takes either spelling of these.
 _OLDER_ENDINGS = {
@@ -36,6 +36,16 @@ class Prefix(NamedTuple):
         return self.added + name.removeprefix(self.dropped)
 
 
+class Comparison(NamedTuple):
+    reshaped: list[str]
+    """A phrase on each tensor that has another shape."""
+    missing: list[str]
+    unknown: list[str]
+    """The export's names that are not expected."""
+    may_be_renamed: bool
+    """Whether those hold enough to stand for the missing ones."""
+
+
 def best_prefix(names: Collection[str], expected: Collection[str]) -> Prefix:
     """The change after which most names are expected ones."""
     base = _commonest_prefix(expected)
@@ -46,34 +56,32 @@ def best_prefix(names: Collection[str], expected: Collection[str]) -> Prefix:
     return max(changes, key=lambda change: _count_expected(map(change.apply, names), expected))
 
 
-def enclosing_key(names: Collection[str], expected: Collection[str]) -> str | None:
-    """The state's key, such as `model`, that holds most of the expected names. None if no single key stands out."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
+def enclosing_key(tensors: Tensors, expected: Tensors) -> str | None:
+    """The state's key, such as `model`, that holds the expected weights. None if no single key stands out."""
+    groups: dict[str, dict[str, StoredTensor]] = {}
+    for name, tensor in tensors.items():
         key, _, rest = name.partition(".")
-        groups.setdefault(key, []).append(rest)
-    # Not all need be there: transformers has other names for some of them in memory.
-    half = sum(not _OPTIONAL.search(name) for name in expected) / 2
-    counts = {key: _best_count(group, expected) for key, group in groups.items()}
-    keys = [key for key, count in counts.items() if count > half and count == max(counts.values())]
+        groups.setdefault(key, {})[rest] = tensor
+    # Few names need match, since transformers may have others in memory. The weights are as many under either.
+    half = _element_count(expected) / 2
+    counts = {key: _best_count(group, expected) for key, group in groups.items() if _element_count(group) > half}
+    keys = [key for key, count in counts.items() if count == max(counts.values())]
     if len(keys) != 1:
         return None
     (key,) = keys
     # What looks like a key may be the model's own first module, or its base model beside a head.
-    has_other_layers = any(name.endswith(".weight") and not is_under(name, key) for name in names)
-    count_without_key = _best_count(names, expected) if has_other_layers else _count_expected(names, expected)
+    has_other_layers = any(name.endswith(".weight") and not is_under(name, key) for name in tensors)
+    count_without_key = _best_count(tensors, expected) if has_other_layers else _count_expected(tensors, expected)
     return key if counts[key] > count_without_key else None
 
 
-def mismatches(tensors: Tensors, expected: Tensors, *, is_tied: bool, has_own_names: bool = False) -> Iterator[str]:
-    """Each kind of difference that `from_pretrained` would not get over.
+def compare(tensors: Tensors, expected: Tensors, *, is_tied: bool) -> Comparison:
+    """Finds the differences that `from_pretrained` may not get over.
 
     Args:
         tensors: The export's.
         expected: Those that fit the config.
         is_tied: Whether transformers makes the output layer from the embedding.
-        has_own_names: Whether a model of transformers named the tensors. It opens those names, although it may publish
-            its weights under others.
     """
     change = best_prefix(tensors, expected)
     own = {_spelling(change.apply(name)): name for name in tensors if not _OPTIONAL.search(name)}
@@ -83,8 +91,6 @@ def mismatches(tensors: Tensors, expected: Tensors, *, is_tied: bool, has_own_na
         for name in own
         if name in theirs and tensors[own[name]].shape != expected[theirs[name]].shape
     ]
-    if reshaped:
-        yield some_names(reshaped)
 
     unknown, missing = _without_experts(
         [name for name in own if name not in theirs], [name for name in theirs if name not in own]
@@ -98,12 +104,9 @@ def mismatches(tensors: Tensors, expected: Tensors, *, is_tied: bool, has_own_na
         ]
     if is_tied:
         missing = [name for name in missing if not _OUTPUT_LAYER.fullmatch(name)]
-    lacking = f"the export lacks {some_names([theirs[name] for name in missing])}"
-    if missing and not unknown:
-        yield lacking
-    elif missing and not has_own_names:
-        found = some_names([own[name] for name in unknown])
-        yield f"{lacking}, and has {found}, which will do only if transformers calls them so in memory"
+    lacking = {theirs[name]: expected[theirs[name]] for name in missing}
+    extra = {own[name]: tensors[own[name]] for name in unknown}
+    return Comparison(reshaped, list(lacking), list(extra), _element_count(extra) >= _element_count(lacking))
 
 
 def _without_experts(unknown: list[str], missing: list[str]) -> tuple[list[str], list[str]]:
@@ -117,6 +120,10 @@ def _without_experts(unknown: list[str], missing: list[str]) -> tuple[list[str],
         [name for name in unknown if not name.startswith(unknown_blocks)],
         [name for name in missing if not name.startswith(missing_blocks)],
     )
+
+
+def _element_count(tensors: Tensors) -> int:
+    return sum(prod(tensor.shape) for name, tensor in tensors.items() if not _OPTIONAL.search(name))
 
 
 def _best_count(names: Collection[str], expected: Collection[str]) -> int:

@@ -1,6 +1,7 @@
 """Reads a model's `config.json`, and keeps its dtype in agreement with the weights."""
 
 import json
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from math import prod
@@ -32,6 +33,14 @@ def parse_config(text: bytes | str | None) -> Config | None:
 
 def config_bytes(config: Config) -> bytes:
     return (json.dumps(config, indent=2) + "\n").encode()
+
+
+def as_plain_utf8(data: bytes) -> bytes:
+    """An editor may have saved a config with a byte order mark, or as UTF-16. transformers and PEFT refuse both."""
+    data = data.removeprefix(BOM_UTF8)
+    config = parse_config(data)
+    is_plain = parse_config(data.decode(errors="replace")) is not None
+    return data if config is None or is_plain else config_bytes(config)
 
 
 def main_dtype(tensors: Iterable[StoredTensor]) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from hyperpar.formats.huggingface.assets import CONFIG
-from hyperpar.formats.huggingface.comparing import enclosing_key, mismatches
+from hyperpar.formats.huggingface.comparing import compare, enclosing_key
 from hyperpar.formats.huggingface.configs import Config, parse_config
 from hyperpar.formats.huggingface.models import has_own_names, is_trainable_part, model_keys, weights_of
 from hyperpar.formats.huggingface.signs import Tensors, name_signs, size_signs, wrapper_sign
@@ -13,7 +13,9 @@ from hyperpar.formats.huggingface.ties import ties_embeddings
 from hyperpar.formats.run_names import MODEL
 from hyperpar.formats.saved_optimizers import find_optimizers
 from hyperpar.metadata import Metadata
+from hyperpar.state.names import some_names
 
+_PASS_ASSETS = "pass the --assets of the model that was saved"
 _OWN_CODE = re.compile(r"(\w+)\.\w+")
 
 
@@ -61,30 +63,35 @@ def _whole_state(model: Metadata, expected: Expected | None) -> Iterator[str]:
     )
 
 
-def _misfits(model: Metadata, config: Config, expected: Expected | None) -> Iterator[str]:
-    is_own = has_own_names(model, "")
-    is_for_transformers = "model_type" in config
-    signs = list(name_signs(model.tensors, config)) if is_for_transformers else []
-    differences = []
-    if expected is not None:
-        is_tied = ties_embeddings(config)
-        differences = list(mismatches(model.tensors, expected.tensors, is_tied=is_tied, has_own_names=is_own))
-    if expected is not None and differences:
-        key = enclosing_key(model.tensors, expected.tensors)
-        remedy = (
-            "pass --rules auto, or rules of your own that give those names and shapes, or the --assets of the model "
-            "that was saved"
-        )
+def _misfits(model: Metadata, config: Config, expected: Expected | None) -> list[str]:
+    differences = [] if expected is None else list(_differences(model, config, expected))
+    if "model_type" not in config:  # so the export is for another library
+        return differences
+    signs = list(name_signs(model.tensors, config))
+    if not differences:
+        signs += [f"{sign}; {_PASS_ASSETS}" for sign in size_signs(model.tensors, config)]
+    return [*differences, *(f"warning: the weights do not fit {CONFIG}: {sign}" for sign in signs)]
+
+
+def _differences(model: Metadata, config: Config, expected: Expected) -> Iterator[str]:
+    found = compare(model.tensors, expected.tensors, is_tied=ties_embeddings(config))
+    misfit = f"warning: the weights do not fit {CONFIG} as those in {expected.location} do"
+    if found.reshaped:
+        yield f"{misfit}: {some_names(found.reshaped)}; pass rules that give those shapes, or {_PASS_ASSETS}"
+    # transformers opens the names that its model has in memory, although it may publish others.
+    if not found.missing or (found.unknown and has_own_names(model, "")):
+        return
+    key = enclosing_key(model.tensors, expected.tensors)
+    if found.may_be_renamed and key is None:
         yield (
-            f"warning: the weights do not fit {CONFIG} as those in {expected.location} do: {'; '.join(differences)}. "
-            f"transformers starts missing weights at random, so {f'pass --select {key}' if key else remedy}"
+            f"warning: the export has {some_names(found.unknown)}, where {expected.location} has "
+            f"{some_names(found.missing)}. If those names are from the state_dict() of a model of transformers, it "
+            "opens them, and --rules auto gives the published ones. If not, pass rules that give the others, or "
+            "transformers will start those weights at random"
         )
-    elif is_for_transformers:
-        signs += [
-            f"{sign}; pass the --assets of the model that was saved" for sign in size_signs(model.tensors, config)
-        ]
-    for sign in signs:
-        yield f"warning: the weights do not fit {CONFIG}: {sign}"
+    else:
+        remedy = f"pass --select {key}" if key else _PASS_ASSETS
+        yield f"{misfit}: the export lacks {some_names(found.missing)}, which transformers starts at random; {remedy}"
 
 
 def _lacking_code(config: Config, assets: Mapping[str, bytes]) -> Iterator[str]:

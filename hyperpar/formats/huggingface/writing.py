@@ -1,13 +1,12 @@
 """Plans an export of a model, as `save_pretrained` would write it."""
 
-from codecs import BOM_UTF8
 from collections.abc import Mapping
 from pathlib import Path
 
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from hyperpar.formats.huggingface.comparing import best_prefix, enclosing_key
-from hyperpar.formats.huggingface.configs import Config, differences, parse_config, with_dtype_of
+from hyperpar.formats.huggingface.configs import Config, as_plain_utf8, differences, parse_config, with_dtype_of
 from hyperpar.formats.huggingface.models import names_within, only_model_key, weights_of
 from hyperpar.formats.huggingface.reading import MODEL_KEY_NOTE, REST_FOLDER, shown_annotations
 from hyperpar.formats.huggingface.shards import Shards
@@ -106,8 +105,7 @@ def _with_configs(given: Mapping[str, bytes], model: Metadata) -> tuple[dict[str
     """
     # Beside an adapter's config, transformers would look for the adapter.
     assets = {name: data for name, data in given.items() if name.rpartition("/")[2] != ADAPTER_CONFIG}
-    if CONFIG in assets:  # an editor may have added this mark, which transformers refuses
-        assets[CONFIG] = assets[CONFIG].removeprefix(BOM_UTF8)
+    assets |= {name: as_plain_utf8(assets[name]) for name in (CONFIG, GENERATION_CONFIG) if name in assets}
     recorded = model.configs.get("", {})
     if GENERATION_CONFIG in recorded:
         assets.setdefault(GENERATION_CONFIG, recorded[GENERATION_CONFIG].encode())

@@ -1,5 +1,6 @@
 """Finds an adapter's config, and checks it against the adapter's weights. Nothing in those says what alpha was."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 
@@ -47,7 +48,7 @@ def find_config(
             f"its assets have one. {_remedy(adapter)}"
         )
     if given is None or not isinstance(given.get("peft_type"), str):
-        raise DamagedError(f"{given_path} is damaged: expected a JSON object with a peft_type. {_remedy(adapter)}")
+        raise DamagedError(f"{given_path} is damaged: {_damage(assets[given_path])}. {_remedy(adapter)}")
     return given, []
 
 
@@ -79,6 +80,14 @@ def _problems(config: Config, tensors: Mapping[str, StoredTensor]) -> Iterator[s
         is_implied = ".base_layer." in module or config.get("ensure_weight_tying")
         if isinstance(targets, list) and not is_implied and not any(module.endswith(f".{own}") for own in targets):
             yield f"its target_modules leave out {module}"
+
+
+def _damage(data: bytes) -> str:
+    try:
+        json.loads(data)
+    except (ValueError, RecursionError) as error:
+        return f"it is not valid JSON ({error})"
+    return "expected a JSON object with a peft_type"
 
 
 def _remedy(adapter: str) -> str:

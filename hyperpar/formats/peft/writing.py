@@ -1,7 +1,6 @@
 """Plans an export of a model's adapters, as a `PeftModel`'s `save_pretrained` would write them."""
 
 import re
-from codecs import BOM_UTF8
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from hyperpar.errors import HyperparError, InvalidValueError, UnsupportedFormatError
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
-from hyperpar.formats.huggingface.configs import Config, config_bytes, parse_config
+from hyperpar.formats.huggingface.configs import Config, as_plain_utf8, config_bytes, parse_config
 from hyperpar.formats.huggingface.reading import shown_annotations
 from hyperpar.formats.huggingface.shards import Shards
 from hyperpar.formats.huggingface.writing import plan_model, plan_tensors, published_view
@@ -91,7 +90,7 @@ def _plan(request: ExportRequest, is_for_transformers: bool) -> ExportPlan:
         is_at_top = len(adapters) == 1 or adapter.name == DEFAULT_ADAPTER
         folder = "" if is_at_top else f"{adapter.name}/"
         config = _with_base(adapter.config, request, is_for_transformers)
-        given = request.assets.get(folder + ADAPTER_CONFIG, b"").removeprefix(BOM_UTF8)
+        given = as_plain_utf8(request.assets.get(folder + ADAPTER_CONFIG, b""))
         assets[folder + ADAPTER_CONFIG] = given if parse_config(given) == config else config_bytes(config)
         header = shown_annotations(stored)
         if is_at_top and adapter.name != DEFAULT_ADAPTER:
