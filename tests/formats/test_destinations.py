@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hyperpar as hp
-from hyperpar.errors import AlreadyExistsError
+from hyperpar.errors import AlreadyExistsError, StorageError
 
 STOPS_ITSELF = """
 import os, sys, hyperpar as hp
@@ -95,3 +95,10 @@ def test_what_a_kill_leaves_is_named_by_the_next_conversion(tmp_path):
     assert str(left) in hp.convert("source", "out", to="hf").notes[-1]
     with pytest.raises(AlreadyExistsError, match=r"empty/\.converting .* remove that folder"):
         hp.convert("source", "empty", to="hf")
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_destination_beneath_a_file_is_refused(tmp_path, dry_run):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(StorageError, match="notes is a file"):
+        hp.convert("source", "notes/exports/out", to="hf", dry_run=dry_run)

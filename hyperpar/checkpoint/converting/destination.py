@@ -10,6 +10,7 @@ from pathlib import Path
 from hyperpar.errors import AlreadyExistsError
 from hyperpar.files import link_if_absent, sync_directory
 from hyperpar.storage import Storage, open_storage
+from hyperpar.storage.base import not_a_directory_error
 
 _STAGING_SUFFIX = ".converting"
 _KEPT_NAME_CHARS = 50
@@ -18,6 +19,8 @@ _TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
 
 def check_is_free(destination: Storage, is_one_file: bool) -> None:
     """Refuses a destination that holds anything, before any work is done. The final move checks again."""
+    if not destination.remote:
+        _check_parents(Path(destination.location))
     kind = destination.kind()
     names = destination.names() if kind == "directory" else []
     if kind == "directory" and is_one_file:
@@ -77,6 +80,12 @@ def moved_into_place(destination: Path, is_one_file: bool) -> Iterator[Path]:
                 raise
             raise _taken_error(destination) from None
     sync_directory(hidden.parent)
+
+
+def _check_parents(destination: Path) -> None:
+    for parent in destination.parents:
+        if os.path.isfile(parent):
+            raise not_a_directory_error(str(parent))
 
 
 def _staging_prefix(destination: Path) -> str:
