@@ -73,6 +73,14 @@ def test_a_run_needs_no_options_however_it_was_saved(base, tmp_path, method):
     ours, theirs = (load_file(tmp_path / folder / WEIGHTS) for folder in ("from-whole", "theirs"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
+    notes = hp.convert(tmp_path / "whole", tmp_path / "served", to="hf").notes
+    assert torch.equal(logits(opened(base, tmp_path / "served")), logits(model))
+    assert ("transformers cannot load" in str(notes)) == (method == "prompt")
+    if method != "prompt":
+        assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "served")), logits(model))
+    hp.convert(tmp_path / "served", tmp_path / "back", to="peft")
+    assert torch.equal(logits(opened(base, tmp_path / "back")), logits(model))
+
 
 def test_training_continues_as_in_an_unbroken_run(base, tmp_path):
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora(), adapter_name="mine")
@@ -133,9 +141,18 @@ def test_weights_of_the_base_model_that_changed(base, tmp_path):
     assert torch.equal(logits(peft.PeftModel.from_pretrained(fresh, tmp_path / "out")), logits(model))
 
     # An export to hf has the whole model too, which does not show what was trained.
-    hp.convert(tmp_path / "own", tmp_path / "served", to="hf", assets=base)
+    assert "you have resized" in str(hp.convert(tmp_path / "own", tmp_path / "served", to="hf", assets=base).notes)
     hp.convert(tmp_path / "served", tmp_path / "again", to="peft")
     assert set(load_file(tmp_path / "again" / WEIGHTS)) == set(load_file(tmp_path / "out" / WEIGHTS))
+
+
+@pytest.mark.parametrize("initialisation", ["pissa", "pissa_niter_1"])
+def test_an_initialisation_that_changed_the_base_model(base, tmp_path, initialisation):
+    model = trained(base, lora(init_lora_weights=initialisation))
+    hp.save(tmp_path / "own", model)
+    notes = hp.convert(tmp_path / "own", tmp_path / "out", to="peft").notes
+    is_warned = "changed the base model's weights" in str(notes)
+    assert is_warned != torch.equal(logits(opened(base, tmp_path / "out")), logits(model))
 
 
 def test_alpha_is_never_guessed(base, tmp_path):

@@ -91,7 +91,11 @@ def _differences(model: Metadata, config: Config, expected: Expected) -> Iterato
         )
     else:
         remedy = f"pass --select {key}" if key else _PASS_ASSETS
-        yield f"{misfit}: the export lacks {some_names(found.missing)}, which transformers starts at random; {remedy}"
+        instead = f", and has {some_names(found.unknown)}" if found.unknown else ""
+        yield (
+            f"{misfit}: the export lacks {some_names(found.missing)}{instead}. transformers starts missing weights at "
+            f"random, so {remedy}"
+        )
 
 
 def _lacking_code(config: Config, assets: Mapping[str, bytes]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from hyperpar.errors import DamagedError, MismatchError, NotFoundError
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG
 from hyperpar.formats.huggingface.configs import Config, differences, parse_config
-from hyperpar.formats.peft.names import DEFAULT_ADAPTER, is_adapter_tensor
+from hyperpar.formats.peft.names import DEFAULT_ADAPTER, is_adapter_tensor, is_magnitude
 from hyperpar.metadata import StoredTensor
 from hyperpar.state.names import some_names
 
@@ -63,7 +63,7 @@ def _problems(config: Config, tensors: Mapping[str, StoredTensor]) -> Iterator[s
     modules = {match["module"]: tensors[match[0]] for match in map(_DOWN_PROJECTION.fullmatch, tensors) if match}
     if not modules and any(map(is_adapter_tensor, tensors)):
         yield "it is LoRA's, but no tensor is a lora_A"
-    has_magnitudes = any(name.endswith(".lora_magnitude_vector") for name in tensors)
+    has_magnitudes = any(map(is_magnitude, tensors))
     if modules and bool(config.get("use_dora")) != has_magnitudes:
         yield f"use_dora is {bool(config.get('use_dora'))}, but there are {'' if has_magnitudes else 'no '}magnitudes"
     if config.get("target_parameters"):  # then one tensor holds every expert's rows

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from hyperpar.formats.huggingface.models import is_trainable_part, model_keys, n
 from hyperpar.formats.peft.names import MODEL_PREFIX, PROMPT, in_file, is_adapter_tensor
 from hyperpar.formats.peft.reading import shows_adapters
 from hyperpar.formats.saved_optimizers import find_optimizers
-from hyperpar.metadata import Metadata
+from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.platform.registry import unwrap_name
 
 _TRAINED_BASE_WEIGHTS = "trained_base_weights.json"
@@ -98,17 +98,23 @@ def changed_base_weights(
     if is_already_chosen or embeddings.keys() == others.keys():
         return others
     trained = _trained(metadata, adapted.key)
-    rows = {metadata.tensors[others[name]].shape[:1] for name in embeddings if name.endswith(".weight")}
-    is_resized = vocabulary is not None and bool(rows) and (vocabulary,) not in rows
+    keeps_embeddings = is_resized({name: metadata.tensors[others[name]] for name in embeddings}, vocabulary)
     bias = str(config.get("bias", "none"))
 
     def is_needed(name: str) -> bool:
-        if name in embeddings and (is_resized or embeddings[name]["adapted"]):
+        if name in embeddings and (keeps_embeddings or embeddings[name]["adapted"]):
             return True
         is_trained_bias = name.endswith(".bias" if bias == "all" else ".base_layer.bias") and bias != "none"
         return name in like or others[name] in trained or (is_trained_bias and ".original_module." not in name)
 
     return {name: stored for name, stored in others.items() if is_needed(name)}
+
+
+def is_resized(tensors: Mapping[str, StoredTensor], vocabulary: int | None) -> bool:
+    """Whether there are embeddings among a model's tensors, and none has the base model's number of tokens."""
+    weights = [name for name in tensors if name.endswith(".weight") and _EMBEDDING.fullmatch(name)]
+    rows = {tensors[name].shape[:1] for name in weights}
+    return vocabulary is not None and bool(rows) and (vocabulary,) not in rows
 
 
 def _trained(metadata: Metadata, key: str) -> set[str]:

@@ -52,6 +52,16 @@ def is_adapter_tensor(name: str) -> bool:
     return name == PROMPT or _ADAPTER_DICT.search(name) is not None or in_file(name) is not None
 
 
+def is_magnitude(name: str) -> bool:
+    """Whether a name in a file is that of DoRA's vector."""
+    return name.removesuffix(".weight").endswith(f".{_DORA_DICT}")
+
+
+def for_transformers(name: str) -> str:
+    """transformers misses DoRA's vector under the name that PEFT writes. Both find it under this one."""
+    return f"{name}.weight" if name.endswith(f".{_DORA_DICT}") else name
+
+
 def names_in_model(
     stored_names: Iterable[str], config: Mapping[str, Any], adapter: str = DEFAULT_ADAPTER
 ) -> dict[str, str]:
@@ -68,8 +78,8 @@ def _in_model(name: str, copied_modules: Iterable[str], adapter: str) -> str:
     match = _ADAPTER_DICT.search(name)
     if match is not None:
         return f"{name[: match.end()]}.{adapter}{name[match.end() :]}"
-    if name.endswith(f".{_DORA_DICT}"):
-        return f"{name}.{adapter}.weight"
+    if is_magnitude(name):
+        return f"{name.removesuffix('.weight')}.{adapter}.weight"
     for module in copied_modules:
         outer, found, inner = name.partition(f"{module}.")
         if found and not inner.startswith(("modules_to_save.", "original_module.")):

@@ -14,14 +14,22 @@ from hyperpar.formats.huggingface.reading import shown_annotations
 from hyperpar.formats.huggingface.shards import Shards
 from hyperpar.formats.huggingface.writing import plan_model, plan_tensors, published_view
 from hyperpar.formats.peft.configs import check_fits, config_path, find_config
-from hyperpar.formats.peft.finding import Adapted, adapted_keys, changed_base_weights, find_adapted
-from hyperpar.formats.peft.names import DEFAULT_ADAPTER, KNOWN_METHODS, in_file, is_adapter_tensor
+from hyperpar.formats.peft.finding import Adapted, adapted_keys, changed_base_weights, find_adapted, is_resized
+from hyperpar.formats.peft.names import (
+    DEFAULT_ADAPTER,
+    KNOWN_METHODS,
+    PROMPT,
+    for_transformers,
+    in_file,
+    is_adapter_tensor,
+)
 from hyperpar.formats.peft.reading import ADAPTER_NOTE, STEM, shows_adapters
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.state.names import some_names
 
 _BASE = "base_model_name_or_path"
+_CHANGES_BASE = re.compile(r"pissa_niter|corda|astra|lora_ga")
 _FOLDER_NAME = re.compile(r"[^./\\\0]{1,100}")
 
 
@@ -95,13 +103,15 @@ def _plan(request: ExportRequest, is_for_transformers: bool) -> ExportPlan:
         header = shown_annotations(stored)
         if is_at_top and adapter.name != DEFAULT_ADAPTER:
             header[ADAPTER_NOTE] = adapter.name
-        parts.append(Shards(RenamedReader(request.reader, adapter.names), folder + STEM, header))
-        tensors |= {folder + name: stored.tensors[own] for name, own in adapter.names.items()}
-        carried = {own: folder + name for name, own in adapter.names.items()} | carried
+        names = {for_transformers(name) if is_for_transformers else name: own for name, own in adapter.names.items()}
+        parts.append(Shards(RenamedReader(request.reader, names), folder + STEM, header))
+        tensors |= {folder + name: stored.tensors[own] for name, own in names.items()}
+        carried = {own: folder + name for name, own in names.items()} | carried
         if folder:
             notes.append(f"the adapter {adapter.name} is in {folder}, from where load_adapter opens it")
     if is_for_transformers:
         notes.append(_on_transformers(parse_config(assets.get(ADAPTER_CONFIG)), request))
+        notes += _beyond_transformers(tensors, request)
     notes += _on_base_weights(adapted, carried, knows_vocabulary=_vocabulary(request) is not None)
 
     def write(path: Path) -> None:
@@ -130,6 +140,12 @@ def _adapters(request: ExportRequest, adapted: Adapted) -> tuple[list[_Adapter],
         check_fits(name, config, {new: stored.tensors[source] for new, source in names.items()})
         adapters.append(_Adapter(name, config, names))
         notes += on_config
+        if own and _CHANGES_BASE.match(str(config.get("init_lora_weights"))):
+            notes.append(
+                f"warning: the initialisation {config['init_lora_weights']!r:.40} changed the base model's weights, "
+                "and PEFT does not repeat that as it loads. For the same model again, load the checkpoint into the "
+                "PeftModel, and call merge_and_unload"
+            )
     lacking = [path for path in recorded if path.endswith(ADAPTER_CONFIG) and path not in map(config_path, own_tensors)]
     notes += [f"{path} is left out, since the checkpoint has none of that adapter's tensors" for path in lacking]
     return adapters, notes
@@ -186,6 +202,15 @@ def _on_transformers(config: Config | None, request: ExportRequest) -> str:
             "For one plain model, call merge_and_unload on the PeftModel"
         )
     return _warn_or_raise(InvalidValueError(problem), request)
+
+
+def _beyond_transformers(tensors: Mapping[str, StoredTensor], request: ExportRequest) -> list[str]:
+    warning = "warning: transformers cannot load {}; open the export with PeftModel.from_pretrained{}"
+    if PROMPT in tensors:
+        return [warning.format("a learned prompt", "")]
+    if is_resized(tensors, _vocabulary(request)):
+        return [warning.format("resized embeddings with an adapter", ", on a base model that you have resized")]
+    return []
 
 
 def _on_base_weights(adapted: Adapted, carried: Mapping[str, str], knows_vocabulary: bool) -> list[str]:
