@@ -1,7 +1,7 @@
 """Leads a conversion on from PyTorch's conventions to those of `--like`, by undoing what "auto" would do to that."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from math import prod
 
 from hyperpar.checkpoint.rules import Rule, RuleRequest, Transpose
@@ -10,7 +10,7 @@ from hyperpar.metadata import StoredTensor
 from hyperpar.platform.registry import unwrap_name
 from hyperpar_layers.changes import Change, Changes, can_be_named, rules_for
 from hyperpar_layers.gpt2 import with_inputs_first
-from hyperpar_layers.names import last_part, parent_of
+from hyperpar_layers.names import endings, last_part, parent_of
 
 
 class Counterparts:
@@ -78,32 +78,37 @@ class Counterparts:
     def _pair(self) -> dict[str, str]:
         by_ending: dict[str, list[str]] = {}
         for name, new_name in self._new_names.items():
-            for ending in _endings(new_name):
+            for ending in endings(new_name):
                 by_ending.setdefault(ending, []).append(name)
-        endings = {}
+        shared = {}
         for name in filter(can_be_named, self._tensors):
-            longest = next((ending for ending in _endings(unwrap_name(name)) if ending in by_ending), None)
+            longest = next((ending for ending in endings(unwrap_name(name)) if ending in by_ending), None)
             if longest is not None:
-                endings[name] = longest
+                shared[name] = longest
 
         # Any layer has a `weight`, so that alone pairs only what is left over, such as a model of one layer.
-        taken = {partner for ending in endings.values() if parent_of(ending) for partner in by_ending[ending]}
-        for key in {last_part(ending) for ending in endings.values()}:
+        taken = {partner for ending in shared.values() if parent_of(ending) for partner in by_ending[ending]}
+        for key in {last_part(ending) for ending in shared.values()}:
             by_ending[key] = [partner for partner in by_ending[key] if partner not in taken]
-        return self._likeliest(endings, by_ending)
+        return self._likeliest(shared, by_ending)
 
-    def _likeliest(self, endings: Mapping[str, str], by_ending: Mapping[str, Collection[str]]) -> dict[str, str]:
-        """Of several that end alike, takes one of the same size, under the key that has most in common."""
+    def _likeliest(self, shared: Mapping[str, str], by_ending: Mapping[str, Collection[str]]) -> dict[str, str]:
+        """Of several that end alike, takes one of the same size, under the key that has most in common.
+
+        Args:
+            shared: For each of the source's names, its longest ending that the like has too.
+            by_ending: The like's names that have each ending.
+        """
 
         def keys(name: str, partner: str) -> tuple[str, str]:
-            return unwrap_name(name).removesuffix(endings[name]), self._new_names[partner].removesuffix(endings[name])
+            return unwrap_name(name).removesuffix(shared[name]), self._new_names[partner].removesuffix(shared[name])
 
         def has_same_size(name: str, partner: str) -> bool:
             return prod(self._tensors[name].shape) == prod(self._like.tensors[partner].shape)
 
         candidates = {
             name: [own for own in by_ending[ending] if parent_of(ending) or has_same_size(name, own)]
-            for name, ending in endings.items()
+            for name, ending in shared.items()
         }
         votes = Counter(keys(name, own) for name in candidates for own in candidates[name])
         return {
@@ -123,10 +128,3 @@ def _opposite(change: Change, own_shape: Shape, is_turned: bool) -> tuple[Change
     )
     dims = None if change.dims is None else tuple(map(change.dims.index, range(len(own_shape))))
     return first, Change(dims=dims), Change(flips=change.flips)
-
-
-def _endings(name: str) -> Iterator[str]:
-    """The longest comes first."""
-    while name:
-        yield name
-        name = name.partition(".")[2]

@@ -1,6 +1,6 @@
 """Takes dotted names apart. A *module* here is any name that has tensors directly under it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 def parent_of(name: str) -> str:
@@ -18,6 +18,13 @@ def child_of(parent: str, key: str) -> str:
 def below(parent: str, name: str) -> str:
     """The rest of a name that lies within `parent`."""
     return name.removeprefix(parent).removeprefix(".")
+
+
+def endings(name: str) -> Iterator[str]:
+    """The name, and what is left as its first parts are taken off, one by one."""
+    while name:
+        yield name
+        name = name.partition(".")[2]
 
 
 def enclosing_modules(modules: Iterable[str]) -> set[str]:

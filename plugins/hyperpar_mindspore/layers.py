@@ -91,7 +91,7 @@ class _Model:
         def unconfirmed(names: list[str]) -> list[str]:
             return [name for name in names if not survey.checkpoint.has(survey.renamed[name])]
 
-        convs = unconfirmed(self._doubtful_convs)
+        convs = [name for name in unconfirmed(self._doubtful_convs) if survey.kernel_in_like(name) is None]
         remedy = "If that is wrong, add a Reshape rule after 'auto'"
         guesses = {
             f"taken for Conv1d, though a Conv2d can have that shape. {remedy}": [

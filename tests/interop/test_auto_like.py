@@ -34,16 +34,21 @@ def orbax_restore(path, state):
 
 
 def forward(net, tokens):
-    """For PyTorch and MindSpore."""
+    """For PyTorch and MindSpore. The net's own `gamma` and `scale` have names that standard layers have too."""
     channels_first = net.stats(net.conv(net.embed(tokens).swapaxes(1, 2)))
-    return net.head(net.norm(channels_first.swapaxes(1, 2)))
+    return net.head(net.norm(channels_first.swapaxes(1, 2))) * net.gamma * net.scale
 
 
 class Torch:
     def __init__(self):
         layers = {"embed": torch.nn.Embedding(3, 3), "conv": torch.nn.Conv1d(3, 3, 3), "norm": torch.nn.LayerNorm(3)}
         layers |= {"stats": torch.nn.BatchNorm1d(3), "head": torch.nn.Linear(3, 3)}
-        self.net = randomised(torch.nn.ModuleDict(layers))
+        self.net = torch.nn.ModuleDict(layers)
+        self.net.gamma = torch.nn.Parameter(torch.ones(3))
+        self.net.scale = torch.nn.Parameter(torch.ones(3))
+        randomised(self.net)
+        self.net.gamma.data += 1
+        self.net.scale.data += 1
         self.optimizer = torch.optim.SGD(self.net.parameters(), RATE, MOMENTUM)
 
     def step(self):
@@ -69,6 +74,8 @@ class MindSpore:
         net.stats = ms.nn.BatchNorm1d(3)
         net.norm = ms.nn.LayerNorm([3], epsilon=1e-5)
         net.head = ms.nn.Dense(3, 3)
+        net.gamma = ms.Parameter(np.ones(3, "float32"), name="gamma")
+        net.scale = ms.Parameter(np.ones(3, "float32"), name="scale")
         self.optimizer = ms.nn.Momentum(net.trainable_params(), RATE, MOMENTUM)
 
     def step(self):
@@ -94,7 +101,8 @@ class LinenNet(linen.Module):
     def __call__(self, tokens):
         x = linen.Conv(3, (3,), padding="VALID", name="conv")(linen.Embed(3, 3, name="embed")(tokens))
         x = linen.BatchNorm(use_running_average=True, name="stats")(x)
-        return linen.Dense(3, name="head")(linen.LayerNorm(1e-5, name="norm")(x))
+        x = linen.Dense(3, name="head")(linen.LayerNorm(1e-5, name="norm")(x))
+        return x * self.param("gamma", linen.initializers.ones, 3) * self.param("scale", linen.initializers.ones, 3)
 
 
 class TrainState(train_state.TrainState):
@@ -150,6 +158,41 @@ def test_training_goes_on_through_the_frameworks(tmp_path, route, by_hyperpar):
         run.open(export)
         losses += [run.step(), run.step()]
     np.testing.assert_allclose(losses, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("framework", ["torch", "flax"])
+def test_like_tells_a_conv1d_from_a_conv2d_of_one_row(tmp_path, framework):
+    source = ms.nn.Cell()
+    source.square = ms.nn.Conv2d(2, 2, 2, has_bias=True)
+    source.row = ms.nn.Conv2d(2, 2, (1, 2), has_bias=True)
+    source.line = ms.nn.Conv1d(2, 2, 2, has_bias=True)
+    hp.save(tmp_path / "source", {"net": source})
+    expected = {name: layer.weight.asnumpy() for name, layer in source.name_cells().items()}
+    expected["line"] = expected["line"][:, :, 0]
+    key, zeros = "weight", torch.zeros
+    if framework == "flax":
+        key, zeros = "kernel", jax.numpy.zeros
+        expected = {name: np.moveaxis(weight, (0, 1), (-1, -2)) for name, weight in expected.items()}
+    like = {name: {key: zeros(weight.shape), "bias": zeros(2)} for name, weight in expected.items()}
+    hp.save(tmp_path / "like", {"params": like})
+
+    result = hp.convert(tmp_path / "source", tmp_path / "out", like=tmp_path / "like", rules="auto")
+    assert not [note for note in result.notes if "Conv1d" in note]
+    for name, weight in expected.items():
+        np.testing.assert_array_equal(hp.read(tmp_path / "out")[f"params.{name}.{key}"], weight, strict=True)
+
+
+def test_a_weight_that_mindspore_stores_once_gets_all_its_tied_names(tmp_path):
+    net = ms.nn.SequentialCell(ms.nn.Embedding(3, 3), ms.nn.Dense(3, 3))
+    net[1].weight = net[0].embedding_table
+    ms.save_checkpoint(net, str(tmp_path / "net.ckpt"))
+    twin = torch.nn.Sequential(torch.nn.Embedding(3, 3), torch.nn.Linear(3, 3))
+    twin[1].weight = twin[0].weight
+    hp.save(tmp_path / "like", twin)
+    result = hp.convert(tmp_path / "net.ckpt", tmp_path / "out", like=tmp_path / "like", rules="auto")
+    assert result.left_out == []
+    for name in ("0.weight", "1.weight"):
+        np.testing.assert_array_equal(hp.read(tmp_path / "out")[name], net[0].embedding_table.asnumpy())
 
 
 def converted(tmp_path, twin, like, given="auto"):

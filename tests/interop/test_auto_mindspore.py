@@ -94,12 +94,14 @@ def test_parameters_that_pytorchs_norms_lack_are_left_as_built(tmp_path):
 
 
 def test_channels_last_filters_are_transposed_even_in_a_cube(tmp_path):
-    twin = randomised(torch.nn.Conv2d(3, 3, 3, bias=False))
+    twin = randomised(torch.nn.Sequential(torch.nn.Conv2d(3, 3, 3, bias=False), torch.nn.LayerNorm(3)))
+    twin.gamma = torch.nn.Parameter(torch.ones(3))  # a name of MindSpore's, but in PyTorch's checkpoint
     hp.save(tmp_path, twin)
-    cell = nn.Conv2d(3, 3, 3)
-    cell.data_format = "NHWC"  # the constructor takes this only on a GPU
+    cell = nn.SequentialCell(nn.Conv2d(3, 3, 3), nn.LayerNorm([3]))
+    cell.gamma = ms.Parameter(np.zeros(3, "float32"))
+    cell[0].data_format = "NHWC"  # the constructor takes this only on a GPU
     hp.load(tmp_path, cell, rules="auto")
-    np.testing.assert_array_equal(cell.weight.asnumpy(), twin.weight.detach().permute(0, 2, 3, 1))
+    np.testing.assert_array_equal(cell[0].weight.asnumpy(), twin[0].weight.detach().permute(0, 2, 3, 1))
 
 
 def net():

@@ -22,6 +22,7 @@ def made_like(reader: Reader, like: Metadata) -> tuple[RenamedReader, list[str]]
     stored_names = {_with_new_prefix(name, prefixes): name for name in source.names}
     if len(stored_names) < len(source.names):
         stored_names = {name: name for name in source.names}
+    stored_names = _omitted_ties(stored_names, like) | stored_names
     shown = renamed(source, stored_names)
 
     optimizers = tuple(optimizer.prefix for metadata in (shown, like) for optimizer in find_optimizers(metadata))
@@ -61,6 +62,14 @@ def _paired_prefixes(source: Metadata, like: Metadata) -> dict[str, str]:
         if key not in other_keys and len(alike) == 1:
             prefixes.setdefault(key, alike[0])
     return prefixes
+
+
+def _omitted_ties(stored_names: Mapping[str, str], like: Metadata) -> dict[str, str]:
+    """The source's name for each tied name that only `like` has. MindSpore's files hold a tied weight once."""
+    holders = {name: like.ties.get(name, name) for name in like.tensors if name not in like.guessed_ties}
+    by_holder = {holder: stored_names[name] for name, holder in holders.items() if name in stored_names}
+    omitted = (name for name, holder in holders.items() if name not in stored_names and holder in by_holder)
+    return {name: by_holder[holders[name]] for name in omitted}
 
 
 def _tensors_by_key(metadata: Metadata) -> dict[str, set[str]]:

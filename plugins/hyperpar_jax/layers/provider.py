@@ -124,8 +124,7 @@ def _best_survey(surveys: list[Survey]) -> Survey:
     usual = surveys[0]
     if len(surveys) == 1 or not usual.checkpoint.exists:
         return usual
-    has_own_conventions = usual.checkpoint.has_key(_OWN_KEYS)
-    return max([surveys[-1], *surveys[:-1]] if has_own_conventions else surveys, key=Survey.count_found)
+    return max([surveys[-1], *surveys[:-1]] if usual.has_own_conventions else surveys, key=Survey.count_found)
 
 
 def _random_streams(request: RuleRequest, names: Collection[str]) -> list[str]:
