@@ -1,5 +1,6 @@
 """`rules="auto"` on sharded Flax layers. tests/interop compares the layers with PyTorch's."""
 
+import flax.linen as linen
 import jax
 import numpy as np
 import optax
@@ -7,6 +8,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import hyperpar as hp
+from hyperpar.checkpoint.rules import Fuse
 
 SHAPES = {
     "query": {"kernel": (4, 2, 2), "bias": (2, 2)},
@@ -45,6 +47,28 @@ def test_layers_and_moments_are_saved_and_loaded_on_any_sharding(tmp_path, dim):
 
     loaded = hp.load(tmp_path, sharded_state((dim + 1) % 3, fill=0), rules="auto")
     jax.tree.map(np.testing.assert_array_equal, loaded, saved)
+
+
+@pytest.mark.parametrize("axes", [("dp", "tp", None), (None, "dp", "tp"), ("tp", None, "dp")])
+def test_a_fused_matrix_is_loaded_into_attention_on_a_grid_of_devices(tmp_path, axes):
+    random = np.random.default_rng(0)
+    stored = {"qkv.weight": random.random((24, 8), "float32"), "out.weight": random.random((8, 8), "float32")}
+    hp.save(tmp_path / "published", stored)
+    mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("dp", "tp"))
+    attention = linen.MultiHeadDotProductAttention(2, use_bias=False)
+    shapes = jax.eval_shape(attention.init, jax.random.key(0), np.zeros((1, 8), "float32"))
+
+    sharding = NamedSharding(mesh, PartitionSpec(*axes))
+    blank = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype), sharding), shapes)
+
+    rules = ["auto", Fuse(["query", "key", "value"], "qkv")]
+    variables = hp.load(tmp_path / "published", blank, rules=rules)
+    key_kernel = variables["params"]["key"]["kernel"]
+    assert key_kernel.sharding == sharding
+    np.testing.assert_array_equal(key_kernel, stored["qkv.weight"][8:16].T.reshape(8, 2, 4))
+    np.testing.assert_array_equal(variables["params"]["out"]["kernel"], stored["out.weight"].T.reshape(2, 4, 8))
+    hp.save(tmp_path / "saved", variables, rules=rules)
+    np.testing.assert_equal(dict(hp.read(tmp_path / "saved")), stored)
 
 
 def test_a_deep_models_layers_share_their_rules(tmp_path):

@@ -98,6 +98,28 @@ def check_export_of_shards(platform, groups, directory):
         np.testing.assert_array_equal(optimizer.moment1[0].asnumpy(), -FULL)
 
 
+def check_auto_on_shards(platform, groups, directory):
+    """A Conv1d's filters are saved from a grid of shards, and loaded into shards of their window."""
+    filters = FULL.reshape(4, 4, 1, 2)
+    dp, tp = divmod(platform.get_rank(), 2)
+
+    def build(shard, *axes):
+        cell = nn.SequentialCell(nn.Conv1d(shard.shape[1], shard.shape[0], shard.shape[3]), nn.LayerNorm([4]))
+        cell[0].weight.set_data(ms.Tensor(shard.copy()))
+        cell[0].weight.layout = groups.mesh(*axes)
+        return cell
+
+    source = build(filters[2 * dp : 2 * dp + 2, 2 * tp : 2 * tp + 2], "dp", "tp", "None", "None")
+    hp.save(directory / "auto", source, rules="auto")
+    stored = hp.read(directory / "auto")
+    assert sorted(stored) == ["0.weight", "1.bias", "1.weight"]
+    np.testing.assert_array_equal(stored["0.weight"], filters[:, :, 0], strict=True)
+
+    target = build(np.zeros((4, 4, 1, 1), "f4"), "None", "None", "None", "tp")
+    hp.load(directory / "auto", target, rules="auto")
+    np.testing.assert_array_equal(target[0].weight.asnumpy(), filters[..., tp : tp + 1])
+
+
 def main(scenario, directory):
     if scenario == "adopt":
         communication.init()
@@ -120,6 +142,7 @@ def main(scenario, directory):
         check_platform(platform, directory / "conformance")
         check_sharded_checkpoint(platform, groups, directory)
         check_export_of_shards(platform, groups, directory)
+        check_auto_on_shards(platform, groups, directory)
         platform.barrier()
         platform.stop()
         with pytest.raises(hp.HyperparError, match="only once"):
