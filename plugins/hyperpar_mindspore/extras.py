@@ -110,7 +110,8 @@ def _tensors_under(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any
 def _is_schedule(cell: Any) -> bool:
     """A schedule is part of the program, even if it keeps a table of rates in a Parameter."""
     children = internals.own_cells(cell).values()
-    return isinstance(cell, LearningRateSchedule) or (bool(children) and all(map(_is_schedule, children)))
+    is_list_of_schedules = bool(children) and all(map(_is_schedule, children)) and not cells.is_optimizer(cell)
+    return isinstance(cell, LearningRateSchedule) or is_list_of_schedules
 
 
 class _Uses(NamedTuple):

@@ -182,7 +182,8 @@ class MindSporeOptimizer(OptimizerView):
     def _counters_at(self, step: int | None) -> dict[str, Any]:
         """What the counters would hold after that many updates."""
         if step is None:
-            return {}
+            # While its count is 0, mint's SGD replaces the momentum with the gradient.
+            return {"step_t": 1} if self.kind == "mindspore.mint.SGD" else {}
         counters: dict[str, Any] = dict.fromkeys(_STEP_COUNTERS, step + self._first_count)
         for name, beta in self._betas().items():
             # The optimizer multiplies by a float32, and the powers are later read as a count.

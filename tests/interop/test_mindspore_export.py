@@ -1,5 +1,6 @@
 """A run from PyTorch, JAX or the first release continues in MindSpore, through MindSpore's own calls."""
 
+from itertools import product
 from pathlib import Path
 
 import mindspore as ms
@@ -9,10 +10,39 @@ import torch
 from mindspore import mint
 
 import hyperpar as hp
-from tests.interop.test_optimizers import RATE, SHAPES, STEPS, MindSpore, Optax, OtherMindSpore, Torch, arrays, saved
+from tests.interop.test_optimizers import (
+    BETAS,
+    EPSILON,
+    MOMENTUM,
+    RATE,
+    SHAPES,
+    STEPS,
+    MindSpore,
+    Optax,
+    OtherMindSpore,
+    Torch,
+    arrays,
+    saved,
+)
 from tests.plugins.mindspore.exporting import load_into
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "release_1" / "optimizers"
+
+
+class Mint(MindSpore):
+    def build(self, rule, weights, rate):
+        if rule == "sgd":
+            return mint.optim.SGD(weights, rate, MOMENTUM)
+        return (mint.optim.Adam if rule == "adam" else mint.optim.AdamW)(weights, rate, BETAS, EPSILON)
+
+
+@pytest.fixture
+def in_place_operations(monkeypatch):
+    """On a CPU, MindSpore's own do nothing, so mint's Adam and SGD would leave the weights as they are."""
+    assign = ms.ops.assign
+    monkeypatch.setattr(ms.Parameter, "copy_", lambda own, other: assign(own, other))
+    monkeypatch.setattr(ms.Parameter, "mul_", lambda own, other: assign(own, own * other))
+    monkeypatch.setattr(ms.Parameter, "add_", lambda own, other, alpha=1: assign(own, own + other * alpha))
 
 
 def write_like(trainer, path, **options):
@@ -28,9 +58,10 @@ def check_continues(original, target, path):
             np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("rule", ["adam", "adamw", "sgd"])
+@pytest.mark.parametrize(
+    ("rule", "target"), [*product(["adam", "sgd"], [MindSpore, OtherMindSpore]), ("adamw", MindSpore)]
+)
 @pytest.mark.parametrize("source", [Torch, Optax])
-@pytest.mark.parametrize("target", [MindSpore, OtherMindSpore])
 @pytest.mark.parametrize("is_native", [False, True])
 def test_like_gives_the_names_and_nothing_else(tmp_path, rule, source, target, is_native):
     original = saved(source(rule, 0), tmp_path / "source")
@@ -73,14 +104,31 @@ def test_the_rate_is_the_sources(tmp_path):
     check_continues(original, MindSpore("adam", 2, rate=2 * RATE), tmp_path / "a.ckpt")
 
 
-@pytest.mark.parametrize(("make", "count"), [(mint.optim.AdamW, STEPS - 1), (mint.optim.Adam, STEPS)])
-def test_mint_counts_in_its_own_way(tmp_path, make, count):
+@pytest.mark.parametrize("rule", ["adam", "sgd"])
+@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.usefixtures("in_place_operations")
+def test_mints_optimizers_continue(tmp_path, rule, is_native):
+    original = saved(Torch(rule, 0), tmp_path / "source")
+    like = tmp_path / "like.ckpt"
+    hp.save(like, Mint(rule, 1).state) if is_native else write_like(Mint(rule, 1), like)
+    hp.convert(tmp_path / "source", tmp_path / "a.ckpt", to="mindspore", like=like)
+    check_continues(original, Mint(rule, 2), tmp_path / "a.ckpt")
+
+
+@pytest.mark.usefixtures("in_place_operations")
+def test_a_load_too_keeps_a_momentum_without_a_count_in_mints_sgd(tmp_path):
+    original = saved(Torch("sgd", 0), tmp_path)
+    target = Mint("sgd", 1)
+    hp.load(tmp_path, target.state)
+    np.testing.assert_allclose(target.update(arrays(20))["weight"], original.update(arrays(20))["weight"], atol=1e-6)
+
+
+def test_mints_adamw_counts_from_minus_one(tmp_path):
     saved(Torch("adam", 0), tmp_path / "source")
-    target = MindSpore("adam", 1)
-    target.state["optimizer"] = make(target.model.trainable_params())
+    target = Mint("adamw", 1)
     hp.convert(tmp_path / "source", tmp_path / "a.ckpt", like=write_like(target, tmp_path / "like.ckpt"))
     load_into(ms.load_checkpoint(str(tmp_path / "a.ckpt")), *target.state.values())
-    assert target.state["optimizer"].state_step.asnumpy().tolist() == [count]
+    assert target.state["optimizer"].state_step.asnumpy().tolist() == [STEPS - 1]
 
 
 def test_what_does_not_fit_like_is_refused_and_the_remedies_work(tmp_path):
@@ -136,3 +184,14 @@ def test_format_1_needs_no_like_if_names_are_paths(tmp_path, rule, slot, key):
     load_into(ms.load_checkpoint(str(tmp_path / "a.ckpt")), model, optimizer)
     np.testing.assert_array_equal(getattr(optimizer, slot)[1].asnumpy(), stored[f"optimizer.{key}.gain"])
     assert int(optimizer.global_step) == stored["optimizer.step.gain"]
+
+
+def test_weights_alone_keep_the_names_that_earlier_releases_gave_them(tmp_path):
+    saved(Torch("adam", 0), tmp_path / "source")
+    result = hp.convert(tmp_path / "source", tmp_path / "a.ckpt", to="mindspore", ignore=["optimizer"])
+    assert "--select takes off a key" in result.notes[0]
+    loaded = ms.load_checkpoint(str(tmp_path / "a.ckpt"))
+    assert sorted(loaded) == ["model.bias", "model.weight"]
+    model = MindSpore("adam", 1).model
+    assert ms.load_param_into_net(model, loaded)[0] == []
+    np.testing.assert_array_equal(model.weight.asnumpy(), hp.read(tmp_path / "source")["model.weight"])

@@ -57,12 +57,15 @@ class ConvertedReader(Reader):
         reader: The checkpoint as it is stored.
         rules: The rules.
         on_read: Is told the size of everything that is read.
+        rules_name_the_file: Whether the result is written under its native names, which the rules then decide.
 
     Attributes:
         notes: A line for each rule that matched nothing.
     """
 
-    def __init__(self, reader: Reader, rules: Rules, on_read: Callable[[int], object]) -> None:
+    def __init__(
+        self, reader: Reader, rules: Rules, on_read: Callable[[int], object], rules_name_the_file: bool
+    ) -> None:
         self._inner = reader
         self._on_read = on_read
         stored = reader.metadata
@@ -81,7 +84,7 @@ class ConvertedReader(Reader):
             configs=leaves.configs,
             outlines=leaves.outlines,
             native_optimizers=leaves.native_optimizers,
-            native_names=native_names_after(stored.native_names, before, rules),
+            native_names=native_names_after(stored.native_names, before, rules, rules_name_the_file),
             optional=stored.optional & {*leaves.tensors, *leaves.values},
             sharded=frozenset(),
         )

@@ -60,7 +60,9 @@ def prepare_source(source: Location, options: Options, progress: Progress) -> Pr
     choice = _choose_rules(wanted, options, assets)
     lost_ties = _guessed_ties_to_drop(wanted.metadata, choice.rules, options.to)
     aliases = _aliases_to_drop(wanted.metadata, choice.aliases, options.to)
-    converted = ConvertedReader(without(wanted, {*lost_ties, *aliases}), choice.rules, progress.advance)
+    kept = without(wanted, {*lost_ties, *aliases})
+    rules_name_the_file = options.to == "mindspore" and options.like is None
+    converted = ConvertedReader(kept, choice.rules, progress.advance, rules_name_the_file)
     notes = [
         *choice.notes,
         *converted.notes,

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from hyperpar.formats.mindspore_export.contents import USUAL_MODEL_KEYS
 from hyperpar.formats.mindspore_export.entries import Contents, Entry, Role, Stored
 from hyperpar.formats.saved_optimizers import names_a_copy
 from hyperpar.state.names import some_names
 
 MARK = "@"
+USUAL_MODEL_KEYS = ("model", "net", "network", "params")
 _TOP = "state"
 
 

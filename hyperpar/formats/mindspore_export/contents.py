@@ -10,22 +10,18 @@ import numpy as np
 
 from hyperpar.formats import run_names
 from hyperpar.formats.mindspore.protobuf import MAX_TEXT_BYTES, TYPE_NAMES
-from hyperpar.formats.mindspore.slots import (
-    UNNAMED_KIND,
-)
+from hyperpar.formats.mindspore.slots import UNNAMED_KIND
 from hyperpar.formats.mindspore_export.entries import Contents, Entry, Role, Stored
 from hyperpar.formats.mindspore_export.foreign import ForeignEntries
 from hyperpar.formats.mindspore_export.optimizers import LIKE_REMEDY
 from hyperpar.formats.mindspore_export.own import OwnEntries, is_from_mindspore
 from hyperpar.formats.mindspore_runs.views import is_bookkeeping
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.registry import NATIVE_NAME
 from hyperpar.formats.saved_optimizers import SavedOptimizer, find_optimizers
 from hyperpar.metadata import Metadata, StoredTensor, enclosing_names
 from hyperpar.platform import codec
 from hyperpar.state.names import some_names
 
-USUAL_MODEL_KEYS = ("model", "net", "network", "params")
 _WORKED_OUT_BY_READER = (run_names.STEP, run_names.EPOCH, run_names.BATCHES, run_names.SAMPLES)
 _BYTES_PER_CHARACTER = 4
 
@@ -82,7 +78,7 @@ class _Namer:
             holders = {self._holder(name) for name in metadata.native_names}
             self._models = {name for name in holders if any(own.type_name for own in metadata.containers.get(name, ()))}
         else:
-            self._models = {own.model_prefix.removesuffix(".") for own in optimizers} or _usual_models(metadata)
+            self._models = {own.model_prefix.removesuffix(".") for own in optimizers}
 
     def name(self, name: str) -> str:
         if name in self._metadata.native_names:
@@ -102,11 +98,7 @@ class _Namer:
     def notes(self, tensors: Sequence[Entry]) -> list[str]:
         native_names = self._metadata.native_names
         if not self.has_native_names:
-            return [
-                "the source does not record MindSpore's names, so each tensor has its path within its model. A "
-                "Parameter with another name, as after Parameter(name=...) or CellList.append, will not be loaded; "
-                f"use rules, or {LIKE_REMEDY}"
-            ]
+            return [self._note_on_paths()]
         in_cells = [entry.sources[0] for entry in tensors if entry.owner and entry.owner in self._models]
         unnamed = [name for name in in_cells if name not in native_names]
         if not unnamed:
@@ -115,6 +107,16 @@ class _Namer:
             f"no Parameter.name is recorded for {some_names(unnamed)}, so these have their paths. If they are "
             "buffers, load_param_into_net does not restore them"
         ]
+
+    def _note_on_paths(self) -> str:
+        if self._models:
+            naming = "has its path within its model"
+        else:
+            naming = "keeps its whole name. --select takes off a key such as model, which MindSpore can only guess at"
+        return (
+            f"the source does not record MindSpore's names, so each tensor {naming}. A Parameter with another name, "
+            f"as after Parameter(name=...) or CellList.append, will not be loaded; use rules, or {LIKE_REMEDY}"
+        )
 
     def _holder(self, name: str) -> str:
         """A Cell is one container, however deep it is."""
@@ -125,14 +127,6 @@ class _Namer:
         if self.has_native_names and self._metadata.containers:
             return self._holder(name)
         return next((outer for outer in enclosing_names(name.rpartition(".")[0]) if outer in self._models), "")
-
-
-def _usual_models(metadata: Metadata) -> set[str]:
-    """Only a state's own dict shows that `model` is a key. In a model's files, it may be a layer."""
-    outermost = metadata.containers.get("", ()) if metadata.format == NATIVE_NAME else ()
-    is_dict = [container.type_name for container in outermost] == [None]
-    keys = [key for key in USUAL_MODEL_KEYS if is_dict and key in outermost[0].keys]
-    return set(keys[:1])
 
 
 def _with_ties_joined(entries: Sequence[Entry], metadata: Metadata) -> list[Entry]:

@@ -2,12 +2,7 @@
 
 import numpy as np
 
-from hyperpar.formats.mindspore.slots import (
-    POWERS,
-    STEP_COUNTERS,
-    UNNAMED_KIND,
-    USUAL_BETAS,
-)
+from hyperpar.formats.mindspore.slots import POWERS, STEP_COUNTERS, UNNAMED_KIND, USUAL_BETAS
 from hyperpar.formats.mindspore_export import classes
 from hyperpar.formats.mindspore_export.entries import Entry, OptimizerFacts, as_number
 
@@ -20,6 +15,9 @@ def counter_after(
         return classes.beta_power(_beta(entry, source, like, notes), step or 0)
     if entry.key not in STEP_COUNTERS and entry.name not in STEP_COUNTERS:
         return None
+    if step is None and entry.key == "step_t":
+        notes.append(f"the source has no count of steps, so {entry.name} is 1: at 0, mint's SGD drops its momentum")
+        return 1
     if step is None:
         notes.append(f"the source has no count of steps, so {entry.name} starts again")
     return min(step or 0, classes.MAX_STEP) + _first_count(entry, source, like, notes)

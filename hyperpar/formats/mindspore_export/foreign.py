@@ -2,14 +2,7 @@
 
 from collections.abc import Iterator
 
-from hyperpar.formats.mindspore.slots import (
-    GLOBAL_STEP,
-    MAXIMUM,
-    NOT_STARTED,
-    POWERS,
-    SETTINGS,
-    USUAL_BETAS,
-)
+from hyperpar.formats.mindspore.slots import GLOBAL_STEP, MAXIMUM, NOT_STARTED, POWERS, SETTINGS, USUAL_BETAS
 from hyperpar.formats.mindspore_export import classes
 from hyperpar.formats.mindspore_export.entries import Entry, Role, filled
 from hyperpar.formats.mindspore_export.optimizers import LIKE_REMEDY, OptimizerEntries, beside, number, run_step

@@ -5,11 +5,7 @@ from dataclasses import replace
 
 from hyperpar.errors import MismatchError, bullet_list
 from hyperpar.formats import run_names
-from hyperpar.formats.mindspore.slots import (
-    MAXIMUM,
-    NOT_STARTED,
-    UNNAMED_KIND,
-)
+from hyperpar.formats.mindspore.slots import MAXIMUM, NOT_STARTED, UNNAMED_KIND
 from hyperpar.formats.mindspore_export import classes
 from hyperpar.formats.mindspore_export.clashes import without_clashes
 from hyperpar.formats.mindspore_export.contents import contents_of
@@ -107,13 +103,7 @@ class _Filler:
         return self._ties.get(name, name)
 
     def _partner(self, owner: str) -> str | None:
-        slots = [entry for entry in self._like.entries if entry.role is Role.SLOT and entry.owner == owner]
-        wanted = {self._holder(self._parameters.get(entry.parameters[0], "")) for entry in slots}
-        counts = {}
-        for name, facts in self._source.optimizers.items():
-            with_state = {parameter for own, parameter in self._with_state if own == name}
-            counts[name] = len(wanted & (with_state | set(map(self._holder, facts.settings))))
-        best = [name for name, count in counts.items() if count and count == max(counts.values())]
+        best = self._best_fitting(owner)
         shown = owner or "the optimizer"
         if not best:
             self._notes.append(f"the source has no state for {shown}, so the export lacks it, and it will start afresh")
@@ -123,6 +113,20 @@ class _Filler:
         partner = owner if owner in best else best[0]
         self._compare(self._source.optimizers[partner], self._like.optimizers[owner], shown)
         return partner
+
+    def _best_fitting(self, owner: str) -> list[str]:
+        """The source's optimizers that train most of the parameters of one of the like's."""
+        slots = [entry for entry in self._like.entries if entry.role is Role.SLOT and entry.owner == owner]
+        trained = [entry.parameters[0] for entry in slots] or self._like.optimizers[owner].settings
+        wanted = {self._holder(self._parameters.get(name, "")) for name in trained}
+        fits = {}
+        for name, facts in self._source.optimizers.items():
+            with_state = {parameter for own, parameter in self._with_state if own == name}
+            shared = wanted & (with_state | set(map(self._holder, facts.settings)))
+            if shared:
+                # LARS has the same parameters as the optimizer within it, but no slots.
+                fits[name] = (len(shared), bool(with_state) == bool(slots))
+        return [name for name, fit in fits.items() if fit == max(fits.values())]
 
     def _compare(self, source: OptimizerFacts, like: OptimizerFacts, shown: str) -> None:
         if source.kind != like.kind or like.kind == UNNAMED_KIND:
@@ -204,7 +208,10 @@ class _Filler:
         if value is None:
             parameters = [self._parameters[name] for name in entry.parameters if name in self._parameters]
             value = facts.setting(entry.key, parameters)
-        return self._kept(entry) if value is None else self._set(entry, value)
+        if value is None:
+            return self._kept(entry)
+        is_as_stored = own is not None and own.tensor == entry.tensor and as_number(own.array()) == value
+        return self._taken(entry, own) if own is not None and is_as_stored else self._set(entry, value)
 
     def _other(self, entry: Entry) -> Entry:
         loose = [own for own in self._source.entries if own.role in (Role.OTHER, Role.WEIGHT)]

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from hyperpar.formats.mindspore.slots import (
-    GLOBAL_STEP,
-)
+from hyperpar.formats.mindspore.slots import GLOBAL_STEP
 from hyperpar.formats.mindspore_export import classes
 from hyperpar.formats.mindspore_export.entries import Contents, Entry, OptimizerFacts, Role, Stored, as_number, filled
 from hyperpar.formats.reader import Reader, read_tensor

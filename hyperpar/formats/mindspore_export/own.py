@@ -7,13 +7,7 @@ from typing import Any
 import numpy as np
 
 from hyperpar.errors import DamagedError, InvalidValueError
-from hyperpar.formats.mindspore.slots import (
-    GLOBAL_STEP,
-    MAXIMUM,
-    NOT_STARTED,
-    SETTINGS,
-    UNNAMED_KIND,
-)
+from hyperpar.formats.mindspore.slots import GLOBAL_STEP, MAXIMUM, NOT_STARTED, SETTINGS, UNNAMED_KIND
 from hyperpar.formats.mindspore_export import classes
 from hyperpar.formats.mindspore_export.entries import Entry, Role, as_number
 from hyperpar.formats.mindspore_export.optimizers import LIKE_REMEDY, OptimizerEntries, beside, number

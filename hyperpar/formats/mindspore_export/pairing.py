@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from hyperpar.errors import MismatchError, bullet_list
-from hyperpar.formats.mindspore_export.clashes import MARK
-from hyperpar.formats.mindspore_export.contents import USUAL_MODEL_KEYS, has_native_names
+from hyperpar.formats.mindspore_export.clashes import MARK, USUAL_MODEL_KEYS
+from hyperpar.formats.mindspore_export.contents import has_native_names
 from hyperpar.formats.mindspore_export.entries import Contents, Entry, Role
 from hyperpar.formats.saved_optimizers import names_a_copy
 from hyperpar.metadata import Metadata

@@ -15,18 +15,24 @@ from tests.plugins.mindspore.test_optimizer_files import (
     VARIANTS,
     WITHOUT_CPU_KERNELS,
     built,
+    fill_optimizer,
     in_groups,
     make_default,
     save,
     update,
 )
+from tests.plugins.mindspore.test_rank_folders import layout, write_strategy
 
 MAKERS = {name: lambda weights, name=name: make_default(name, weights) for name in CLASSES} | VARIANTS
 MAKERS["a rate for a group"] = lambda weights: nn.SGD(in_groups(weights, 0.5), 0.01, 0.9, dampening=0.5)
 MAKERS["groups in experimental"] = lambda weights: optim.AdamW(in_groups(weights, 0.5), 0.01)
+# Only the scaling of the gradients has no kernel for a CPU, and that has no state.
+MAKERS["LARS that scales nothing"] = lambda weights: nn.LARS(
+    nn.Momentum(weights, [0.1, 0.2, 0.3, 0.4], 0.9), lars_filter=lambda _: False
+)
 # MindSpore keeps some of their state where its own calls do not look.
 NEVER_WHOLE = {"experimental.optim.ASGD", "experimental.optim.NAdam"}
-WITH_NAMED_RATES = {"table of rates", "table for a group", "a rate for a group"}
+WITH_NAMED_RATES = {"table of rates", "table for a group", "a rate for a group", "LARS that scales nothing"}
 
 
 def exported(source, path, **options):
@@ -41,8 +47,11 @@ def adam(model, rate=0.05):
 @pytest.mark.parametrize("name", MAKERS)
 def test_every_optimizer_has_what_mindspore_would_have_saved(tmp_path, name):
     original = built(MAKERS[name], 0)
-    for step in range(0 if name in WITHOUT_CPU_KERNELS else 2):
-        update(original, step)
+    if name in WITHOUT_CPU_KERNELS:
+        fill_optimizer(original["optimizer"])
+    else:
+        update(original, 0)
+        update(original, 1)
     save(original, tmp_path / "theirs.ckpt")
     theirs = parameters_of(ms.load_checkpoint(str(tmp_path / "theirs.ckpt")))
     hp.save(tmp_path / "own", original)
@@ -99,7 +108,15 @@ def test_a_loop_continues_and_hyperpar_reads_the_export(tmp_path, keys, suffix):
     assert parameters_of(hp.load(path, Net(3)).parameters_dict()).items() < stored.items()
 
 
-def test_model_train_continues(tmp_path):
+@pytest.fixture
+def graph_mode():
+    ms.set_context(mode=ms.GRAPH_MODE)
+    yield
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+
+
+@pytest.mark.usefixtures("graph_mode")
+def test_model_train_continues_in_graph_mode(tmp_path):
     expected = training.train(training.build(), 2)
     state = training.build()
     training.train(
@@ -242,6 +259,44 @@ def test_select_and_rules(tmp_path):
         assert renamed.keys() == {name.replace("norm", "bn") for name in loaded | alone}
 
 
+@pytest.mark.parametrize(
+    ("rule", "new_name"),
+    [(Rename("^model", "backbone"), "backbone.norm.gamma"), (Rename("^model.norm", "bn"), "bn.gamma")],
+)
+def test_a_name_that_a_rule_gives_outside_the_models_key_is_written(tmp_path, rule, new_name):
+    model = Net(0)
+    hp.save(tmp_path / "own", {"model": model, "optimizer": (optimizer := adam(model))})
+    ms.save_checkpoint(nn.TrainOneStepCell(model, optimizer), str(tmp_path / "theirs.ckpt"))
+    for source in ("own", "theirs.ckpt"):
+        loaded, _ = exported(tmp_path / source, tmp_path / f"{source}-renamed.ckpt", rules=[rule])
+        assert "norm.gamma" not in loaded
+        np.testing.assert_array_equal(loaded[new_name].asnumpy(), model.norm.gamma.asnumpy())
+
+
+def test_a_new_key_on_the_way_leaves_the_parameters_names(tmp_path):
+    hp.save(tmp_path / "own", {"model": (model := Net(0))})
+    hp.convert(tmp_path / "own", tmp_path / "moved", rules=[Rename("^model", "actor")])
+    loaded, _ = exported(tmp_path / "moved", tmp_path / "a.ckpt")
+    assert loaded.keys() == model.parameters_dict().keys()
+
+
+def test_mindspores_other_tools_pass_over_the_index(tmp_path):
+    hp.save(tmp_path / "own", state := built(lambda weights: nn.Adam(weights), 0))
+    loaded, _ = exported(tmp_path / "own", path := tmp_path / "a.ckpt")
+    assert b'"tensors"' in path.read_bytes()
+    expected = parameters_of(loaded)
+    assert parameters_of(ms.load_checkpoint(str(path), crc_check=False)) == expected
+
+    ms.ckpt_to_safetensors(str(path), str(tmp_path / "turned"))
+    turned = ms.load_checkpoint(str(tmp_path / "turned" / "a.safetensors"), format="safetensors")
+    assert parameters_of(turned) == expected
+
+    strategy = write_strategy(tmp_path / "strategy.ckpt", {"kernel": layout([1], [-1, -1])})
+    model = built(lambda weights: None, 1)["model"]
+    ms.load_distributed_checkpoint(model, [str(path)], train_strategy_filename=strategy)
+    np.testing.assert_array_equal(model.matrix.asnumpy(), state["model"].matrix.asnumpy())
+
+
 @pytest.mark.parametrize(("suffix", "left_out"), [("ckpt", ["empty"]), ("safetensors", ["text", "blank"])])
 def test_odd_values_are_kept_or_listed(tmp_path, suffix, left_out):
     arrays = {"empty": np.zeros(0, "float32"), "rows": np.zeros((0, 3)), "format": np.array(2), "flag": np.array(True)}
@@ -287,8 +342,7 @@ def test_a_damaged_index_is_named(tmp_path, old, new):
 
 
 @pytest.mark.parametrize("name", ["nn.Adam", "nn.SGD", "experimental.optim.AdamW"])
-@pytest.mark.parametrize("like", ["theirs.ckpt", "saved"])
-def test_a_source_without_names_takes_those_of_like(tmp_path, name, like):
+def test_a_source_without_names_takes_those_of_like(tmp_path, name):
     def build(seed):
         model = Net(seed)
         return {"net": model, "optim": MAKERS[name](model.trainable_params())}
@@ -300,8 +354,34 @@ def test_a_source_without_names_takes_those_of_like(tmp_path, name, like):
     ms.save_checkpoint(nn.TrainOneStepCell(*fresh.values()), str(tmp_path / "theirs.ckpt"), append_dict={"step_num": 0})
     hp.save(tmp_path / "saved", {"model": fresh["net"], "optimizer": fresh["optim"], "step_num": 0})
 
-    loaded, result = exported(tmp_path / "own", tmp_path / "a.ckpt", like=tmp_path / like)
-    assert (result.left_out, int(loaded["step_num"])) == ([], 2)
-    assert any("paired by their order" in note for note in result.notes) == (like == "theirs.ckpt")
+    exports = []
+    for like in ("theirs.ckpt", "saved"):
+        loaded, result = exported(tmp_path / "own", tmp_path / f"like-{like}.ckpt", like=tmp_path / like)
+        assert (result.left_out, int(loaded["step_num"])) == ([], 2)
+        assert any("paired by their order" in note for note in result.notes) == (like == "theirs.ckpt")
+        exports.append(parameters_of(loaded))
+    assert exports[0] == exports[1]
     load_into(loaded, *fresh.values())
     assert train(*fresh.values(), range(2, 4)) == train(*original.values(), range(2, 4))
+
+
+def test_lars_and_its_inner_optimizer_each_find_their_own_in_like(tmp_path):
+    original = built(MAKERS["LARS that scales nothing"], 0)
+    update(original, 0)
+    hp.save(tmp_path / "own", original)
+    fresh = built(MAKERS["LARS that scales nothing"], 1)
+    hp.save(tmp_path / "like", {"net": fresh["model"], "lars": fresh["optimizer"]})
+    loaded, result = exported(tmp_path / "own", tmp_path / "a.ckpt", like=tmp_path / "like")
+    assert (result.left_out, result.notes) == ([], [])
+    load_into(loaded, *fresh.values())
+    np.testing.assert_array_equal(update(fresh, 1), update(original, 1))
+
+
+def test_a_count_that_goes_into_like_is_not_listed_as_left_out(tmp_path):
+    for name, steps in (("source", 2), ("like", 0)):
+        state = built(optim.AdamW, steps)
+        for step in range(steps):
+            update(state, step)
+        save(state, tmp_path / f"{name}.ckpt")
+    loaded, result = exported(tmp_path / "source.ckpt", tmp_path / "a.ckpt", like=tmp_path / "like.ckpt")
+    assert (result.left_out, int(loaded["state_step"])) == ([], 2)

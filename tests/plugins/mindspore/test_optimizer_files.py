@@ -62,6 +62,13 @@ def update(state, step):
     return np.concatenate([weight.asnumpy().ravel() for weight in weights])
 
 
+def fill_optimizer(optimizer):
+    """Gives each Parameter a value of its own, in place of the updates that cannot run on a CPU."""
+    for number, parameter in enumerate(optimizer.get_parameters()):
+        if not parameter.name.startswith("fake_"):
+            parameter.set_data(ms.Tensor(np.full(parameter.shape, number + 2), parameter.dtype))
+
+
 def save(state, path):
     ms.save_checkpoint(nn.TrainOneStepCell(state["model"], state["optimizer"]), str(path), format=path.suffix[1:])
 
@@ -91,9 +98,7 @@ def test_the_next_updates_are_those_of_an_unbroken_run(tmp_path, name):
 @pytest.mark.parametrize("name", sorted(WITHOUT_CPU_KERNELS))
 def test_what_cannot_run_here_gets_every_parameter_back(tmp_path, name):
     original = built(lambda weights: make_default(name, weights), 0)
-    for number, parameter in enumerate(original["optimizer"].get_parameters()):
-        if not parameter.name.startswith("fake_"):
-            parameter.set_data(ms.Tensor(np.full(parameter.shape, number + 2), parameter.dtype))
+    fill_optimizer(original["optimizer"])
     save(original, tmp_path / "a.safetensors")
     resumed = hp.load(tmp_path / "a.safetensors", built(lambda weights: make_default(name, weights), 1))
     assert saved_values(resumed) == saved_values(original)
