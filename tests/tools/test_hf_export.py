@@ -117,6 +117,14 @@ def test_a_given_config_wins_unless_it_cannot_be_the_models(tmp_path, base):
     assert torch.equal(logits(opened(tmp_path / "out")), logits(model))
 
 
+def test_a_changed_end_token_is_not_lost_in_silence(tmp_path, base):
+    model = make_model(seed=0)
+    model.generation_config.update(eos_token_id=[2, 7], max_new_tokens=9)
+    hp.save(tmp_path / "own", model)
+    (note,) = hp.convert(tmp_path / "own", tmp_path / "out", to="hf", assets=base).notes
+    assert "generation_config.json differs from the saved model's in eos_token_id, max_new_tokens" in note
+
+
 def test_chat_templates_and_the_dtype_arrive(tmp_path, base):
     words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     templates = {"default": "plain", "tool_use": "tools"}
@@ -199,7 +207,7 @@ def test_like_tells_a_states_key_from_the_base_models_prefix(tmp_path, family):
     model = tiny_models.tiny(family)
     model.save_pretrained(tmp_path / "base")
     published = tiny_models.published_contents(tmp_path / "base")
-    for source, weights in (("module", model), ("plain", plain(model))):
+    for source, weights in (("module", model), ("plain", plain(model)), ("nested", {"model": plain(model)})):
         hp.save(tmp_path / source, {"model": weights, "step": 3})
         out = tmp_path / f"{source}-auto"
         assert "warning" not in str(hp.convert(tmp_path / source, out, like=tmp_path / "base", rules="auto").notes)

@@ -205,8 +205,11 @@ def test_an_adapters_folder_has_the_format_hf(base, tmp_path):
     assert json.loads(command("inspect", tmp_path / "theirs", "--json").stdout)["format"] == "hf"
     assert hp.convert(tmp_path / "theirs", tmp_path / "out", to="hf").source_format == "hf"
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), load_file(tmp_path / "theirs" / WEIGHTS))
+    model.save_pretrained(tmp_path / "pickled", safe_serialization=False)
+    assert hp.convert(tmp_path / "pickled", tmp_path / "copy", to="peft").source_format == "torch"
     hp.save(tmp_path / "own", model)
-    assert hp.convert(tmp_path / "own", tmp_path / "like", like=tmp_path / "theirs").format == "peft"
+    for like in ("theirs", "pickled"):
+        assert hp.convert(tmp_path / "own", tmp_path / f"like-{like}", like=tmp_path / like).format == "peft"
 
 
 def test_a_config_that_was_edited(base, tmp_path):

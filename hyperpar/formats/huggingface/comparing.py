@@ -23,6 +23,7 @@ _OPTIONAL = re.compile(
 )
 _OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.weight")
 _HEAD = re.compile(r"(\w*(head|classifier|_outputs|_out)|cls|score|vocab_\w+)\.|final_logits_bias")
+_MAX_KEY_DEPTH = 3
 _NO_BASE_PREFIX = ("h.", "layers.", "encoder.", "decoder.")
 
 
@@ -56,8 +57,8 @@ def best_prefix(names: Collection[str], expected: Collection[str]) -> Prefix:
     return max(changes, key=lambda change: _count_expected(map(change.apply, names), expected))
 
 
-def enclosing_key(tensors: Tensors, expected: Tensors) -> str | None:
-    """The state's key, such as `model`, that holds the expected weights. None if no single key stands out."""
+def enclosing_key(tensors: Tensors, expected: Tensors, depth: int = 1) -> str | None:
+    """The state's key, such as `app.model`, that holds the expected weights. None if no single key stands out."""
     groups: dict[str, dict[str, StoredTensor]] = {}
     for name, tensor in tensors.items():
         key, _, rest = name.partition(".")
@@ -69,6 +70,9 @@ def enclosing_key(tensors: Tensors, expected: Tensors) -> str | None:
     if len(keys) != 1:
         return None
     (key,) = keys
+    if not counts[key] and not _best_count(tensors, expected):  # it may be an outer key, as Lightning's `state_dict` is
+        inner = enclosing_key(groups[key], expected, depth + 1) if depth < _MAX_KEY_DEPTH else None
+        return None if inner is None else f"{key}.{inner}"
     # What looks like a key may be the model's own first module, or its base model beside a head.
     has_other_layers = any(name.endswith(".weight") and not is_under(name, key) for name in tensors)
     count_without_key = _best_count(tensors, expected) if has_other_layers else _count_expected(tensors, expected)

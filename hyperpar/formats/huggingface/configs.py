@@ -16,7 +16,7 @@ _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _QUANTIZATION = "quantization_config"
 # These say how a model was saved or run, and not what it is.
 _INCIDENTAL = frozenset({
-    *_DTYPE_KEYS, "architectures", "transformers_version", "use_cache", "_name_or_path",
+    *_DTYPE_KEYS, "architectures", "transformers_version", "use_cache", "_name_or_path", "_from_model_config",
     "auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version",
 })  # fmt: skip
 _MAX_DEPTH = 8
@@ -81,6 +81,13 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], depth: int 
         elif _comparable(key, one) != _comparable(key, other):
             found.append(key)
     return found
+
+
+def generation_differences(given: bytes, saved: str) -> list[str]:
+    """A `generation_config.json` leaves its defaults out, so a setting that only the saved one has counts too."""
+    settings = parse_config(saved) or {}
+    unset = {key: None for key, value in settings.items() if value}
+    return differences(unset | (parse_config(given) or {}), settings)
 
 
 def _comparable(key: str, value: Any) -> Any:

@@ -2,11 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from hyperpar.formats.huggingface.comparing import best_prefix, enclosing_key
-from hyperpar.formats.huggingface.configs import Config, as_plain_utf8, differences, parse_config, with_dtype_of
+from hyperpar.formats.huggingface.configs import (
+    Config,
+    as_plain_utf8,
+    differences,
+    generation_differences,
+    parse_config,
+    with_dtype_of,
+)
 from hyperpar.formats.huggingface.models import names_within, only_model_key, weights_of
 from hyperpar.formats.huggingface.reading import MODEL_KEY_NOTE, REST_FOLDER, shown_annotations
 from hyperpar.formats.huggingface.shards import Shards
@@ -17,6 +25,13 @@ from hyperpar.formats.reader import Reader
 from hyperpar.formats.renaming import RenamedReader, without_guessed_ties
 from hyperpar.metadata import Metadata, renamed
 from hyperpar.state.names import some_names
+
+
+class _Configured(NamedTuple):
+    assets: dict[str, bytes]
+    notes: list[str]
+    is_given_config: bool
+    """Whether the given config is among the assets, rather than the recorded one."""
 
 
 def plan_model(request: ExportRequest) -> ExportPlan:
@@ -97,33 +112,35 @@ def _model_key(stored: Metadata, like: Expected | None) -> str:
     return key or ""
 
 
-def _with_configs(given: Mapping[str, bytes], model: Metadata) -> tuple[dict[str, bytes], list[str], bool]:
-    """The assets, with the configs that the save recorded where they lack one or it cannot be this model's.
-
-    Returns:
-        The assets, the notes, and whether the given config is among them.
-    """
+def _with_configs(given: Mapping[str, bytes], model: Metadata) -> _Configured:
+    """The assets, with the configs that the save recorded where they lack one or it cannot be this model's."""
     # Beside an adapter's config, transformers would look for the adapter.
     assets = {name: data for name, data in given.items() if name.rpartition("/")[2] != ADAPTER_CONFIG}
     assets |= {name: as_plain_utf8(assets[name]) for name in (CONFIG, GENERATION_CONFIG) if name in assets}
     recorded = model.configs.get("", {})
+    notes = []
     if GENERATION_CONFIG in recorded:
         assets.setdefault(GENERATION_CONFIG, recorded[GENERATION_CONFIG].encode())
+        changed = generation_differences(assets[GENERATION_CONFIG], recorded[GENERATION_CONFIG])
+        notes += _on_differences(GENERATION_CONFIG, changed)
     saved = parse_config(recorded.get(CONFIG))
     if saved is None:
-        return assets, [], True
+        return _Configured(assets, notes, is_given_config=True)
 
-    notes = []
     if CONFIG in assets:
         config = parse_config(assets[CONFIG]) or {}
         misfits = list(size_signs(model.tensors, config))
         if not misfits or any(size_signs(model.tensors, saved)):
-            if changed := differences(config, saved):
-                notes.append(f"warning: {CONFIG} differs from the saved model's in {some_names(changed)}")
-            return assets, notes, True
+            notes += _on_differences(CONFIG, differences(config, saved))
+            return _Configured(assets, notes, is_given_config=True)
         notes.append(f"{CONFIG} is that of the model that was saved, since in the given one, {'; '.join(misfits)}")
     assets[CONFIG] = with_dtype_of(recorded[CONFIG].encode(), model.tensors.values())
-    return assets, notes, False
+    return _Configured(assets, notes, is_given_config=False)
+
+
+def _on_differences(file: str, changed: list[str]) -> list[str]:
+    remedy = "to keep the saved one, pass --assets with a directory that has only the tokenizer"
+    return [f"warning: {file} differs from the saved model's in {some_names(changed)}; {remedy}"] if changed else []
 
 
 def _with_expected_prefix(names: dict[str, str], model: Metadata, expected: Tensors, config: Config) -> dict[str, str]:

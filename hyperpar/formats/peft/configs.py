@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 
 from hyperpar.errors import DamagedError, MismatchError, NotFoundError
-from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG
+from hyperpar.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from hyperpar.formats.huggingface.configs import Config, differences, parse_config
 from hyperpar.formats.peft.names import DEFAULT_ADAPTER, is_adapter_tensor, is_magnitude
 from hyperpar.metadata import StoredTensor
 from hyperpar.state.names import some_names
+
+BASE_KEY = "base_model_name_or_path"
 
 _REMEDY = (
     "In the program that trained it, call model.peft_config[{adapter!r}].save_pretrained({folder!r}), and then pass "
@@ -50,6 +52,14 @@ def find_config(
     if given is None or not isinstance(given.get("peft_type"), str):
         raise DamagedError(f"{given_path} is damaged: {_damage(assets[given_path])}. {_remedy(adapter)}")
     return given, []
+
+
+def vocabulary_of(assets: Mapping[str, bytes]) -> int | None:
+    """The base model's number of tokens, if its config is among the assets."""
+    config = parse_config(assets.get(CONFIG)) or {}
+    text_config = config.get("text_config")
+    size = (text_config if isinstance(text_config, dict) else config).get("vocab_size")
+    return size if type(size) is int else None
 
 
 def check_fits(adapter: str, config: Config, tensors: Mapping[str, StoredTensor]) -> None:

@@ -36,8 +36,8 @@ class _Adapter(NamedTuple):
 
 
 def shows_adapters(metadata: Metadata) -> bool:
-    """Whether it was read from adapters' files. Their format is `hf`, like a model's."""
-    return metadata.format == "hf" and _ADAPTERS_DETAIL in metadata.details
+    """Whether it was read from adapters' files. Their format is `hf`, or `torch` for a `.bin`, as a model's is."""
+    return metadata.format in ("hf", "torch") and _ADAPTERS_DETAIL in metadata.details
 
 
 def open_peft(storage: Storage, file: str | None) -> Reader | None:
@@ -69,13 +69,13 @@ def open_adapters(files: Files, names: Sequence[str]) -> ModelWeights | None:
     inner = [adapter for name in names if (adapter := _open_folder(files.storage, name)) is not None]
     if top is None:
         return ModelWeights(_as_in_model(location, inner), [own.entry for own in inner]) if inner else None
-    views = [_as_in_model(location, [top, *inner])] if _is_known(top) else []
-    if not views:
-        inner = []
+    # Only a known method's names in the model can be derived.
+    shown = [top, *inner] if _is_known(top) else [top]
+    views = [_as_in_model(location, shown)] if _is_known(top) else []
     table = TileTable(location)
     table.add_all(top.reader)
-    table.unread += [own.entry for own in inner]
-    return ModelWeights(_reader(table, [top], views), [own.entry for own in (top, *inner)])
+    table.unread += [own.entry for own in shown[1:]]
+    return ModelWeights(_reader(table, [top], views), [own.entry for own in shown])
 
 
 def _has_other_weights(names: Sequence[str]) -> bool:
@@ -129,7 +129,7 @@ def _as_in_model(location: str, adapters: Sequence[_Adapter]) -> TiledReader:
 def _reader(table: TileTable, adapters: Sequence[_Adapter], views: Sequence[Reader]) -> TiledReader:
     return TiledReader(
         table,
-        format="hf",
+        format=adapters[0].reader.metadata.format,
         optimizer_conventions=ALL_CONVENTIONS,
         unchecked=first_unchecked(adapter.reader for adapter in adapters),
         details={_ADAPTERS_DETAIL: ", ".join(adapter.name for adapter in adapters)},

@@ -1,7 +1,6 @@
 """Plans an export of a model's adapters, as a `PeftModel`'s `save_pretrained` would write them."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,23 +12,15 @@ from hyperpar.formats.huggingface.configs import Config, as_plain_utf8, config_b
 from hyperpar.formats.huggingface.reading import shown_annotations
 from hyperpar.formats.huggingface.shards import Shards
 from hyperpar.formats.huggingface.writing import plan_model, plan_tensors, published_view
-from hyperpar.formats.peft.configs import check_fits, config_path, find_config
-from hyperpar.formats.peft.finding import Adapted, adapted_keys, changed_base_weights, find_adapted, is_resized
-from hyperpar.formats.peft.names import (
-    DEFAULT_ADAPTER,
-    KNOWN_METHODS,
-    PROMPT,
-    for_transformers,
-    in_file,
-    is_adapter_tensor,
-)
+from hyperpar.formats.peft.configs import BASE_KEY, check_fits, config_path, find_config, vocabulary_of
+from hyperpar.formats.peft.finding import Adapted, adapted_keys, changed_base_weights, find_adapted
+from hyperpar.formats.peft.names import DEFAULT_ADAPTER, KNOWN_METHODS, for_transformers, in_file, is_adapter_tensor
+from hyperpar.formats.peft.notes import on_base_weights, on_initialisation, on_transformers, warn_or_raise
 from hyperpar.formats.peft.reading import ADAPTER_NOTE, STEM, shows_adapters
 from hyperpar.formats.renaming import RenamedReader
 from hyperpar.metadata import Metadata, StoredTensor
 from hyperpar.state.names import some_names
 
-_BASE = "base_model_name_or_path"
-_CHANGES_BASE = re.compile(r"pissa_niter|corda|astra|lora_ga")
 _FOLDER_NAME = re.compile(r"[^./\\\0]{1,100}")
 
 
@@ -59,7 +50,7 @@ def _plan_adapted_model(request: ExportRequest) -> ExportPlan:
     try:
         adapter = _plan(request, is_for_transformers=True)
     except HyperparError as error:
-        return replace(tensors, notes=[_warn_or_raise(error, request)])
+        return replace(tensors, notes=[warn_or_raise(error, request.assets)])
 
     def write(path: Path) -> None:
         adapter.write(path)
@@ -67,13 +58,6 @@ def _plan_adapted_model(request: ExportRequest) -> ExportPlan:
 
     note = "all the tensors are in model*.safetensors too, which transformers ignores here; --to peft leaves those out"
     return replace(tensors, write=write, assets=adapter.assets, notes=[*adapter.notes, note])
-
-
-def _warn_or_raise(problem: HyperparError, request: ExportRequest) -> str:
-    """The tensors alone are still of use. But beside a config, transformers would start its model at random."""
-    if CONFIG in request.assets:
-        raise problem
-    return f"warning: transformers cannot open the export: {problem}"
 
 
 def plan_adapters(request: ExportRequest) -> ExportPlan:
@@ -110,9 +94,8 @@ def _plan(request: ExportRequest, is_for_transformers: bool) -> ExportPlan:
         if folder:
             notes.append(f"the adapter {adapter.name} is in {folder}, from where load_adapter opens it")
     if is_for_transformers:
-        notes.append(_on_transformers(parse_config(assets.get(ADAPTER_CONFIG)), request))
-        notes += _beyond_transformers(tensors, request)
-    notes += _on_base_weights(adapted, carried, knows_vocabulary=_vocabulary(request) is not None)
+        notes += on_transformers(parse_config(assets.get(ADAPTER_CONFIG)), tensors, request.assets)
+    notes += on_base_weights(adapted, carried, request.assets)
 
     def write(path: Path) -> None:
         for part in parts:
@@ -127,6 +110,7 @@ def _adapters(request: ExportRequest, adapted: Adapted) -> tuple[list[_Adapter],
     own_tensors = adapted.adapters or {stored.annotations.get(ADAPTER_NOTE, DEFAULT_ADAPTER): {}}
     _check_has_adapter(stored, adapted)
     like = () if request.like is None else published_view(request.like).metadata.tensors
+    vocabulary = vocabulary_of(request.assets)
     adapters = []
     notes = []
     for name, own in own_tensors.items():
@@ -135,17 +119,12 @@ def _adapters(request: ExportRequest, adapted: Adapted) -> tuple[list[_Adapter],
         config, on_config = find_config(name, recorded, request.assets, is_only=len(own_tensors) == 1)
         if own or recorded:
             _check_is_known(config)
-        base = changed_base_weights(stored, adapted, config, _vocabulary(request), like) if own else adapted.others
+        base = changed_base_weights(stored, adapted, config, vocabulary, like) if own else adapted.others
         names = base | own
         check_fits(name, config, {new: stored.tensors[source] for new, source in names.items()})
         adapters.append(_Adapter(name, config, names))
         notes += on_config
-        if own and _CHANGES_BASE.match(str(config.get("init_lora_weights"))):
-            notes.append(
-                f"warning: the initialisation {config['init_lora_weights']!r:.40} changed the base model's weights, "
-                "and PEFT does not repeat that as it loads. For the same model again, load the checkpoint into the "
-                "PeftModel, and call merge_and_unload"
-            )
+        notes += on_initialisation(config) if own else []
     lacking = [path for path in recorded if path.endswith(ADAPTER_CONFIG) and path not in map(config_path, own_tensors)]
     notes += [f"{path} is left out, since the checkpoint has none of that adapter's tensors" for path in lacking]
     return adapters, notes
@@ -174,50 +153,8 @@ def _check_is_known(config: Config) -> None:
         )
 
 
-def _vocabulary(request: ExportRequest) -> int | None:
-    config = parse_config(request.assets.get(CONFIG)) or {}
-    text_config = config.get("text_config")
-    size = (text_config if isinstance(text_config, dict) else config).get("vocab_size")
-    return size if type(size) is int else None
-
-
 def _with_base(config: Config, request: ExportRequest, is_for_transformers: bool) -> Config:
     """PEFT is given its base model. transformers must find it, so there the directory that the user named wins."""
-    if request.base is not None and (is_for_transformers or not config.get(_BASE)):
-        return config | {_BASE: request.base.location}
+    if request.base is not None and (is_for_transformers or not config.get(BASE_KEY)):
+        return config | {BASE_KEY: request.base.location}
     return config
-
-
-def _on_transformers(config: Config | None, request: ExportRequest) -> str:
-    if config is None:
-        problem = f"no adapter is called {DEFAULT_ADAPTER}, which is the one that transformers takes; pass --to peft"
-    elif not config.get(_BASE):
-        problem = (
-            "the model has a PEFT adapter, whose config names no base model for transformers to load; pass --assets "
-            "with the base model's directory, or pass --to peft"
-        )
-    else:
-        return (
-            f"the model has a PEFT adapter, which transformers loads onto {config[_BASE]}. "
-            "For one plain model, call merge_and_unload on the PeftModel"
-        )
-    return _warn_or_raise(InvalidValueError(problem), request)
-
-
-def _beyond_transformers(tensors: Mapping[str, StoredTensor], request: ExportRequest) -> list[str]:
-    warning = "warning: transformers cannot load {}; open the export with PeftModel.from_pretrained{}"
-    if PROMPT in tensors:
-        return [warning.format("a learned prompt", "")]
-    if is_resized(tensors, _vocabulary(request)):
-        return [warning.format("resized embeddings with an adapter", ", on a base model that you have resized")]
-    return []
-
-
-def _on_base_weights(adapted: Adapted, carried: Mapping[str, str], knows_vocabulary: bool) -> list[str]:
-    frozen = [name for name in adapted.others.values() if name not in carried]
-    if not frozen:
-        return []
-    note = f"the base model's {len(frozen)} tensors are not in the adapter, so load it onto the same weights"
-    if knows_vocabulary:
-        return [note]
-    return [f"{note}. If the embeddings were resized, pass --assets with the base model's directory, to keep them"]
