@@ -94,3 +94,17 @@ def test_a_native_conversion_takes_the_keys_of_the_checkpoint_that_it_is_like(tm
     assert set(result.tensors) == {"params.kernel", "opt_state.exp_avg.kernel"}
     assert (result.left_out, "has epoch, which the source lacks" in result.notes[0]) == ([], True)
     assert np.array_equal(hp.read(tmp_path / "out")["opt_state.exp_avg.kernel"], SQUARE + 10)
+
+
+def test_two_optimizers_are_not_both_given_one_of_two_like_models(tmp_path):
+    hp.save(tmp_path / "run", run_with("w", model="G", optimizer="optG") | run_with("w", model="D", optimizer="optD"))
+    optimizers = find_optimizers(open_checkpoint(tmp_path / "run").metadata)
+    assert {own.name: own.model_prefix for own in optimizers} == {"optG": "G.", "optD": "D."}
+
+    guessed = hp.convert(tmp_path / "run", tmp_path / "guessed.ckpt", to="mindspore")
+    assert (guessed.renamed["G.w"], guessed.renamed["D.w"]) == ("w@G", "w@D")
+    assert any("is taken to train D.*, though G.* would fit too" in note for note in guessed.notes)
+
+    rules = [Rename("optG", "G_optimizer"), Rename("optD", "D_optimizer")]
+    named = hp.convert(tmp_path / "run", tmp_path / "named.ckpt", to="mindspore", rules=rules)
+    assert not any("would fit too" in note for note in named.notes)

@@ -16,6 +16,7 @@ from hyperpar.formats.mindspore_export.entries import Entry
 from hyperpar.formats.mindspore_export.like import contents_like
 from hyperpar.formats.mindspore_export.writing import HEADER_KEYS, write_ckpt, write_safetensors
 from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.saved_optimizers import notes_on_models
 from hyperpar.metadata import Metadata
 from hyperpar.platform import codec
 from hyperpar.state.names import some_names
@@ -45,7 +46,7 @@ def plan_export(request: ExportRequest) -> ExportPlan:
         tensors={entry.name: entry.tensor for entry in entries if _is_tensor(entry, metadata)},
         carried=written | {name: name for name in contents.implied},
         write=partial(write_safetensors if is_safetensors else write_ckpt, entries, index),
-        notes=[*contents.notes, *_notes_on_file(request.destination_name, unplaced)],
+        notes=[*contents.notes, *notes_on_models(metadata), *_notes_on_file(request.destination_name, unplaced)],
     )
 
 

@@ -28,6 +28,7 @@ from hyperpar.formats.orbax.source_names import SourceNames, describe_source
 from hyperpar.formats.orbax.tree_metadata import SOURCE_FILE
 from hyperpar.formats.pytree_outlines import Kind, name_of, outlines_of
 from hyperpar.formats.reader import Reader
+from hyperpar.formats.saved_optimizers import notes_on_models
 from hyperpar.metadata import Metadata, StoredTensor, is_under, renamed
 from hyperpar.state.names import some_names
 
@@ -44,6 +45,7 @@ def plan_orbax(request: ExportRequest) -> ExportPlan:
         arranged.notes += _notes_on_structure(metadata)
     else:
         arranged = tree_like(reader, aside, like, own_tree(like, _descriptions(model)), step)
+        arranged.notes += notes_on_models(metadata)
 
     layout = choose_layout(model, arranged.tree, request.destination_name, step, is_like=like is not None)
     layout, trees = _items(metadata, arranged.tree, layout)

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.saved_optimizers import is_recorded_model, names_a_copy
+from hyperpar.formats.saved_optimizers import is_recorded_model, notes_on_model
 from hyperpar.metadata import StoredTensor
-from hyperpar.state.names import some_names
 from hyperpar.state.paths import Path, key_text
 
 _SCHEDULER_COUNTS = ("last_epoch", "last_batch_iteration")  # PyTorch's and DeepSpeed's
@@ -153,15 +152,9 @@ class Contents:
         ]
 
     def notes_on_model(self, optimizer: Optimizer) -> list[str]:
-        others = [f"{prefix}*" for prefix in self.other_models(optimizer) if not names_a_copy(prefix)]
-        is_named_after_model = optimizer.name.startswith(f"{optimizer.model_prefix.removesuffix('.')}_")
-        if not others or is_named_after_model:
-            return []
-        return [
-            f"{optimizer.name} of {self.reader.metadata.location} is taken to train {optimizer.model_prefix}*, though "
-            f"{some_names(others)} would fit too. If that is wrong, name it after its model with a Rename rule, as "
-            "critic_optimizer is after critic"
-        ]
+        return notes_on_model(
+            self.reader.metadata, optimizer.name, optimizer.model_prefix, self.other_models(optimizer)
+        )
 
     def scheduler_prefixes(self) -> list[str]:
         """The schedulers, without those that lie within another."""
