@@ -36,7 +36,7 @@ def write_checkpoint(reader: Reader, contents: Contents, destination: Path) -> N
     handlers = {name: item.handler for name, item in layout.items.items() if item.handler}
     if not layout.items:
         write_tree(reader, contents.trees[""], directory, custom_metadata if layout.has_custom_metadata else None)
-    folders = {}
+    folders: dict[TreePath, Path] = {}
     for name, item in layout.items.items():
         own_metadata = None
         if item.has_custom_metadata and isinstance(custom_metadata, dict):

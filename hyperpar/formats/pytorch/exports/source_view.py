@@ -1,6 +1,6 @@
 """Lets hyperpar read an export under its source's names, which the export notes where its own tool does not look."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import msgspec
 
 from hyperpar.errors import DamagedError, InvalidValueError
 from hyperpar.formats.reader import Reader, read_tensor
-from hyperpar.formats.renaming import RenamedReader
+from hyperpar.formats.renaming import RenamedReader, WithViews
 from hyperpar.metadata import Container, Origin, renamed
 from hyperpar.platform import codec
 from hyperpar.state.optimizers.schedules import EMPTIED_LISTS
@@ -78,8 +78,8 @@ def with_source_view(tools_view: Reader, text: Any, stored: Reader | None = None
     except (msgspec.DecodeError, InvalidValueError, TypeError, RecursionError) as error:
         raise DamagedError(f"{SOURCE_KEY} in {stored.metadata.location} is damaged: {error!s:.200}") from None
     if source.is_main_view:
-        return _WithViews(view, lambda: [tools_view, *tools_view.other_views()])
-    return _WithViews(tools_view, lambda: [*tools_view.other_views(), view])
+        return WithViews(view, lambda: [tools_view, *tools_view.other_views()])
+    return WithViews(tools_view, lambda: [*tools_view.other_views(), view])
 
 
 def _source_view(stored: Reader, source: _Source) -> Reader:
@@ -105,12 +105,3 @@ def _source_view(stored: Reader, source: _Source) -> Reader:
         tensor_platform=source.tensor_platform,
     )
     return RenamedReader(stored, source.stored_names, metadata)
-
-
-class _WithViews(RenamedReader):
-    def __init__(self, main: Reader, other_views: Callable[[], Sequence[Reader]]) -> None:
-        super().__init__(main, {name: name for name in main.metadata.names}, main.metadata)
-        self._other_views = other_views
-
-    def other_views(self) -> Sequence[Reader]:
-        return self._other_views()
