@@ -29,6 +29,7 @@ from hyperpar.platform.registry import backends
 
 _RAISE_SECONDS = 0.2
 _LOWER_SECONDS = 1.0
+_LOWER_REQUESTS = 4
 _START_UP_SECONDS = 60.0
 _POLL_SECONDS = 0.002
 # These serve until their clients have gone, so they need no signal to end them.
@@ -265,9 +266,8 @@ def _lowering_first(kill: Callable[[int, int], None]) -> Callable[[int, int], No
         if not catches_or_blocks(pid, LOWER):
             kill(pid, number)
             return
-        _send(pid, LOWER)
         # A helper that is stuck in native code runs no handler. It was told to end, so it is killed.
-        is_lowered = _wait_until(lambda: not catches(pid, LOWER), _LOWER_SECONDS)
+        is_lowered = _ask_to_lower_shield(pid)
         # Lowering its shield may have ended the helper already.
         with suppress(ProcessLookupError):
             kill(pid, number if is_lowered else signal.SIGKILL)
@@ -275,6 +275,15 @@ def _lowering_first(kill: Callable[[int, int], None]) -> Callable[[int, int], No
     # `pickle` looks a function up by its module and name.
     kill_unshielded.__module__ = "os"
     return kill_unshielded
+
+
+def _ask_to_lower_shield(pid: int) -> bool:
+    """Asks several times: a signal that comes just as Python enters a blocking call is handled only after that call."""
+    for _ in range(_LOWER_REQUESTS):
+        _send(pid, LOWER)
+        if _wait_until(lambda: not catches(pid, LOWER), _LOWER_SECONDS / _LOWER_REQUESTS):
+            return True
+    return False
 
 
 def _send(pid: int, number: int) -> None:

@@ -86,6 +86,30 @@ def test_a_parent_can_end_any_child_while_it_listens(tmp_path):
     assert printed(tmp_path, code) == ["-15", "-15", "-15", "-15", "5", "-9", "-15", "-15"]
 
 
+def test_a_child_that_misses_the_first_request_is_not_killed(tmp_path):
+    code = """
+    from hyperpar.notices.shield import LOWER
+
+    def miss_one_and_sleep():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [LOWER])
+        is_ready.set()
+        signal.sigwait([LOWER])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [LOWER])
+        time.sleep(600)
+
+    context = multiprocessing.get_context("fork")
+    is_ready = context.Event()
+    with hp.Checkpointer("run"):
+        child = context.Process(target=miss_one_and_sleep)
+        child.start()
+        is_ready.wait()
+        child.terminate()
+        child.join()
+    print(child.exitcode)
+    """
+    assert printed(tmp_path, code) == ["-15"]
+
+
 @pytest.mark.parametrize(
     ("ending", "status"),
     [("run.maybe_save(2, {})", 143), ("os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL)],
