@@ -125,7 +125,10 @@ def is_same(before, after):
     if isinstance(before, np.ndarray) and isinstance(after, np.ndarray) and before.size != 1:
         return (before.shape, before.dtype, before.tobytes()) == (after.shape, after.dtype, after.tobytes())
     before, after = (x.item() if isinstance(x, np.ndarray | np.generic) and x.size == 1 else x for x in (before, after))
-    return not isinstance(after, np.ndarray) and (before == after or (before != before and after != after))
+    if isinstance(before, np.ndarray) or isinstance(after, np.ndarray):
+        return False
+    are_both_nan = before != before and after != after
+    return before == after or are_both_nan
 
 
 def lost_names(before, after, result):
