@@ -1,6 +1,5 @@
 """Finds the optimizers that a checkpoint holds under hyperpar's names, with no state to say what to look for."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from hyperpar.layout import Shape
 from hyperpar.metadata import Metadata, enclosing_names
 from hyperpar.platform.optimizers import FIRST_MOMENT, MOMENTUM
 from hyperpar.state.links import ParameterLink
-from hyperpar.state.names import some_names
+from hyperpar.state.names import endings_by_prefix
 from hyperpar.state.optimizers.record import RECORD, SHARED, STEP, OptimizerRecord, parse_record
 
 _USUAL_MODEL_KEYS = ("model.", "params.", "net.", "network.")
@@ -39,8 +38,6 @@ class SavedOptimizer:
     """`model.`; empty if the parameters are at the top, or are not in the checkpoint."""
     parameters: Mapping[str, SavedParameter]
     """By their names within the model, such as `layer.weight`."""
-    other_models: tuple[str, ...] = ()
-    """The prefixes that fit as well as `model_prefix`, unless the save recorded which model the optimizer trains."""
 
     @property
     def name(self) -> str:
@@ -66,31 +63,9 @@ def find_optimizers(metadata: Metadata) -> list[SavedOptimizer]:
         entries = entries_by_prefix[prefix]
         parameters = {name: SavedParameter(record, entries[name]) for name, record in records.items()}
         taken = _taken_models(optimizers, prefix, parameters)
-        model, *others = _fitting_models(metadata, prefix, parameters, no_weights, taken) or [""]
-        is_recorded = is_recorded_model(metadata, prefix, model)
-        optimizers.append(SavedOptimizer(prefix, model, parameters, () if is_recorded else tuple(others)))
+        model_prefix = _model_prefix(metadata, prefix, parameters, no_weights, taken)
+        optimizers.append(SavedOptimizer(prefix, model_prefix, parameters))
     return optimizers
-
-
-def notes_on_models(metadata: Metadata) -> list[str]:
-    """A line for each optimizer whose model had to be guessed."""
-    return [
-        note
-        for optimizer in find_optimizers(metadata)
-        for note in notes_on_model(metadata, optimizer.name, optimizer.model_prefix, optimizer.other_models)
-    ]
-
-
-def notes_on_model(metadata: Metadata, optimizer: str, model_prefix: str, other_models: Iterable[str]) -> list[str]:
-    """A line if the keys do not say which of several models, which all fit, an optimizer trains."""
-    others = [f"{prefix}*" for prefix in other_models if not names_a_copy(prefix)]
-    is_named_after_model = optimizer.startswith(f"{model_prefix.removesuffix('.')}_")
-    if not others or is_named_after_model:
-        return []
-    return [
-        f"{optimizer} of {metadata.location} is taken to train {model_prefix}*, though {some_names(others)} would fit "
-        "too. If that is wrong, name it after its model with a Rename rule, as critic_optimizer is after critic"
-    ]
 
 
 def parameter_links(metadata: Metadata) -> dict[str, ParameterLink]:
@@ -164,35 +139,30 @@ def _taken_models(optimizers: Iterable[SavedOptimizer], prefix: str, parameters:
     }
 
 
-def _fitting_models(
+def _model_prefix(
     metadata: Metadata,
     optimizer_prefix: str,
     parameters: Mapping[str, SavedParameter],
     no_weights: Collection[str],
     taken: Collection[str],
-) -> list[str]:
-    """The prefixes that have most of these parameters, with their slots' shapes. The likeliest comes first."""
+) -> str:
+    """The prefix under which the checkpoint has most of these parameters, with their slots' shapes."""
     shapes = {name: _shape_from_slots(metadata, parameter) for name, parameter in parameters.items()}
-    found: Counter[str] = Counter()
-    same_shapes: Counter[str] = Counter()
-    for name, tensor in metadata.tensors.items():
-        rest = "" if name in no_weights else name
-        while rest:
-            if rest in parameters:
-                found[name.removesuffix(rest)] += 1
-                same_shapes[name.removesuffix(rest)] += tensor.shape == shapes[rest]
-            rest = rest.partition(".")[2]
+    found = endings_by_prefix((name for name in metadata.tensors if name not in no_weights), parameters)
 
-    def preference(prefix: str) -> tuple[bool, int, bool, bool, bool]:
+    def preference(prefix: str) -> tuple[int, ...]:
         """An actor and a critic may have the same names, and so may a model and its running average."""
-        same_words = len(_words(prefix) & _words(optimizer_prefix))
-        has_usual_key = prefix.endswith(_USUAL_MODEL_KEYS)
-        is_recorded = is_recorded_model(metadata, optimizer_prefix, prefix)
-        return is_recorded, same_words, not names_a_copy(prefix), prefix not in taken, has_usual_key
+        return (
+            len(found[prefix]),
+            sum(metadata.tensors[prefix + name].shape == shapes[name] for name in found[prefix]),
+            is_recorded_model(metadata, optimizer_prefix, prefix),
+            len(_words(prefix) & _words(optimizer_prefix)),
+            not names_a_copy(prefix),
+            prefix not in taken,
+            prefix.endswith(_USUAL_MODEL_KEYS),
+        )
 
-    fits = {prefix: (count, same_shapes[prefix]) for prefix, count in found.items()}
-    best_fit = max(fits.values(), default=None)
-    return sorted((prefix for prefix, fit in fits.items() if fit == best_fit), key=preference, reverse=True)
+    return max(found, key=preference, default="")
 
 
 def is_recorded_model(metadata: Metadata, optimizer_prefix: str, model_prefix: str) -> bool:

@@ -1,7 +1,7 @@
 """Comparing leaves' names: patterns, wrappers' prefixes and near misses."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from fnmatch import translate
 
 from hyperpar.errors import InvalidValueError
@@ -103,3 +103,15 @@ def _by_bare_name(names: Iterable[str]) -> dict[str, list[str]]:
     for name in names:
         grouped.setdefault(unwrap_name(name), []).append(name)
     return grouped
+
+
+def endings_by_prefix(names: Iterable[str], endings: Container[str]) -> dict[str, list[str]]:
+    """For each prefix, those of the endings that some name has after it."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        rest = name
+        while rest:
+            if rest in endings:
+                found.setdefault(name.removesuffix(rest), []).append(rest)
+            rest = rest.partition(".")[2]
+    return found

@@ -8,6 +8,7 @@ import msgspec
 from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
+from hyperpar.formats.guessed_models import notes_on_models
 from hyperpar.formats.mindspore.index import Index
 from hyperpar.formats.mindspore.protobuf import TYPE_NAMES
 from hyperpar.formats.mindspore_export.clashes import without_clashes
@@ -16,7 +17,6 @@ from hyperpar.formats.mindspore_export.entries import Entry
 from hyperpar.formats.mindspore_export.like import contents_like
 from hyperpar.formats.mindspore_export.writing import HEADER_KEYS, write_ckpt, write_safetensors
 from hyperpar.formats.renaming import RenamedReader
-from hyperpar.formats.saved_optimizers import notes_on_models
 from hyperpar.metadata import Metadata
 from hyperpar.platform import codec
 from hyperpar.state.names import some_names

@@ -12,6 +12,7 @@ from hyperpar.errors import UnsupportedFormatError
 from hyperpar.formats.export_dtypes import check_dtypes
 from hyperpar.formats.exporting import ExportPlan, ExportRequest
 from hyperpar.formats.flax.training_views import stored_step
+from hyperpar.formats.guessed_models import notes_on_models
 from hyperpar.formats.orbax.export.checking import has_dtype, storable
 from hyperpar.formats.orbax.export.item_writing import Contents, as_json, write_checkpoint
 from hyperpar.formats.orbax.export.layout import Layout, choose_layout
@@ -28,7 +29,6 @@ from hyperpar.formats.orbax.source_names import SourceNames, describe_source
 from hyperpar.formats.orbax.tree_metadata import SOURCE_FILE
 from hyperpar.formats.pytree_outlines import Kind, name_of, outlines_of
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.saved_optimizers import notes_on_models
 from hyperpar.metadata import Metadata, StoredTensor, is_under, renamed
 from hyperpar.state.names import some_names
 

@@ -1,11 +1,11 @@
 """A checkpoint as a PyTorch program would hold it: leaves in containers, and optimizers with parameter groups."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hyperpar.formats.guessed_models import notes_on_model, other_models
 from hyperpar.formats.reader import Reader
-from hyperpar.formats.saved_optimizers import is_recorded_model, notes_on_model
 from hyperpar.metadata import StoredTensor
 from hyperpar.state.paths import Path, key_text
 
@@ -139,22 +139,12 @@ class Contents:
         ]
 
     def other_models(self, optimizer: Optimizer) -> list[str]:
-        """The prefixes that have the optimizer's parameters too, unless the save recorded which one it trains."""
-        is_recorded = is_recorded_model(self.reader.metadata, optimizer.prefix, optimizer.model_prefix)
-        if is_recorded or not optimizer.model_prefix:
-            return []
-        shapes = {name: entry.tensor.shape for name, entry in self.entries.items() if entry.tensor is not None}
-        wanted = {name: shapes.get(optimizer.model_prefix + name) for name in optimizer.parameters}
-        return [
-            prefix
-            for prefix in endings_by_prefix(shapes, wanted)
-            if prefix != optimizer.model_prefix and all(shapes.get(prefix + name) == wanted[name] for name in wanted)
-        ]
+        """The prefixes of the other models that the optimizer may train."""
+        weights = {name: entry.tensor for name, entry in self.entries.items() if entry.tensor is not None}
+        return other_models(self.reader.metadata, weights, optimizer)
 
     def notes_on_model(self, optimizer: Optimizer) -> list[str]:
-        return notes_on_model(
-            self.reader.metadata, optimizer.name, optimizer.model_prefix, self.other_models(optimizer)
-        )
+        return notes_on_model(self.reader.metadata, optimizer, self.other_models(optimizer))
 
     def scheduler_prefixes(self) -> list[str]:
         """The schedulers, without those that lie within another."""
@@ -177,15 +167,3 @@ def name_of(path: Path) -> str:
 
 def prefix_of(path: Path) -> str:
     return f"{name_of(path)}." if path else ""
-
-
-def endings_by_prefix(names: Iterable[str], endings: Container[str]) -> dict[str, list[str]]:
-    """For each prefix, those of the endings that some name has after it."""
-    found: dict[str, list[str]] = {}
-    for name in names:
-        rest = name
-        while rest:
-            if rest in endings:
-                found.setdefault(name.removesuffix(rest), []).append(rest)
-            rest = rest.partition(".")[2]
-    return found

@@ -8,14 +8,14 @@ import numpy as np
 
 from hyperpar import dtypes
 from hyperpar.errors import MismatchError, bullet_list
-from hyperpar.formats.pytorch.exports.contents import Contents, Entry, Stored, endings_by_prefix
+from hyperpar.formats.pytorch.exports.contents import Contents, Entry, Stored
 from hyperpar.formats.pytorch.exports.like_optimizers import optimizers_like, with_models_of
 from hyperpar.formats.pytorch.exports.like_schedulers import continued_count, rate_warnings
 from hyperpar.formats.pytorch.exports.like_ties import tied_name
 from hyperpar.formats.pytorch.exports.state_dict_optimizers import GROUPS
 from hyperpar.formats.reader import read_tensor
 from hyperpar.metadata import enclosing_names
-from hyperpar.state.names import some_names
+from hyperpar.state.names import endings_by_prefix, some_names
 
 _SHOWN_NAMES = 10
 

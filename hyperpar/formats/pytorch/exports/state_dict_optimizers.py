@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hyperpar.formats.pytorch.exports.contents import Group, Optimizer, endings_by_prefix
+from hyperpar.formats.pytorch.exports.contents import Group, Optimizer
 from hyperpar.formats.pytorch.exports.leaves import Leaves
 from hyperpar.formats.pytorch.optimizers import UNNAMED_KIND, group_settings, read_groups
 from hyperpar.formats.reader import Reader, read_tensor
 from hyperpar.metadata import enclosing_names
+from hyperpar.state.names import endings_by_prefix
 from hyperpar.state.optimizers.record import STEP
 
 GROUPS = "param_groups"
