@@ -57,14 +57,14 @@ class ConvertedReader(Reader):
         reader: The checkpoint as it is stored.
         rules: The rules.
         on_read: Is told the size of everything that is read.
-        rules_name_the_file: Whether the result is written under its native names, which the rules then decide.
+        writes_native_names: Whether the export stores its tensors under their framework's own names.
 
     Attributes:
         notes: A line for each rule that matched nothing.
     """
 
     def __init__(
-        self, reader: Reader, rules: Rules, on_read: Callable[[int], object], rules_name_the_file: bool
+        self, reader: Reader, rules: Rules, on_read: Callable[[int], object], writes_native_names: bool
     ) -> None:
         self._inner = reader
         self._on_read = on_read
@@ -84,7 +84,7 @@ class ConvertedReader(Reader):
             configs=leaves.configs,
             outlines=leaves.outlines,
             native_optimizers=leaves.native_optimizers,
-            native_names=native_names_after(stored.native_names, before, rules, rules_name_the_file),
+            native_names=native_names_after(stored.native_names, before, rules, writes_native_names),
             optional=stored.optional & {*leaves.tensors, *leaves.values},
             sharded=frozenset(),
         )

@@ -9,7 +9,7 @@ from hyperpar.state.leaves import Leaves
 
 
 def native_names_after(
-    native_names: Mapping[str, str], leaves: Leaves, rules: Rules, rules_name_the_file: bool
+    native_names: Mapping[str, str], leaves: Leaves, rules: Rules, writes_native_names: bool
 ) -> Mapping[str, str]:
     """A rule that renames a tensor changes its native name alike. Where that cannot be done, the tensor loses it.
 
@@ -17,8 +17,8 @@ def native_names_after(
         native_names: By the names before the rules.
         leaves: What the rules apply to.
         rules: The rules.
-        rules_name_the_file: Whether the result is written under the native names. Otherwise a tensor that only moves
-            to another key keeps its native name.
+        writes_native_names: Whether the export stores its tensors under those names. If so, a weight that a rule
+            moves to another key loses its native name, which would hide the move.
     """
     if not native_names or not rules:
         return native_names
@@ -29,7 +29,7 @@ def native_names_after(
         old_name = leaf.routes[0].state_name
         if old_name not in native_names:
             continue
-        may_change_key = leaf.link is not None or not rules_name_the_file
+        may_change_key = leaf.link is not None or not writes_native_names
         native_name = _renamed_alike(native_names[old_name], old_name, leaf.name, may_change_key)
         is_one_of_several = uses[old_name] > 1 and leaf.name != old_name
         is_shared_with_others = is_one_of_several and native_name == native_names[old_name]

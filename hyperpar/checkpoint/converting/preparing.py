@@ -61,8 +61,8 @@ def prepare_source(source: Location, options: Options, progress: Progress) -> Pr
     lost_ties = _guessed_ties_to_drop(wanted.metadata, choice.rules, options.to)
     aliases = _aliases_to_drop(wanted.metadata, choice.aliases, options.to)
     kept = without(wanted, {*lost_ties, *aliases})
-    rules_name_the_file = options.to == "mindspore" and options.like is None
-    converted = ConvertedReader(kept, choice.rules, progress.advance, rules_name_the_file)
+    writes_native_names = options.to == "mindspore" and options.like is None
+    converted = ConvertedReader(kept, choice.rules, progress.advance, writes_native_names)
     notes = [
         *choice.notes,
         *converted.notes,

@@ -22,6 +22,7 @@ _OPTIONAL = re.compile(
     r"|(^|\.)(attn|attention|crossattention)\.bias$|^(\w+\.)?pooler\.|^mtp\.|EncDecAttention\.relative_attention_bias"
 )
 _OUTPUT_LAYER = re.compile(r"(lm_head|embed_out)\.weight")
+# A task's head lies beside the base model, and so never has its prefix.
 _HEAD = re.compile(r"(\w*(head|classifier|_outputs|_out)|cls|score|vocab_\w+)\.|final_logits_bias")
 _MAX_KEY_DEPTH = 3
 _NO_BASE_PREFIX = ("h.", "layers.", "encoder.", "decoder.")
@@ -44,14 +45,15 @@ class Comparison(NamedTuple):
     unknown: list[str]
     """The export's names that are not expected."""
     may_be_renamed: bool
-    """Whether those hold enough to stand for the missing ones."""
+    """Whether the unknown tensors have enough elements to be the missing ones under other names."""
 
 
 def best_prefix(names: Collection[str], expected: Collection[str]) -> Prefix:
     """The change after which most names are expected ones."""
     base = _commonest_prefix(expected)
     changes = [Prefix(), Prefix(added=base)]
-    # Before names that have the base model's prefix, another one is a state's key, which transformers does not drop.
+    # If the expected names have the base model's prefix already, a further one must be a key of the training state.
+    # transformers does not drop that.
     if not all(name.startswith(base) or _HEAD.match(name) for name in expected):
         changes.append(Prefix(dropped=_commonest_prefix(names)))
     return max(changes, key=lambda change: _count_expected(map(change.apply, names), expected))
@@ -63,7 +65,7 @@ def enclosing_key(tensors: Tensors, expected: Tensors, depth: int = 1) -> str | 
     for name, tensor in tensors.items():
         key, _, rest = name.partition(".")
         groups.setdefault(key, {})[rest] = tensor
-    # Few names need match, since transformers may have others in memory. The weights are as many under either.
+    # transformers may have other names in memory than in its files, so a key qualifies by its number of elements.
     half = _element_count(expected) / 2
     counts = {key: _best_count(group, expected) for key, group in groups.items() if _element_count(group) > half}
     keys = [key for key, count in counts.items() if count == max(counts.values())]

@@ -16,7 +16,10 @@ def aliases(reader: Reader, names: Iterable[str], items: Mapping[str, Item]) -> 
 
 
 def with_dotted_keys(metadata: Metadata, entries: Mapping[str, Entry], items: Mapping[str, Item]) -> dict[str, Item]:
-    """Those of the items that `dcp_to_torch_save` is to keep under their dotted names, with such keys."""
+    """The items whose path in the state was not recorded, each with its whole dotted name as its one key.
+
+    `dcp_to_torch_save` nests by an item's keys, and programs written for earlier releases expect these to be flat.
+    """
     return {
         name: items[name]._replace(keys=(name,))
         for name, entry in entries.items()

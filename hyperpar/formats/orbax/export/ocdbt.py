@@ -1,7 +1,8 @@
 """Writes an OCDBT database whose values are files that exist already.
 
-The format is TensorStore's, and allows that, but TensorStore itself would copy the files. This writes the simplest
-form: one version, whose B-tree is one leaf, with no compression.
+OCDBT is TensorStore's key-value store, in which Orbax keeps its arrays. A value may lie in any file of the directory,
+but TensorStore has no call that points to one, and would copy it. This module writes the simplest form of the
+database: one version, whose B-tree is one leaf, with no compression.
 """
 
 import time
@@ -16,10 +17,16 @@ from hyperpar.formats.orbax.tree_metadata import INDEX_FILE, MANIFEST
 
 _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")
 _NODE_MAGIC = bytes.fromhex("0cdb20de")
-_FRAME_BYTES = 18
-_INDIRECT = 1
-# As Orbax has them: one manifest, the most bytes of an inline value and of a node, versions' arity, no compression.
-_CONFIG = (0, 1024, 100_000_000, 4, 0)
+_FRAME_BYTES = 18  # a magic number, a length, the format's version, the compression and a checksum
+_INDIRECT = 1  # a value that lies in a file, rather than in the node
+# These are Orbax's settings, apart from the compression, in the order in which a manifest stores them.
+_CONFIG = {
+    "manifest_kind": 0,  # a single file
+    "max_inline_value_bytes": 1024,
+    "max_decoded_node_bytes": 100_000_000,
+    "version_tree_arity_log2": 4,
+    "compression": 0,  # none
+}
 
 
 def write_database(directory: Path, values: Mapping[str, Path | bytes]) -> None:
@@ -40,8 +47,17 @@ def write_database(directory: Path, values: Mapping[str, Path | bytes]) -> None:
     node = _framed(_NODE_MAGIC, _leaf(keys, files, places))
     (directory / INDEX_FILE).write_bytes(own_bytes + node)
     value_bytes = sum(length for _, _, length in places)
-    version = _varints([1, 0, 0, len(own_bytes), len(node), len(keys), len(node), value_bytes])
-    (directory / MANIFEST).write_bytes(_framed(_MANIFEST_MAGIC, _manifest(version)))
+    version = {
+        "generation": 1,
+        "root_height": 0,
+        "root_file_number": 0,
+        "root_offset": len(own_bytes),
+        "root_length": len(node),
+        "key_count": len(keys),
+        "node_bytes": len(node),
+        "value_bytes": value_bytes,
+    }
+    (directory / MANIFEST).write_bytes(_framed(_MANIFEST_MAGIC, _manifest(_varints(version.values()))))
 
 
 def _leaf(keys: Sequence[str], files: Sequence[str], places: Sequence[tuple[int, int, int]]) -> bytes:
@@ -54,11 +70,11 @@ def _leaf(keys: Sequence[str], files: Sequence[str], places: Sequence[tuple[int,
 
 
 def _manifest(version: bytes) -> bytes:
-    """A version is its number, its root's height, file, offset and length, and its totals of keys, nodes and values."""
-    config = uuid.uuid4().bytes + _varints(_CONFIG)
-    versions = _varints([1]) + version + time.time_ns().to_bytes(8, "little")
+    config = uuid.uuid4().bytes + _varints(_CONFIG.values())
+    version_count = _varints([1])
+    commit_time = time.time_ns().to_bytes(8, "little")
     earlier_versions = _varints([0])
-    return config + _file_table([INDEX_FILE]) + versions + earlier_versions
+    return config + _file_table([INDEX_FILE]) + version_count + version + commit_time + earlier_versions
 
 
 def _file_table(files: Sequence[str]) -> bytes:

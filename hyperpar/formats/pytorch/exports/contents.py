@@ -130,13 +130,13 @@ class Contents:
             return [name for name in self.entries if name.startswith(prefix)]
         trained = [name for own in self.optimizers if not own.model_prefix for name in own.parameters]
         modules = {name.partition(".")[0] for name in trained}
-        is_flat = any(len(self.entries[name].path) == 1 for name in trained if name in self.entries)
-        return [
-            name
-            for name, entry in self.entries.items()
-            if entry.tensor is not None
-            and (not trained or (is_flat and len(entry.path) == 1) or name.partition(".")[0] in modules)
-        ]
+        top_level = {name for name, entry in self.entries.items() if len(entry.path) == 1}
+        tensors = [name for name, entry in self.entries.items() if entry.tensor is not None]
+        if not trained:
+            return tensors
+        # If a parameter lies at the top level, as in a state_dict, the model's buffers lie there too.
+        beside_parameters = set() if top_level.isdisjoint(trained) else top_level
+        return [name for name in tensors if name in beside_parameters or name.partition(".")[0] in modules]
 
     def other_models(self, optimizer: Optimizer) -> list[str]:
         """The prefixes of the other models that the optimizer may train."""
