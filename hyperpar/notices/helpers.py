@@ -16,7 +16,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -97,15 +97,18 @@ def remind() -> None:
 
 
 def lower_shields() -> None:
-    """Lets signals end the helpers again. It does not wait for them."""
+    """Lets signals end the helpers again. It waits, briefly, only for those that are not daemons."""
     _helpers.unconfirmed = set()
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None:
         return
-    for child in multiprocessing.active_children():
-        if child.pid in _helpers.pids and catches_or_blocks(child.pid, LOWER):
-            _helpers.lowering.add(child.pid)
-            _send(child.pid, LOWER)
+    children = multiprocessing.active_children()
+    shielded = [child for child in children if child.pid in _helpers.pids and catches_or_blocks(child.pid, LOWER)]
+    for child in shielded:
+        _helpers.lowering.add(child.pid)
+        _send(child.pid, LOWER)
+    # A daemon is asked again when it is terminated. Any other child is only joined, which would last for ever.
+    _wait_until_lowered([child.pid for child in shielded if not child.daemon])
 
 
 def prepare() -> None:
@@ -266,8 +269,9 @@ def _lowering_first(kill: Callable[[int, int], None]) -> Callable[[int, int], No
         if not catches_or_blocks(pid, LOWER):
             kill(pid, number)
             return
+        _send(pid, LOWER)
         # A helper that is stuck in native code runs no handler. It was told to end, so it is killed.
-        is_lowered = _ask_to_lower_shield(pid)
+        is_lowered = _wait_until_lowered([pid])
         # Lowering its shield may have ended the helper already.
         with suppress(ProcessLookupError):
             kill(pid, number if is_lowered else signal.SIGKILL)
@@ -277,12 +281,20 @@ def _lowering_first(kill: Callable[[int, int], None]) -> Callable[[int, int], No
     return kill_unshielded
 
 
-def _ask_to_lower_shield(pid: int) -> bool:
-    """Asks several times: a signal that comes just as Python enters a blocking call is handled only after that call."""
+def _wait_until_lowered(pids: Collection[int]) -> bool:
+    """Returns whether these helpers, which have been asked to, lower their shields in time.
+
+    It repeats the request, since Python does not handle a signal that comes just as it enters a blocking call.
+    """
+
+    def still_shielded() -> list[int]:
+        return [pid for pid in pids if catches(pid, LOWER)]
+
     for _ in range(_LOWER_REQUESTS):
-        _send(pid, LOWER)
-        if _wait_until(lambda: not catches(pid, LOWER), _LOWER_SECONDS / _LOWER_REQUESTS):
+        if _wait_until(lambda: not still_shielded(), _LOWER_SECONDS / _LOWER_REQUESTS):
             return True
+        for pid in still_shielded():
+            _send(pid, LOWER)
     return False
 
 

@@ -66,21 +66,35 @@ def _come_down() -> None:
 
 
 def _on_lower(number: int, frame: FrameType | None) -> None:
+    if not _shield.is_up:
+        return
+    # Until the handlers are given back, another notice may still be held.
+    handlers.give_back()
+    notice = _shield.held_notice
+    _come_down()
+    _release(notice)
+
+
+def _on_notice(number: int, frame: FrameType | None) -> None:
+    is_first = not _shield.held_notice
+    if is_first:
+        _shield.held_notice = number
+    if not _shield.is_up:  # the request to lower the shield has interrupted this handler
+        _shield.held_notice = 0
+        _release(number)
+    elif is_first:
+        # `threading` takes locks, which the code that this handler has interrupted may hold.
+        _thread.start_new_thread(_end_with_parent, ())
+
+
+def _release(notice: int) -> None:
+    """Lets a notice that was held, if there is one, have its usual effect."""
     import multiprocessing
 
-    notice = _shield.held_notice
-    lower()
     # A parent ends its daemons as it exits, and a loader takes any other end of a worker for a failure. But a parent
     # waits for its other children, and may count on the notice to end them.
     if notice and not multiprocessing.current_process().daemon:
         signal.raise_signal(notice)
-
-
-def _on_notice(number: int, frame: FrameType | None) -> None:
-    if not _shield.held_notice:
-        _shield.held_notice = number
-        # `threading` takes locks, which the code that this handler has interrupted may hold.
-        _thread.start_new_thread(_end_with_parent, ())
 
 
 def _end_with_parent() -> None:

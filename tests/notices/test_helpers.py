@@ -86,8 +86,9 @@ def test_a_parent_can_end_any_child_while_it_listens(tmp_path):
     assert printed(tmp_path, code) == ["-15", "-15", "-15", "-15", "5", "-9", "-15", "-15"]
 
 
-def test_a_child_that_misses_the_first_request_is_not_killed(tmp_path):
-    code = """
+@pytest.mark.parametrize("ending", ["child.terminate()", "os.killpg(0, signal.SIGTERM)"])
+def test_a_child_that_misses_the_first_request_still_ends_by_sigterm(tmp_path, ending):
+    code = f"""
     from hyperpar.notices.shield import LOWER
 
     def miss_one_and_sleep():
@@ -99,11 +100,32 @@ def test_a_child_that_misses_the_first_request_is_not_killed(tmp_path):
 
     context = multiprocessing.get_context("fork")
     is_ready = context.Event()
-    with hp.Checkpointer("run"):
+    with hp.Checkpointer("run", on_sigterm="continue") as run:
+        run.maybe_save(1, {{}})
         child = context.Process(target=miss_one_and_sleep)
         child.start()
         is_ready.wait()
-        child.terminate()
+        {ending}
+        run.maybe_save(2, {{}})
+    child.join(30)
+    print(child.exitcode)
+    child.kill()
+    """
+    assert printed(tmp_path, code) == ["-15"]
+
+
+def test_a_notice_is_not_lost_if_the_shield_comes_down_within_its_handler(tmp_path):
+    code = """
+    from hyperpar.notices.shield import LOWER
+
+    def handle_late():
+        handler = signal.getsignal(signal.SIGTERM)
+        signal.raise_signal(LOWER)
+        handler(signal.SIGTERM, None)
+
+    with hp.Checkpointer("run"):
+        child = multiprocessing.get_context("fork").Process(target=handle_late)
+        child.start()
         child.join()
     print(child.exitcode)
     """
